@@ -1,0 +1,64 @@
+"""Deep ensembles as Gaussian-process posteriors (DE-GP), for GPyTorch."""
+
+import importlib
+from types import ModuleType
+
+from ._version import __version__
+from .distributions import Marginals
+from .ensembles import BaseEnsemble, Ensemble, MLPEnsemble, MultiHeadEnsemble
+from .kernels import IndependentOutputKernel, MonteCarloNNGPKernel, NNGPKernel
+from .likelihoods import HeteroscedasticLikelihood, TemperedSoftmaxLikelihood
+from .measurement import DatasetSampler, UniformSampler
+from .mlls import FunctionalELBO, PosteriorConstraint, WeightPenalty
+from .models import DeepEnsembleGP, Method
+from .prediction import (
+    ClassificationPrediction,
+    RegressionPrediction,
+    SplitConformal,
+    calibrate,
+    export,
+    predict,
+)
+from .training import CheckpointError, History, NonFiniteLossError, fit
+from .variational import EnsembleVariationalStrategy
+
+__all__ = [
+    "BaseEnsemble",
+    "CheckpointError",
+    "ClassificationPrediction",
+    "DatasetSampler",
+    "DeepEnsembleGP",
+    "Ensemble",
+    "EnsembleVariationalStrategy",
+    "FunctionalELBO",
+    "HeteroscedasticLikelihood",
+    "History",
+    "IndependentOutputKernel",
+    "MLPEnsemble",
+    "Marginals",
+    "Method",
+    "MonteCarloNNGPKernel",
+    "MultiHeadEnsemble",
+    "NNGPKernel",
+    "NonFiniteLossError",
+    "PosteriorConstraint",
+    "RegressionPrediction",
+    "SplitConformal",
+    "TemperedSoftmaxLikelihood",
+    "UniformSampler",
+    "WeightPenalty",
+    "__version__",
+    "calibrate",
+    "export",
+    "fit",
+    "predict",
+]
+
+# Imported on first use, as most of them need an optional dependency.
+_SUBMODULES = ("bandits", "baselines", "botorch", "metrics", "plotting", "sklearn")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,116 @@
+"""Input checks that every layer shares. Each error says what was expected and what came."""
+
+import importlib
+import math
+from numbers import Integral, Real
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"Expected {name} to be an integer of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, *, allow_zero: bool = True) -> float:
+    """Return ``value`` as a float if it is finite and not negative."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf or (value == 0 and not allow_zero):
+        bound = "of at least 0" if allow_zero else "above 0"
+        raise ValueError(f"Expected {name} to be a finite number {bound}, got {value!r}.")
+    return float(value)
+
+
+def check_fraction(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"Expected {name} strictly between 0 and 1, such as 0.9, got {value!r}.")
+    return float(value)
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """Convert arrays, lists and data frames; tensors pass through."""
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.from_numpy(np.array(value, order="C"))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"Expected {name} to be a tensor or an array of numbers, got {type(value).__name__}: {error}"
+        ) from error
+
+
+def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
+    # An exported graph cannot branch on data.
+    if not values.is_floating_point() or torch.compiler.is_exporting():
+        return
+    # The sum is several times faster than isfinite, and only overflow sends good data past it.
+    if math.isfinite(values.detach().sum().item()):
+        return
+    bad = ~torch.atleast_1d(values).isfinite()
+    if bad.any():
+        raise ValueError(
+            f"Expected finite {name}, got {int(bad.sum())} NaN or infinite value(s) as {values.dtype}, the "
+            f"first in row {first_row + int(bad.nonzero()[0, 0])}. Drop, impute or rescale them."
+        )
+
+
+def check_rows(name: str, values: Any) -> Tensor:
+    """Return ``values`` as a tensor of finite rows, of which there is at least one."""
+    values = as_tensor(name, values)
+    if values.dim() == 0 or values.numel() == 0:
+        raise ValueError(f"Expected at least one row of {name}, got an empty shape {tuple(values.shape)}.")
+    if values.is_complex():
+        raise TypeError(f"Expected real {name}, got {values.dtype}.")
+    check_finite(name, values)
+    return values
+
+
+def match_targets(targets: Any, like: Tensor) -> Tensor:
+    """Give real targets the shape and dtype of ``like``, so that they can never broadcast against it.
+
+    One trailing dimension of size 1 may be added or dropped. Any other mismatch is an error.
+    """
+    targets = check_rows("targets", targets)
+    if targets.shape != like.shape:
+        if targets.shape != (*like.shape, 1) and (*targets.shape, 1) != like.shape:
+            raise ValueError(
+                f"Expected targets of shape {tuple(like.shape)}, one for each row and output of the model, "
+                f"got {tuple(targets.shape)}."
+            )
+        targets = targets.reshape(like.shape)
+    return targets.to(like)
+
+
+def match_labels(labels: Any, shape: torch.Size, num_classes: int) -> Tensor:
+    """Return class labels as int64 of the given shape, each in ``range(num_classes)``."""
+    labels = check_rows("labels", labels)
+    if labels.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"Expected labels of shape {tuple(shape)}, one class index for each row, got "
+            f"{tuple(labels.shape)}. For one-hot labels, pass labels.argmax(-1)."
+        )
+    indices = labels.long()
+    bad = (indices != labels) | (indices < 0) | (indices >= num_classes)
+    if bad.any():
+        raise ValueError(
+            f"Expected labels to be whole numbers in the range 0 to {num_classes - 1}, got "
+            f"{labels[bad][0].item()}. Number the classes from 0."
+        )
+    return indices.reshape(shape)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs the optional package '{module}'. From a checkout of gpytorch-degp, run: "
+            f'pip install ".[{extra}]"'
+        ) from error

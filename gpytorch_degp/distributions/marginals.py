@@ -1,0 +1,104 @@
+"""Each row's own distribution over function values: all that a prediction needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from ..operators import EnsembleCovariance
+
+
+@dataclass(frozen=True)
+class Marginals:
+    """For each of n rows, an equal mixture of S normals over C outputs.
+
+    A Gaussian posterior has S = 1. A set of sampled functions has only ``loc``.
+
+    Attributes:
+        loc: The components' means, S×n×C.
+        root: A factor of the covariance between a row's outputs, n×C×K.
+        diag: Variance that is independent between outputs, n×C.
+        log_noise: Each component's noise output, S×n×C, for `HeteroscedasticLikelihood`.
+    """
+
+    loc: Tensor
+    root: Tensor | None = None
+    diag: Tensor | None = None
+    log_noise: Tensor | None = None
+
+    @classmethod
+    def from_normal(cls, normal: MultivariateNormal) -> "Marginals":
+        """Take the rows of any unbatched GPyTorch normal. Only ours keep covariance between outputs."""
+        loc = normal.mean.reshape(1, normal.event_shape[0], -1)
+        log_noise = getattr(normal, "log_noise", None)
+        log_noise = None if log_noise is None else log_noise.reshape(loc.shape)
+        if isinstance(normal.lazy_covariance_matrix, EnsembleCovariance):
+            root, diag = normal.lazy_covariance_matrix.factors
+            return cls(loc, root.unflatten(0, loc.shape[1:]), diag.reshape(loc.shape[1:]), log_noise)
+        return cls(loc, None, normal.variance.reshape(loc.shape[1:]), log_noise)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Marginals"]) -> "Marginals":
+        """Join along the rows."""
+        row_dims = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1}
+        present = (name for name in row_dims if getattr(parts[0], name) is not None)
+        return cls(**{name: torch.cat([getattr(p, name) for p in parts], row_dims[name]) for name in present})
+
+    @property
+    def component_variance(self) -> Tensor:
+        """The variance within a component, n×C."""
+        variance = torch.zeros_like(self.loc[0]) if self.diag is None else self.diag
+        return variance if self.root is None else variance + self.root.square().sum(-1)
+
+    def scale_variance(self, factor: Tensor) -> "Marginals":
+        """Multiply the mixture's covariance by the scalar ``factor``, keeping its mean."""
+        mean = self.loc.mean(0)
+        return replace(
+            self,
+            loc=mean + (self.loc - mean) * factor.sqrt(),
+            root=None if self.root is None else self.root * factor.sqrt(),
+            diag=None if self.diag is None else self.diag * factor,
+        )
+
+    def __getitem__(self, rows: slice) -> "Marginals":
+        return Marginals(
+            self.loc[:, rows],
+            None if self.root is None else self.root[rows],
+            None if self.diag is None else self.diag[rows],
+            None if self.log_noise is None else self.log_noise[:, rows],
+        )
+
+    def points(self, num_points: int) -> Tensor:
+        """About ``num_points`` equally weighted points for integrating over each row, n×C×P.
+
+        All rows share the same quasi-random draws, so a row's result is repeatable and does not
+        depend on the other rows. Sampled functions are returned as they are.
+        """
+        points = self.loc.permute(1, 2, 0)
+        if self.root is None and self.diag is None:
+            return points
+        num_components, _, num_outputs = self.loc.shape
+        per_component = -(-num_points // num_components)
+        rank = 0 if self.root is None else self.root.shape[-1]
+        draws = _normal_draws(rank + num_outputs, per_component * num_components).to(self.loc)
+        if num_components > 1:
+            points = points.repeat_interleave(per_component, -1)
+        if self.root is not None:
+            points = points + self.root @ draws[:rank]
+        if self.diag is not None:
+            points = torch.addcmul(points, self.diag.sqrt().unsqueeze(-1), draws[rank:])
+        return points
+
+
+@lru_cache(maxsize=4)
+@torch.inference_mode(False)
+def _normal_draws(dimension: int, count: int) -> Tensor:
+    """Fixed standard normal draws, dimension×count."""
+    if dimension > SobolEngine.MAXDIM:
+        return torch.randn(dimension, count, generator=torch.Generator().manual_seed(0))
+    uniform = SobolEngine(dimension, scramble=True, seed=0).draw(count, dtype=torch.float64)
+    return torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T.contiguous()

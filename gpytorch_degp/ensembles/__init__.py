@@ -1,0 +1,7 @@
+"""Ensembles: modules that map n inputs to the M×n×C outputs of M members."""
+
+from .base import BaseEnsemble
+from .mlp import MLPEnsemble
+from .modules import Ensemble, MultiHeadEnsemble
+
+__all__ = ["BaseEnsemble", "Ensemble", "MLPEnsemble", "MultiHeadEnsemble"]

@@ -1,0 +1,103 @@
+"""Ensembles of arbitrary torch modules."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from itertools import combinations
+
+import torch
+from torch import Tensor, nn
+
+from .base import BaseEnsemble
+
+
+class Ensemble(BaseEnsemble):
+    """M independent networks of any kind.
+
+    The members run in a loop. On a CPU that is faster than `torch.vmap` for convolutions, and it
+    works with batch norm, dropout and recurrent layers.
+
+    Args:
+        factory: Builds one freshly initialised network, from n inputs to n×C (or n) outputs.
+        num_members: M.
+
+    Example:
+        >>> ensemble = Ensemble(lambda: nn.Linear(4, 3), num_members=5)
+        >>> ensemble(torch.randn(8, 4)).shape
+        torch.Size([5, 8, 3])
+    """
+
+    def __init__(self, factory: Callable[[], nn.Module], num_members: int) -> None:
+        super().__init__(num_members)
+        if isinstance(factory, nn.Module) or not callable(factory):
+            raise TypeError(
+                f"Expected a function that builds a network, got a {type(factory).__name__}. Pass "
+                "`lambda: MyNetwork()`, or use Ensemble.from_modules for networks that exist."
+            )
+        members = [factory() for _ in range(self.num_members)]
+        for member in members:
+            if not isinstance(member, nn.Module):
+                raise TypeError(f"Expected each member to be a torch.nn.Module, got {type(member).__name__}.")
+        self.members = nn.ModuleList(members)
+        _warn_about_copies(members)
+
+    @classmethod
+    def from_modules(cls, modules: Iterable[nn.Module]) -> "Ensemble":
+        """Wrap existing networks, trained or not, without copying them."""
+        members = list(modules)
+        return cls(iter(members).__next__, len(members))
+
+    def evaluate_members(self, x: Tensor) -> Tensor:
+        outputs = [_as_columns(member(x), x) for member in self.members]
+        if any(output.shape != outputs[0].shape for output in outputs):
+            shapes = [tuple(output.shape) for output in outputs]
+            raise ValueError(f"Expected all members to have the same output size, got shapes {shapes}.")
+        return torch.stack(outputs)
+
+
+class MultiHeadEnsemble(BaseEnsemble):
+    """M heads on one shared trunk, which runs once for all of them.
+
+    Args:
+        trunk: Maps n inputs to their features.
+        head_factory: Builds one freshly initialised head, from features to n×C outputs.
+        num_members: M.
+    """
+
+    def __init__(self, trunk: nn.Module, head_factory: Callable[[], nn.Module], num_members: int) -> None:
+        super().__init__(num_members)
+        if not isinstance(trunk, nn.Module):
+            raise TypeError(f"Expected the trunk to be a torch.nn.Module, got {type(trunk).__name__}.")
+        self.trunk = trunk
+        self.heads = Ensemble(head_factory, num_members)
+
+    def evaluate_members(self, x: Tensor) -> Tensor:
+        return self.heads.evaluate_members(self.trunk(x))
+
+
+def _as_columns(output: object, x: Tensor) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"Expected each member to return one tensor, got {type(output).__name__}. Wrap the network in a "
+            "module that picks the output."
+        )
+    columns = output.unsqueeze(-1) if output.dim() < 2 else output
+    if output.dim() == 0 and x.shape[0] == 1:  # A member that ends in squeeze(), on one row.
+        columns = output.view(1, 1)
+    if columns.dim() < 2 or columns.shape[:-1] != x.shape[: columns.dim() - 1]:
+        raise ValueError(
+            f"Expected each member to return n×C outputs for n rows, got {tuple(output.shape)} for inputs of "
+            f"shape {tuple(x.shape)}."
+        )
+    return columns
+
+
+def _warn_about_copies(members: list[nn.Module]) -> None:
+    weights = [[p for p in member.parameters() if not nn.parameter.is_lazy(p)] for member in members]
+    for (i, first), (j, second) in combinations(enumerate(weights), 2):
+        if first and len(first) == len(second) and all(map(torch.equal, first, second)):
+            warnings.warn(
+                f"Members {i} and {j} are identical copies, so they add no uncertainty and will not drift "
+                "apart. Initialise each member, or at least its last layer, afresh.",
+                stacklevel=3,
+            )
+            return

@@ -1,0 +1,62 @@
+"""The weight and bias variances that all network kernels have."""
+
+from typing import Any
+
+import torch
+from gpytorch.constraints import Positive
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from .._checks import check_number
+
+
+class Variance:
+    """A non-negative kernel parameter, stored under GPyTorch's name ``raw_<name>``."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.raw_name = f"raw_{name}"
+
+    def __get__(self, kernel: Kernel | None, owner: type | None = None) -> Any:
+        if kernel is None:
+            return self
+        return getattr(kernel, f"{self.raw_name}_constraint").transform(getattr(kernel, self.raw_name))
+
+    def __set__(self, kernel: Kernel, value: Tensor | float) -> None:
+        raw, constraint = getattr(kernel, self.raw_name), getattr(kernel, f"{self.raw_name}_constraint")
+        value = torch.as_tensor(value, dtype=torch.float64)
+        if not (value >= 0).all():
+            raise ValueError(f"Expected a variance of at least 0, got {value}.")
+        with torch.no_grad():
+            raw.copy_(constraint.inverse_transform(value))
+
+
+class NetworkKernel(Kernel):
+    """A kernel of networks with N(0, σw²/fan-in) weights and N(0, σb²) biases.
+
+    The variances are fixed unless ``learn_variances`` is set: the functional ELBO can otherwise
+    lower the KL by shrinking the prior onto the posterior.
+    """
+
+    weight_variance = Variance()
+    bias_variance = Variance()
+
+    def __init__(self, weight_variance: float, bias_variance: float, learn_variances: bool, **kwargs: Any) -> None:
+        if unknown := set(kwargs) - {"active_dims", "batch_shape"}:  # GPyTorch would ignore them silently.
+            raise TypeError(f"{type(self).__name__} got unexpected arguments: {sorted(unknown)}.")
+        super().__init__(**kwargs)
+        check_number("weight_variance", weight_variance, allow_zero=False)
+        self.register_variance("weight_variance", weight_variance, learn_variances)
+        self.register_variance("bias_variance", bias_variance, learn_variances)
+
+    def register_variance(self, name: str, value: float, learn: bool) -> None:
+        value = check_number(name, value)
+        # Zero has no finite raw value to take a step from.
+        raw = nn.Parameter(torch.zeros(*self.batch_shape, 1, 1), requires_grad=learn and value > 0)
+        self.register_parameter(f"raw_{name}", raw)
+        self.register_constraint(f"raw_{name}", Positive())
+        setattr(self, name, value)
+
+
+def inner_products(x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+    """Mean products of rows: …×n×m, or …×n×1 for matching rows if ``diag``."""
+    return (x1 * x2).mean(-1, keepdim=True) if diag else (x1 / x1.shape[-1]) @ x2.mT

@@ -1,0 +1,93 @@
+"""Regression noise that depends on the input."""
+
+import math
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import Likelihood
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor, nn
+from torch.distributions import Distribution, Normal, StudentT
+
+from .._checks import check_count, check_number, match_targets
+
+# Far from the data a noise output can be anything; these bounds keep its exponential usable.
+_LOG_NOISE_RANGE = (-16.0, 16.0)
+
+
+class HeteroscedasticLikelihood(Likelihood):
+    """Noise whose log variance s(x) is an output of the members.
+
+    Use it with ``noise_outputs=True`` on the model. Training takes the noise as N(0, exp s(x)).
+    In evaluation mode its squared scale is b·exp s(x) + c, where b and c start at 1 and almost 0.
+    `calibrate` fits them, and the tails, on held-out rows.
+
+    Args:
+        num_tasks: The number of targets.
+        noise_weighting: β ≥ 0. Each row's training gradient is weighted by its noise variance to the
+            power β, relative to the batch. At 0 the members give up on rows that they fit badly at first.
+        heavy_tails: Whether predictions have Student-t noise instead of normal noise.
+    """
+
+    def __init__(self, num_tasks: int = 1, *, noise_weighting: float = 0.5, heavy_tails: bool = False) -> None:
+        super().__init__()
+        self.num_tasks = check_count("num_tasks", num_tasks)
+        self.noise_weighting = check_number("noise_weighting", noise_weighting)
+        self.log_scale = nn.Parameter(torch.zeros(num_tasks))
+        self.log_offset = nn.Parameter(torch.full((num_tasks,), _LOG_NOISE_RANGE[0]))
+        self.raw_deg_free = nn.Parameter(torch.tensor(math.log(6.0))) if heavy_tails else None
+
+    @property
+    def deg_free(self) -> Tensor | None:
+        """The Student-t's degrees of freedom, or None for normal noise. Above 2, so that a variance exists."""
+        if self.raw_deg_free is None or self.training:
+            return None
+        return 2.5 + self.raw_deg_free.clamp_max(5).exp()
+
+    def noise(self, log_noise: Tensor | None) -> Tensor:
+        """The noise's squared scale, from the members' noise output."""
+        if log_noise is None:
+            raise ValueError(
+                "HeteroscedasticLikelihood needs a noise output. Give the members twice as many outputs as "
+                "there are targets, and pass noise_outputs=True to the model."
+            )
+        noise = log_noise.clamp(*_LOG_NOISE_RANGE).exp()
+        return noise if self.training else self.log_scale.exp() * noise + self.log_offset.exp()
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
+        """p(y | f), given the keyword ``log_noise``."""
+        scale = self.noise(kwargs.get("log_noise")).sqrt()
+        if self.deg_free is None:
+            return Normal(function_samples, scale)
+        return StudentT(self.deg_free, function_samples, scale)
+
+    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> MultivariateNormal:
+        """The normal with the predictive mean and covariance."""
+        variance = self.noise(getattr(function_dist, "log_noise", None))
+        if self.deg_free is not None:
+            variance = variance * self.deg_free / (self.deg_free - 2)
+        noise = DiagLinearOperator(variance.reshape(function_dist.loc.shape))
+        return type(function_dist)(function_dist.mean, function_dist.lazy_covariance_matrix + noise)
+
+    def expected_log_prob(
+        self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        mean = function_dist.mean
+        squared_error = (match_targets(observations, mean) - mean).square() + function_dist.variance
+        log_prob = self.weighted_log_prob(squared_error, getattr(function_dist, "log_noise", None))
+        return log_prob.sum(-1) if len(function_dist.event_shape) > 1 else log_prob
+
+    def weighted_log_prob(self, squared_error: Tensor, log_noise: Tensor | None) -> Tensor:
+        """The normal log density of each error. Only its gradient carries the noise weighting."""
+        noise = self.noise(log_noise)
+        log_prob = -0.5 * (squared_error / noise + noise.log() + math.log(2 * math.pi))
+        weight, value = noise.detach() ** self.noise_weighting, log_prob.detach()
+        return value + (log_prob - value) * (weight / weight.mean())
+
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        marginal = self.marginal(function_dist)
+        log_prob = Normal(marginal.mean, marginal.stddev).log_prob(match_targets(observations, marginal.mean))
+        return log_prob.sum(-1) if len(function_dist.event_shape) > 1 else log_prob

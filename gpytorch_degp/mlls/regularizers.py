@@ -1,0 +1,83 @@
+"""Posterior regularisation (Section 4.3 of the paper)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import check_count, check_number
+
+Regularizer = Callable[[Any, int], Tensor]
+"""From the model and the batch size B to a penalty, on the scale of the batch's summed log likelihood."""
+
+
+class WeightPenalty:
+    """β·Σ‖wᵢ‖² over the members' trainable parameters (Eq. 14).
+
+    Args:
+        strength: β.
+        num_data: N. If given, the penalty is instead β·B/N times the members' mean negative log
+            prior, with variance σw²/fan-in for weights and σb² for the rest. Then β = 1 matches MAP
+            training of each member, whatever the sizes of the data and the network.
+        weight_variance: σw², used with ``num_data``.
+        bias_variance: σb², used with ``num_data``.
+    """
+
+    def __init__(
+        self,
+        strength: float,
+        *,
+        num_data: int | None = None,
+        weight_variance: float = 2.0,
+        bias_variance: float = 1.0,
+    ) -> None:
+        self.strength = check_number("strength", strength)
+        self.num_data = None if num_data is None else check_count("num_data", num_data)
+        self.weight_variance = check_number("weight_variance", weight_variance, allow_zero=False)
+        self.bias_variance = check_number("bias_variance", bias_variance, allow_zero=False)
+
+    def __call__(self, model: Any, batch_size: int) -> Tensor:
+        ensemble = getattr(model, "variational_strategy", model).ensemble
+        trainable = [(p, fan_in) for p, fan_in in ensemble.parameters_with_fan_in() if p.requires_grad]
+        if self.num_data is None:
+            return self.strength * torch.stack([p.square().sum() for p, _ in trainable]).sum()
+        squares = [
+            p.square().sum() / (self.weight_variance / fan_in if fan_in else self.bias_variance)
+            for p, fan_in in trainable
+        ]
+        return self.strength * batch_size / (2 * self.num_data * ensemble.num_members) * torch.stack(squares).sum()
+
+
+class PosteriorConstraint:
+    """β·max(E_q Ω(f), 0): a soft constraint that E_q Ω(f) ≤ 0 (Eq. 10).
+
+    Args:
+        functional: Ω. It gets sampled functions ``f``, which map any n inputs to S×n×C values, and
+            the step's measurement points. The mean of what it returns estimates E_q Ω(f).
+        strength: β.
+        num_samples: S.
+
+    Example:
+        >>> def decrease(f, x):  # Zero only if f is increasing.
+        ...     return (f(x) - f(x + 0.05)).relu()
+        >>> increasing = PosteriorConstraint(decrease, strength=1000.0)
+    """
+
+    def __init__(
+        self,
+        functional: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor],
+        *,
+        strength: float = 1.0,
+        num_samples: int = 32,
+    ) -> None:
+        self.functional = functional
+        self.strength = check_number("strength", strength)
+        self.num_samples = check_count("num_samples", num_samples)
+
+    def __call__(self, model: Any, batch_size: int) -> Tensor:
+        strategy = model.variational_strategy
+        values = self.functional(strategy.sample_functions(self.num_samples), strategy.measurement_points)
+        if not isinstance(values, Tensor) or (torch.is_grad_enabled() and not values.requires_grad):
+            raise TypeError("Expected the functional to return a tensor that is differentiable in f's values.")
+        return self.strength * values.mean().relu()

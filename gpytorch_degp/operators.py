@@ -1,0 +1,107 @@
+"""The covariance of an ensemble, as a linear operator that never goes dense."""
+
+from typing import Any
+
+import torch
+from linear_operator.operators import (
+    DiagLinearOperator,
+    LinearOperator,
+    LowRankRootAddedDiagLinearOperator,
+    LowRankRootLinearOperator,
+    MatmulLinearOperator,
+    RootLinearOperator,
+    SumLinearOperator,
+)
+from torch import Tensor
+
+
+class EnsembleCovariance(LowRankRootAddedDiagLinearOperator):
+    """The matrix RRᵀ + D, with R of shape N×K and D diagonal. Every operation is linear in N.
+
+    The base class estimates roots and samples by Lanczos iteration once N passes 800, and
+    solves in the operator's own precision. This one is exact at every size and solves in float64.
+    """
+
+    @classmethod
+    def from_factors(cls, root: Tensor, diag: Tensor) -> "EnsembleCovariance":
+        """Build from ``root`` (…×N×K) and ``diag`` (broadcastable to …×N)."""
+        return cls(LowRankRootLinearOperator(root), DiagLinearOperator(diag.expand(root.shape[:-1])))
+
+    @property
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """R (…×N×K) and the diagonal of D (…×N)."""
+        return self._linear_op.root.to_dense(), self._diag_tensor._diagonal()
+
+    def _whitened(self) -> tuple[Tensor, Tensor, Tensor]:
+        """In float64: √D as a column, U = R/√D, and the Cholesky factor of I + UᵀU."""
+        root, diag = self.factors
+        scale = diag.double().sqrt().unsqueeze(-1)
+        whitened = root.double() / scale
+        identity = torch.eye(root.shape[-1], dtype=torch.float64, device=root.device)
+        # I + UᵀU is positive definite unless R has NaNs, and those should reach the caller's result.
+        return scale, whitened, torch.linalg.cholesky_ex(whitened.mT @ whitened + identity).L
+
+    def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int | None = 0) -> Tensor:
+        scale, whitened, cholesky = self._whitened()
+        scaled = rhs.double() / scale
+        correction = whitened @ torch.cholesky_solve(whitened.mT @ scaled, cholesky)
+        return ((scaled - correction) / scale).to(rhs.dtype)
+
+    def _logdet(self) -> Tensor:
+        scale, _, cholesky = self._whitened()
+        half = cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1) + scale.log().sum((-2, -1))
+        return (2 * half).to(self.dtype)
+
+    def inv_quad_logdet(
+        self,
+        inv_quad_rhs: Tensor | None = None,
+        logdet: bool | None = False,
+        reduce_inv_quad: bool | None = True,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        if inv_quad_rhs is not None and inv_quad_rhs.dim() == 1:
+            inv_quad_rhs = inv_quad_rhs.unsqueeze(-1)
+        return super().inv_quad_logdet(inv_quad_rhs, logdet, reduce_inv_quad)
+
+    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
+        if inv_quad_rhs.dim() == 1:
+            inv_quad_rhs = inv_quad_rhs.unsqueeze(-1)
+        quadratic = (inv_quad_rhs * self._solve(inv_quad_rhs)).sum(-2)
+        return quadratic.sum(-1) if reduce_inv_quad else quadratic
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        """A square root of the form diagonal plus low rank.
+
+        With LLᵀ = I + UᵀU, the matrix √D + R(I + L)⁻¹Uᵀ times its transpose is RRᵀ + D. It is square,
+        so base samples have the event's shape, which the obvious wide root [R, √D] would break.
+        """
+        if method is not None:
+            return super().root_decomposition(method)
+        scale, whitened, cholesky = self._whitened()
+        identity = torch.eye(cholesky.shape[-1], dtype=torch.float64, device=self.device)
+        right = torch.linalg.solve_triangular(cholesky + identity, whitened.mT, upper=False)
+        low_rank = MatmulLinearOperator(self.factors[0], right.to(self.dtype))
+        diagonal = DiagLinearOperator(scale.squeeze(-1).to(self.dtype))
+        return RootLinearOperator(SumLinearOperator(low_rank, diagonal))
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        root, diag = self.factors
+        shared = root.new_empty(*self.batch_shape, root.shape[-1], num_samples).normal_()
+        own = root.new_empty(num_samples, *self.shape[:-1]).normal_()
+        return torch.addcmul((root @ shared).movedim(-1, 0), own, diag.sqrt()).contiguous()
+
+    def evaluate_kernel(self) -> "EnsembleCovariance":
+        return self
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator):
+            root, diag = self.factors
+            diag = diag + other._diagonal()
+            return self.from_factors(root.expand(*diag.shape, -1), diag)
+        return super().__add__(other)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        if isinstance(row_index, slice) and isinstance(col_index, slice) and row_index == col_index:
+            root, diag = self.factors
+            index = (*batch_indices, row_index)
+            return self.from_factors(root[index], diag[index])
+        return super()._getitem(row_index, col_index, *batch_indices)

@@ -1,0 +1,17 @@
+"""Predictions with their uncertainty split, calibration, conformal wrappers and export."""
+
+from .calibration import calibrate
+from .classification import ClassificationPrediction
+from .conformal import SplitConformal
+from .export import export
+from .predict import predict
+from .regression import RegressionPrediction
+
+__all__ = [
+    "ClassificationPrediction",
+    "RegressionPrediction",
+    "SplitConformal",
+    "calibrate",
+    "export",
+    "predict",
+]

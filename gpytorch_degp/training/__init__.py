@@ -1,0 +1,8 @@
+"""Training: the loop, its automatic settings, checkpoints and several processes."""
+
+from .checkpoint import CheckpointError
+from .fit import fit
+from .history import History
+from .monitor import NonFiniteLossError
+
+__all__ = ["CheckpointError", "History", "NonFiniteLossError", "fit"]

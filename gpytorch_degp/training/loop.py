@@ -1,0 +1,171 @@
+"""One run of gradient descent: fixed rows, a fixed α and a fixed number of epochs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm.auto import tqdm
+
+from .._modes import evaluating
+from .._random import derive_seed, reseed
+from ..ensembles import BaseEnsemble
+from ..mlls import Regularizer
+from ..models import Batch, Method, Objective
+from ..prediction.calibration import held_out_losses, hold_out
+from . import distributed
+from .data import Rows
+from .history import History
+from .monitor import LossMonitor, NonFiniteLossError
+from .optimization import Optimization, OptimizerSettings
+
+State = dict[str, Any]
+
+
+class _Loss(nn.Module):
+    """Everything trainable behind one scalar, so that `DistributedDataParallel` sees every gradient."""
+
+    def __init__(self, trainable: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.trainable, self._objective = trainable, objective
+        self.terms: dict[str, Tensor] = {}
+
+    def forward(self, batch: Batch) -> Tensor:
+        self.terms = self._objective(batch)
+        first, *others = self.terms.values()
+        return -sum(others, first)
+
+
+@dataclass
+class Trainer:
+    """What all runs of one call to `fit` share. ``modules`` holds the model and the likelihood."""
+
+    modules: nn.ModuleDict
+    method: Method
+    likelihood: Likelihood
+    optimizer: OptimizerSettings
+    regularizers: Sequence[Regularizer]
+    validation: Rows | None
+    patience: int | None
+    mixed_precision: bool
+    callback: Callable[[History], bool | None] | None
+    progress: bool
+
+    def snapshot(self) -> State:
+        return {k: v.clone() if isinstance(v, Tensor) else deepcopy(v) for k, v in self.modules.state_dict().items()}
+
+    def restore(self, state: State) -> None:
+        self.modules.load_state_dict(state)
+
+    def run(
+        self,
+        rows: Rows,
+        kl_weight: float,
+        epochs: int,
+        *,
+        seed: int,
+        label: str,
+        resume: State | None,
+        save: Callable[[int, Callable[[], State]], None],
+    ) -> History:
+        """Train from the current weights, or from ``resume``.
+
+        Each epoch is seeded afresh, so a resumed run needs no random state. After each epoch,
+        ``save`` gets the count of epochs and a function that builds the state to resume from.
+        """
+        reseed(seed)
+        self.modules.train()
+        loss = _Loss(self.modules, self.method.objective(self.likelihood, rows, kl_weight, self.regularizers))
+        optimization = Optimization(self.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
+        history, best, stopped = History(kl_weight), None, False
+        if resume is not None:
+            self.restore(resume["weights"])
+            optimization.load(resume["optimization"])
+            history, best, stopped = History(**resume["history"]), resume["best"], resume["stopped"]
+
+        def state() -> State:
+            weights, optimizers = self.modules.state_dict(), optimization.state()
+            return dict(weights=weights, optimization=optimizers, history=vars(history), best=best, stopped=stopped)
+
+        shared: nn.Module = loss
+        if distributed.world_size() > 1:
+            shared = DistributedDataParallel(loss, broadcast_buffers=False, find_unused_parameters=True)
+        good = self.snapshot()
+        quiet = not self.progress or distributed.rank() != 0
+        done = len(history) * rows.steps
+        with tqdm(desc=label, total=epochs * rows.steps, initial=done, unit="step", disable=quiet) as bar:
+            while len(history) < epochs and not stopped:
+                reseed(derive_seed(seed, len(history), distributed.rank(), 1))
+                monitor, start = LossMonitor(len(history)), self.snapshot()
+                try:
+                    with self._autocast(), _blame_divergence(monitor):
+                        for batch in rows.epoch(seed, len(history)):
+                            norm = optimization.step(shared(batch))
+                            monitor.add(loss.terms, norm, len(batch.x))
+                            bar.update()
+                    self._record(history, monitor)
+                except NonFiniteLossError:
+                    # An epoch's first weights count as good only once they have given a finite step.
+                    self.restore(start if monitor.good_steps else good)
+                    raise
+                good = start
+                optimization.end_epoch((history.validation_loss or history.loss)[-1])
+                bar.set_postfix(loss=history.loss[-1], refresh=False)
+                if self.patience is not None:
+                    if history.best_epoch == len(history) - 1:
+                        best = self.snapshot()
+                    stopped = len(history) - 1 - (history.best_epoch or 0) >= self.patience
+                save(len(history), state)
+                if self.callback is not None:
+                    stopped = distributed.agree(bool(self.callback(history))) or stopped
+                    self.modules.train()
+        if best is not None:
+            self.restore(best)
+        self.modules.zero_grad()
+        self.modules.eval()
+        reseed(seed)
+        self.method.finalize(self.likelihood, rows)
+        return history
+
+    def _record(self, history: History, monitor: LossMonitor) -> None:
+        terms = monitor.means()
+        trained = [p for p in self.modules.parameters() if p.requires_grad]
+        if not torch.nn.utils.get_total_norm(trained, foreach=True).isfinite():
+            raise NonFiniteLossError("weights", f"the end of epoch {len(history) + 1}")
+        distributed.synchronize(self.modules.buffers())  # Batch norm's statistics differ between ranks.
+        if self.validation is not None:
+            with evaluating(self.likelihood):
+                losses = held_out_losses(self.likelihood, hold_out(self.method, self.likelihood, self.validation))
+            history.validation_loss.append(distributed.agree(losses.mean().item()))
+            if self.patience is not None:
+                history.best_epoch = history.validation_loss.index(min(history.validation_loss))
+        history.loss.append(-sum(terms.values()))
+        for name, value in terms.items():
+            history.terms.setdefault(name, []).append(value)
+
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
+        candidates = self.modules.modules() if self.mixed_precision else ()
+        previous = [(module, module.autocast_dtype) for module in candidates if isinstance(module, BaseEnsemble)]
+        for ensemble, _ in previous:
+            ensemble.autocast_dtype = torch.bfloat16
+        try:
+            yield
+        finally:
+            for ensemble, dtype in previous:
+                ensemble.autocast_dtype = dtype
+
+
+@contextmanager
+def _blame_divergence(monitor: LossMonitor) -> Iterator[None]:
+    """Steps taken after a NaN can fail in other ways before it is noticed. Report the NaN instead."""
+    try:
+        yield
+    except Exception:
+        monitor.check(collective=False)
+        raise

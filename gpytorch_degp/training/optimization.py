@@ -1,0 +1,135 @@
+"""The optimisers and learning-rate schedules of one run."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from .._checks import check_number
+from ..ensembles import BaseEnsemble
+from ..likelihoods.compatibility import CLASSIFICATION
+
+OptimizerOption = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
+SchedulerOption = LRScheduler | Callable[[Optimizer, int], LRScheduler] | None
+
+
+@dataclass
+class OptimizerSettings:
+    """The arguments of `fit` with these names."""
+
+    optimizer: OptimizerOption
+    scheduler: SchedulerOption
+    scheduler_interval: str
+    lr: float | None
+    likelihood_lr: float | None
+    max_grad_norm: float | None
+    _initial: list[tuple[Any, dict[str, Any]]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.scheduler_interval not in ("step", "epoch"):
+            raise ValueError(f"Expected scheduler_interval to be 'step' or 'epoch', got {self.scheduler_interval!r}.")
+        if self.optimizer is not None and self.lr is not None:
+            raise ValueError("Got both lr and an optimizer. Give the learning rate to the optimizer.")
+        if isinstance(self.scheduler, LRScheduler) and self.scheduler.optimizer is not self.optimizer:
+            raise ValueError("Expected the scheduler's own optimizer to be passed as optimizer=.")
+        for name in ("lr", "likelihood_lr", "max_grad_norm"):
+            if getattr(self, name) is not None and (name, getattr(self, name)) != ("max_grad_norm", math.inf):
+                check_number(name, getattr(self, name), allow_zero=name == "likelihood_lr")
+        instances = [o for o in (self.optimizer, self.scheduler) if isinstance(o, Optimizer | LRScheduler)]
+        self._initial = [(instance, deepcopy(instance.state_dict())) for instance in instances]
+
+    def rewind(self) -> None:
+        """Put the user's own optimiser and scheduler back as `fit` found them."""
+        for instance, state in self._initial:
+            instance.load_state_dict(deepcopy(state))
+
+
+class Optimization:
+    """The user's optimiser, if there is one, and an Adam with cosine decay for whatever it leaves out."""
+
+    def __init__(
+        self, settings: OptimizerSettings, model: nn.Module, likelihood: Likelihood, epochs: int, steps: int
+    ) -> None:
+        settings.rewind()
+        own = [p for p in likelihood.parameters() if p.requires_grad]
+        own_ids = set(map(id, own))
+        weights = [p for p in model.parameters() if p.requires_grad and id(p) not in own_ids]
+        self._parameters = weights + own
+        self._optimizers: list[Optimizer] = []
+        self._schedulers: list[tuple[LRScheduler, str]] = []
+        self._max_norm = settings.max_grad_norm or (1.0 if settings.optimizer is None else math.inf)
+
+        groups: list[dict[str, Any]] = []
+        if settings.optimizer is None:
+            groups.append({"params": weights, "lr": settings.lr or _default_lr(model)})
+        else:
+            given = settings.optimizer if isinstance(settings.optimizer, Optimizer) else settings.optimizer(weights)
+            covered = {id(p) for group in given.param_groups for p in group["params"]}
+            if covered.isdisjoint(map(id, self._parameters)):
+                raise ValueError("Expected an optimizer over this model's parameters; it has none of them.")
+            self._optimizers.append(given)
+            own = [p for p in own if id(p) not in covered]
+        # A noise has orders of magnitude to travel; a temperature that moves fast destabilises the members.
+        default_lr = 1e-3 if isinstance(likelihood, CLASSIFICATION) else 0.05
+        groups.append({"params": own, "lr": default_lr if settings.likelihood_lr is None else settings.likelihood_lr})
+        if groups := [group for group in groups if group["params"]]:
+            adam = Adam(groups, fused=groups[0]["params"][0].device.type in ("cpu", "cuda"))
+            self._optimizers.append(adam)
+            if settings.scheduler is None or settings.optimizer is not None:
+                cosine = LambdaLR(adam, lambda step: (1 + math.cos(math.pi * step / (epochs * steps))) / 2)
+                self._schedulers.append((cosine, "step"))
+        if (scheduler := settings.scheduler) is not None:
+            if not isinstance(scheduler, LRScheduler):
+                count = epochs * steps if settings.scheduler_interval == "step" else epochs
+                scheduler = scheduler(self._optimizers[0], count)
+            plateau = isinstance(scheduler, ReduceLROnPlateau)
+            self._schedulers.append((scheduler, "epoch" if plateau else settings.scheduler_interval))
+
+    def step(self, loss: Tensor) -> Tensor | None:
+        """Take one gradient step. Returns the gradient's norm if clipping computed it."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        norm = None
+        if self._max_norm < math.inf:
+            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm, foreach=True)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        for scheduler, interval in self._schedulers:
+            if interval == "step":
+                scheduler.step()
+        return norm
+
+    def end_epoch(self, loss: float) -> None:
+        for scheduler, interval in self._schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(loss)
+            elif interval == "epoch":
+                scheduler.step()
+
+    def _stateful(self) -> list[Any]:
+        return [*self._optimizers, *(scheduler for scheduler, _ in self._schedulers)]
+
+    def state(self) -> list[dict[str, Any]]:
+        return [part.state_dict() for part in self._stateful()]
+
+    def load(self, state: list[dict[str, Any]]) -> None:
+        for part, saved in zip(self._stateful(), state, strict=True):
+            part.load_state_dict(saved)
+
+
+def _default_lr(model: nn.Module) -> float:
+    """0.01, and less for wide layers, whose weights start smaller: 0.08/√fan-in, down to 0.001."""
+    ensembles = (module for module in model.modules() if isinstance(module, BaseEnsemble))
+    widest = max(
+        (fan_in or 1 for e in ensembles for p, fan_in in e.parameters_with_fan_in() if p.requires_grad),
+        default=1,
+    )
+    return min(1e-2, max(1e-3, 0.08 / math.sqrt(widest)))

@@ -1,0 +1,148 @@
+"""Choosing α, the training length and the calibration on held-out training rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..prediction.calibration import apply_calibration, hold_out, solve_calibration
+from . import distributed
+from .checkpoint import Checkpoint
+from .data import Rows
+from .history import History
+from .loop import State, Trainer
+
+MIN_ROWS = 30
+"""With fewer rows than this, too few can be held out to learn anything from."""
+_REFIT_BELOW = 5000
+_WANTED_HELD_OUT, _MAX_FOLDS = 150, 3
+_MAX_KL_CUTS = 4
+
+
+def default_kl_weight(rows: Rows) -> float:
+    """Twice B/N, the α of an ordinary minibatch ELBO, and at most 1. The search starts here."""
+    return min(1.0, 2 * rows.batch_size / rows.num_rows)
+
+
+def default_epochs(rows: Rows) -> int:
+    """Enough for 40·√N steps, within 400 to 5,000, and for 10 passes."""
+    steps = min(5000, max(400, 40 * math.sqrt(rows.num_rows)))
+    return max(10, math.ceil(steps / rows.steps))
+
+
+def split(rows: Rows, size: int, seed: int, fold: int = 0) -> tuple[Rows, Rows]:
+    """Training rows and ``size`` held-out rows. The held-out rows of different folds are disjoint."""
+    order = torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(seed)).roll(-fold * size)
+    return rows.subset(order[size:].sort().values), rows.subset(order[:size].sort().values)
+
+
+def make_folds(rows: Rows, seed: int) -> tuple[list[tuple[Rows, Rows]], bool]:
+    """The splits to search on, and whether rows are scarce enough to train on all of them afterwards."""
+    if rows.num_rows >= _REFIT_BELOW:
+        return [split(rows, min(rows.num_rows // 10, 2000), seed)], False
+    size = rows.num_rows // 5
+    count = min(_MAX_FOLDS, math.ceil(_WANTED_HELD_OUT / size))
+    return [split(rows, size, seed, fold) for fold in range(count)], True
+
+
+@dataclass
+class Runs:
+    """A sequence of runs from the same first weights, with its progress in a checkpoint.
+
+    The code that asks for runs is deterministic, so resuming is replaying it: a run that has
+    finished returns its saved result.
+
+    Attributes:
+        progress: ``seed``, the ``initial`` weights, the ``finished`` runs' results, the state of the
+            ``current`` one, and the final ``result``.
+    """
+
+    trainer: Trainer
+    checkpoint: Checkpoint
+    checkpoint_every: int
+    progress: dict[str, Any]
+    _count: int = 0
+
+    def run(self, rows: Rows, kl_weight: float, epochs: int, label: str, held_out: Rows | None = None) -> State:
+        finished, trainer = self.progress["finished"], self.trainer
+        self._count += 1
+        if self._count <= len(finished):
+            return finished[self._count - 1]
+
+        def save(epoch: int, state: Any) -> None:
+            if self.checkpoint.path is not None and epoch % self.checkpoint_every == 0:
+                self.checkpoint.save({**self.progress, "current": state()})
+
+        resume, self.progress["current"] = self.progress["current"], None
+        trainer.restore(self.progress["initial"])
+        history = trainer.run(
+            rows, kl_weight, epochs, seed=self.progress["seed"], label=label, resume=resume, save=save
+        )
+        seen = None if held_out is None else hold_out(trainer.method, trainer.likelihood, held_out)
+        finished.append({"history": vars(history), "weights": trainer.snapshot(), "held_out": seen})
+        self.checkpoint.save(self.progress)
+        return finished[-1]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    kl_weight: float
+    epochs: int
+    result: State
+    losses: Tensor
+
+    def clearly_beats(self, other: "_Trial") -> bool:
+        """By more than one standard error of the paired difference."""
+        gain = other.losses - self.losses
+        return distributed.agree(len(gain) > 1 and bool(gain.mean() > gain.std() / math.sqrt(len(gain))))
+
+
+def search(
+    runs: Runs,
+    folds: list[tuple[Rows, Rows]],
+    refit_on: Rows | None,
+    *,
+    kl_weight: float,
+    epochs: int,
+    tune_kl_weight: bool,
+    tune_epochs: bool,
+    calibrate: bool,
+) -> History:
+    """Start from the given α and length, and lower either only while that is clearly better.
+
+    Held-out rows lie near the training rows, where a weak prior does as well as a strong one. Taking
+    the best score would tune the prior away, so α stays as large as the data allow.
+    """
+    trainer, (training, held_out) = runs.trainer, folds[0]
+    trials: list[dict[str, float]] = []
+
+    def attempt(kl_weight: float, epochs: int) -> _Trial:
+        result = runs.run(training, kl_weight, epochs, f"trying α={kl_weight:.2g}", held_out)
+        losses = solve_calibration(trainer.likelihood, [result["held_out"]])[1]
+        trials.append({"kl_weight": kl_weight, "epochs": epochs, "loss": losses.mean().item()})
+        return _Trial(kl_weight, epochs, result, losses)
+
+    def better(incumbent: _Trial, challenger: _Trial) -> _Trial:
+        winner, loser = (challenger, incumbent) if challenger.clearly_beats(incumbent) else (incumbent, challenger)
+        loser.result["weights"] = None
+        return winner
+
+    best = attempt(kl_weight, epochs)
+    if tune_epochs and epochs >= 4:
+        best = better(best, attempt(kl_weight, epochs // 4))
+    for _ in range(_MAX_KL_CUTS if tune_kl_weight else 0):
+        challenger = attempt(best.kl_weight / 10, best.epochs)
+        if (best := better(best, challenger)) is not challenger:
+            break
+
+    results, chosen = [best.result], (best.kl_weight, best.epochs)
+    for training, held_out in folds[1:] if calibrate else ():
+        results.append(runs.run(training, *chosen, "cross-fitting", held_out))
+    final = best.result if refit_on is None else runs.run(refit_on, *chosen, "training")
+    trainer.restore(final["weights"])
+    if calibrate:
+        calibration = solve_calibration(trainer.likelihood, [result["held_out"] for result in results])[0]
+        apply_calibration(trainer.method, trainer.likelihood, calibration)
+    return History(**{**final["history"], "trials": trials})
