@@ -19,15 +19,16 @@ _LOG_NOISE_RANGE = (-16.0, 16.0)
 class HeteroscedasticLikelihood(Likelihood):
     """Noise whose log variance s(x) is an output of the members.
 
-    Use it with ``noise_outputs=True`` on the model. Training takes the noise as N(0, exp s(x)).
-    In evaluation mode its squared scale is b·exp s(x) + c, where b and c start at 1 and almost 0.
+    Use it with ``noise_outputs=True`` on the model. In training the noise's squared scale is exp s(x).
+    In evaluation mode it is b·exp s(x) + c, where b and c start at 1 and almost 0.
     `calibrate` fits them, and the tails, on held-out rows.
 
     Args:
         num_tasks: The number of targets.
         noise_weighting: β ≥ 0. Each row's training gradient is weighted by its noise variance to the
             power β, relative to the batch. At 0 the members give up on rows that they fit badly at first.
-        heavy_tails: Whether predictions have Student-t noise instead of normal noise.
+        heavy_tails: Whether the noise is Student-t instead of normal, which also resists outliers. Training
+            keeps its degrees of freedom fixed, and maximises Jensen's lower bound on E_q log p(y | f).
     """
 
     def __init__(self, num_tasks: int = 1, *, noise_weighting: float = 0.5, heavy_tails: bool = False) -> None:
@@ -41,7 +42,7 @@ class HeteroscedasticLikelihood(Likelihood):
     @property
     def deg_free(self) -> Tensor | None:
         """The Student-t's degrees of freedom, or None for normal noise. Above 2, so that a variance exists."""
-        if self.raw_deg_free is None or self.training:
+        if self.raw_deg_free is None:
             return None
         return 2.5 + self.raw_deg_free.clamp_max(5).exp()
 
@@ -79,9 +80,14 @@ class HeteroscedasticLikelihood(Likelihood):
         return log_prob.sum(-1) if len(function_dist.event_shape) > 1 else log_prob
 
     def weighted_log_prob(self, squared_error: Tensor, log_noise: Tensor | None) -> Tensor:
-        """The normal log density of each error. Only its gradient carries the noise weighting."""
-        noise = self.noise(log_noise)
-        log_prob = -0.5 * (squared_error / noise + noise.log() + math.log(2 * math.pi))
+        """The log density of each error. Only its gradient carries the noise weighting."""
+        noise, deg_free = self.noise(log_noise), self.deg_free
+        if deg_free is None:
+            log_prob = -0.5 * (squared_error / noise + noise.log() + math.log(2 * math.pi))
+        else:
+            nu = deg_free.detach()
+            normalizer = ((nu + 1) / 2).lgamma() - (nu / 2).lgamma() - (nu * math.pi * noise).log() / 2
+            log_prob = normalizer - (nu + 1) / 2 * (squared_error / (nu * noise)).log1p()
         weight, value = noise.detach() ** self.noise_weighting, log_prob.detach()
         return value + (log_prob - value) * (weight / weight.mean())
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import MarginalLogLikelihood
@@ -57,10 +58,11 @@ class FunctionalELBO(MarginalLogLikelihood):
         if self.kl_weight:
             terms["KL"] = -self.kl_weight * self.model.variational_strategy.kl_divergence()
             if self._hyperpriors:
-                log_priors = (prior.log_prob(value(module)).sum() for module, prior, value in self._hyperpriors)
-                terms["hyperprior"] = self.kl_weight * sum(log_priors)
+                log_priors = [prior.log_prob(value(module)).sum() for module, prior, value in self._hyperpriors]
+                terms["hyperprior"] = self.kl_weight * torch.stack(log_priors).sum()
         if self.regularizers:
-            terms["penalty"] = -sum(penalty(self.model, batch_size) for penalty in self.regularizers)
+            first, *others = (penalty(self.model, batch_size) for penalty in self.regularizers)
+            terms["penalty"] = -sum(others, first)
         return {name: term / batch_size for name, term in terms.items()}
 
     def forward(self, q: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:

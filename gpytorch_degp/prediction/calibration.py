@@ -68,7 +68,8 @@ def calibrate(model: nn.Module, likelihood: Likelihood, x: Tensor, y: Tensor, *,
 @torch.no_grad()
 def hold_out(method: Method, likelihood: Likelihood, batches: Iterable[Batch]) -> HeldOut:
     """Run the model on held-out batches once, and keep what calibration and scoring need."""
-    parts, targets, noises = [], [], []
+    parts, targets = [], []
+    noises: list[Tensor] = []
     with evaluating(method):
         for batch in batches:
             parts.append(method.marginals(batch.x.unsqueeze(-1) if batch.x.dim() == 1 else batch.x))
@@ -86,7 +87,7 @@ def hold_out(method: Method, likelihood: Likelihood, batches: Iterable[Batch]) -
 @torch.no_grad()
 def held_out_losses(likelihood: Likelihood, held_out: HeldOut, variance_scale: float = 1.0) -> Tensor:
     """Each row's negative log predictive density in float64, for a likelihood in evaluation mode."""
-    marginals = Marginals(**{k: v if v is None else v.double() for k, v in held_out["marginals"].items()})
+    marginals = Marginals(**{name: v.double() for name, v in held_out["marginals"].items() if v is not None})
     marginals = marginals.scale_variance(marginals.loc.new_tensor(variance_scale))
     return -from_marginals(likelihood, [marginals], _NUM_SAMPLES, held_out["noise"]).log_prob(held_out["y"])
 

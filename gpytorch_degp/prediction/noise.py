@@ -66,7 +66,7 @@ def additive_noise(likelihood: Likelihood, log_noise: Tensor | None, noise: Tens
         if likelihood.has_task_noise:
             tasks = likelihood.task_noise_covar.diagonal() if likelihood.rank else likelihood.task_noises
             variance = variance + tasks
-        return AdditiveNoise(variance)
+        return AdditiveNoise(torch.as_tensor(variance))
     if isinstance(likelihood, likelihoods.StudentTLikelihood):
         return AdditiveNoise(likelihood.noise, likelihood.deg_free)
     if isinstance(likelihood, likelihoods.LaplaceLikelihood):

@@ -72,7 +72,8 @@ class _IndexedRows(Rows):
         raise NotImplementedError
 
     def _batch(self, index: Tensor) -> Batch:
-        return Batch(*(part.to(self._device) for part in self._fetch(index)), index)
+        x, y = self._fetch(index)
+        return Batch(x.to(self._device), y.to(self._device), index)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self._batch, self._index.split(max(self.batch_size, 256)))
@@ -136,7 +137,7 @@ class _LoaderRows(Rows):
 
     def epoch(self, seed: int, number: int) -> Iterator[Batch]:
         loader = self._loader
-        for source in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+        for source in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", loader.sampler)):
             if isinstance(getattr(source, "generator", None), torch.Generator):
                 source.generator.manual_seed(derive_seed(seed, number, distributed.rank()))
             if hasattr(source, "set_epoch"):

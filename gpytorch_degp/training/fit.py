@@ -153,7 +153,7 @@ def fit(
         trainer.restore(saved["result"]["weights"])
         modules.eval()
         return History(**saved["result"]["history"])
-    fresh = {"seed": seed, "initial": trainer.snapshot(), "finished": [], "current": None}
+    fresh: dict[str, Any] = {"seed": seed, "initial": trainer.snapshot(), "finished": [], "current": None}
     runs = Runs(trainer, file, checkpoint_every, fresh if saved is None else _results_to(device, saved))
 
     if kl_weight == "auto":

@@ -1,6 +1,6 @@
 """The ensemble variational strategy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.variational import _VariationalStrategy
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._checks import check_count, check_finite, check_number, check_rows
 from .._modes import batch_norm_layers, in_eval_mode
@@ -74,6 +74,9 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
         if measurement_sampler is not None and not callable(measurement_sampler):
             raise TypeError("Expected measurement_sampler to be callable. For a tensor, use DatasetSampler.")
         object.__setattr__(self, "model", model)  # As a submodule it would make a cycle.
+        # GPyTorch would count the members' weights as hyperparameters, and find no variational parameters.
+        object.__setattr__(model, "named_variational_parameters", self.named_variational_parameters)
+        object.__setattr__(model, "named_hyperparameters", self._named_model_hyperparameters)
         self.ensemble = ensemble
         self.measurement_sampler = measurement_sampler
         self.diagonal_factor = check_number("diagonal_factor", diagonal_factor)
@@ -180,6 +183,20 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
         """The prior on the last measurement set, for all outputs and with its jitter."""
         mean = self._measurement().moments.mean
         return self._prior().to_distribution(mean.shape, mean.dtype)
+
+    @property
+    def variational_params_initialized(self) -> Tensor:
+        """GPyTorch's flag for whether there has been a training call."""
+        return torch.tensor(int(self._last is not None))
+
+    def named_variational_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The members' weights, by their names in the model."""
+        members = set(self.ensemble.parameters())
+        return ((name, parameter) for name, parameter in self.model.named_parameters() if parameter in members)
+
+    def _named_model_hyperparameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        members = set(self.ensemble.parameters())
+        return ((name, parameter) for name, parameter in self.model.named_parameters() if parameter not in members)
 
     @property
     def jitter_val(self) -> float:

@@ -1,0 +1,24 @@
+"""Small models and data that many tests use."""
+
+import torch
+
+import gpytorch_degp as degp
+
+
+def small_model(outputs=1, *, features=2, members=4, width=8, kernel=None, extra=4, **options):
+    sampler = degp.UniformSampler(-2.0, 2.0, num_points=extra) if extra else None
+    ensemble = degp.MLPEnsemble(features, (width,), outputs, num_members=members)
+    return degp.DeepEnsembleGP(ensemble, kernel or degp.NNGPKernel(2), measurement_sampler=sampler, **options)
+
+
+def regression_data(n=40, features=2, noise=0.1, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(n, features, generator=generator)
+    return x, x[:, 0].sin() + noise * torch.randn(n, generator=generator)
+
+
+def assert_same_state(first, second):
+    first, second = first.state_dict(), second.state_dict()
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import gpytorch_degp as degp
+from gpytorch_degp.distributions import ensemble_normal
+
+
+def test_logits_are_not_transposed_when_n_equals_c():
+    logits = torch.tensor([[0.0, 9, 0], [0, 0, 9], [9, 0, 0]])
+    likelihood, q = degp.TemperedSoftmaxLikelihood(3), ensemble_normal(logits, torch.zeros(3, 3, 1), torch.tensor(1e-6))
+    assert likelihood(logits).probs.argmax(-1).tolist() == [1, 2, 0]
+    assert likelihood(q).probs.mean(0).argmax(-1).tolist() == [1, 2, 0]
+    assert (likelihood.expected_log_prob(torch.tensor([1, 2, 0]), q) > -0.01).all()
+
+
+def test_expectations_match_dense_joint_samples():
+    # The root moves all classes together, which independent samples would turn into noise.
+    q = ensemble_normal(torch.randn(4, 3), 5 + torch.randn(4, 3, 2), torch.tensor(0.5))
+    likelihood, y = degp.TemperedSoftmaxLikelihood(3, num_samples=50_000, temperature=2.0), torch.tensor([0, 1, 2, 1])
+    samples = torch.distributions.MultivariateNormal(q.loc, q.covariance_matrix).sample((50_000,)).view(-1, 4, 3)
+    log_probs = (samples / 2).log_softmax(-1)[:, range(4), y]
+    torch.testing.assert_close(likelihood.expected_log_prob(y, q), log_probs.mean(0), atol=0.03, rtol=0)
+    torch.testing.assert_close(likelihood.log_marginal(y, q), log_probs.exp().mean(0).log(), atol=0.03, rtol=0)
+    likelihood.expected_log_prob(y, q).sum().backward()
+    assert likelihood.log_temperature.grad != 0
+
+
+@pytest.mark.parametrize("labels", [[0, 3], [-1, 0], [0.5, 1], [[1, 0, 0], [0, 1, 0]], [0]])
+def test_bad_labels(labels):
+    q = ensemble_normal(torch.zeros(2, 3), torch.ones(2, 3, 1), torch.tensor(1.0))
+    with pytest.raises(ValueError, match="Expected labels"):
+        degp.TemperedSoftmaxLikelihood(3).expected_log_prob(torch.tensor(labels), q)
