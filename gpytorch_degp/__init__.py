@@ -6,7 +6,14 @@ from types import ModuleType
 from ._version import __version__
 from .distributions import Marginals
 from .ensembles import BaseEnsemble, Ensemble, MLPEnsemble, MultiHeadEnsemble
-from .kernels import IndependentOutputKernel, MonteCarloNNGPKernel, NNGPKernel
+from .kernels import (
+    ConvNNGPKernel,
+    EmpiricalNTKKernel,
+    IndependentOutputKernel,
+    MonteCarloNNGPKernel,
+    NeuralTangentKernel,
+    NNGPKernel,
+)
 from .likelihoods import HeteroscedasticLikelihood, TemperedSoftmaxLikelihood
 from .measurement import DatasetSampler, UniformSampler
 from .mlls import FunctionalELBO, PosteriorConstraint, WeightPenalty
@@ -26,8 +33,10 @@ __all__ = [
     "BaseEnsemble",
     "CheckpointError",
     "ClassificationPrediction",
+    "ConvNNGPKernel",
     "DatasetSampler",
     "DeepEnsembleGP",
+    "EmpiricalNTKKernel",
     "Ensemble",
     "EnsembleVariationalStrategy",
     "FunctionalELBO",
@@ -40,6 +49,7 @@ __all__ = [
     "MonteCarloNNGPKernel",
     "MultiHeadEnsemble",
     "NNGPKernel",
+    "NeuralTangentKernel",
     "NonFiniteLossError",
     "PosteriorConstraint",
     "RegressionPrediction",

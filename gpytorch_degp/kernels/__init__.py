@@ -1,7 +1,16 @@
 """Kernels of neural networks, for use as priors in DE-GP or in any GPyTorch model."""
 
+from .convolutional import ConvNNGPKernel
+from .empirical_ntk import EmpiricalNTKKernel
 from .independent_output import IndependentOutputKernel
 from .monte_carlo import MonteCarloNNGPKernel
-from .nngp import NNGPKernel
+from .nngp import NeuralTangentKernel, NNGPKernel
 
-__all__ = ["IndependentOutputKernel", "MonteCarloNNGPKernel", "NNGPKernel"]
+__all__ = [
+    "ConvNNGPKernel",
+    "EmpiricalNTKKernel",
+    "IndependentOutputKernel",
+    "MonteCarloNNGPKernel",
+    "NNGPKernel",
+    "NeuralTangentKernel",
+]

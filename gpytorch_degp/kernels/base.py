@@ -1,5 +1,6 @@
 """The weight and bias variances that all network kernels have."""
 
+import math
 from typing import Any
 
 import torch
@@ -55,6 +56,22 @@ class NetworkKernel(Kernel):
         self.register_parameter(f"raw_{name}", raw)
         self.register_constraint(f"raw_{name}", Positive())
         setattr(self, name, value)
+
+    def check_call(self, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> None:
+        if params.get("last_dim_is_batch"):
+            raise ValueError(f"{type(self).__name__} does not support last_dim_is_batch; use active_dims.")
+        if x1.shape[-1] != x2.shape[-1]:
+            raise ValueError(f"Expected rows of one length, got shapes {tuple(x1.shape)} and {tuple(x2.shape)}.")
+
+
+def unflatten_rows(x: Tensor, input_shape: tuple[int, ...]) -> Tensor:
+    """Give GPyTorch's flat rows their own shape again."""
+    if x.shape[-1] != math.prod(input_shape):
+        raise ValueError(
+            f"Expected flat rows of {math.prod(input_shape)} values for input_shape={input_shape}, got shape "
+            f"{tuple(x.shape)}. Pass x.flatten(1)."
+        )
+    return x.unflatten(-1, input_shape)
 
 
 def inner_products(x1: Tensor, x2: Tensor, diag: bool) -> Tensor:

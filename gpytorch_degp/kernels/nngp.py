@@ -1,4 +1,4 @@
-"""The analytic kernel of an infinitely wide multilayer perceptron."""
+"""The analytic kernels of an infinitely wide multilayer perceptron."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_count
-from .activations import EXPECTATIONS
+from .activations import ACTIVATIONS, check_activation
 from .base import NetworkKernel, Variance, inner_products
 
 
@@ -17,7 +17,7 @@ class NNGPKernel(NetworkKernel):
 
     Args:
         depth: The number of hidden layers.
-        activation: φ.
+        activation: φ: ``"relu"``, ``"erf"``, ``"tanh"`` or ``"cos"``.
         weight_variance: σw².
         bias_variance: σb².
         input_bias_variance: A σb² of its own for K⁰. A larger one spreads the first layer's kinks
@@ -41,28 +41,46 @@ class NNGPKernel(NetworkKernel):
     ) -> None:
         super().__init__(weight_variance, bias_variance, learn_variances, **kwargs)
         self.depth = check_count("depth", depth, minimum=0)
-        if activation not in EXPECTATIONS:
-            raise ValueError(f"Expected activation to be one of {sorted(EXPECTATIONS)}, got {activation!r}.")
-        self.activation = activation
+        self.activation = check_activation(activation)
         if input_bias_variance is not None:
             self.register_variance("input_bias_variance", input_bias_variance, learn_variances)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        if params.get("last_dim_is_batch"):
-            raise ValueError("NNGPKernel does not support last_dim_is_batch; use active_dims.")
+        self.check_call(x1, x2, params)
+        dtype = torch.promote_types(x1.dtype, self.raw_weight_variance.dtype)
+        covariance = self._covariance(x1.to(dtype), x2.to(dtype), diag)
+        return covariance.squeeze(-1) if diag else covariance
+
+    def _covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        return self._propagate(x1, x2, diag, tangent=False)
+
+    def _propagate(self, x1: Tensor, x2: Tensor, diag: bool, *, tangent: bool) -> Tensor:
+        """K after the last layer, or Θ if ``tangent``."""
         weight, bias = self.weight_variance, self.bias_variance
         input_bias = getattr(self, "input_bias_variance", bias)
-        dtype = torch.promote_types(x1.dtype, weight.dtype)
-        x1, x2 = x1.to(dtype), x2.to(dtype)
-        expectation = EXPECTATIONS[self.activation]
+        activation = ACTIVATIONS[self.activation]
 
-        covariance = torch.addcmul(input_bias, weight, inner_products(x1, x2, diag))
+        result = covariance = torch.addcmul(input_bias, weight, inner_products(x1, x2, diag))
         rows = torch.addcmul(input_bias, weight, inner_products(x1, x1, True))
         columns = rows if x2 is x1 else torch.addcmul(input_bias, weight, inner_products(x2, x2, True))
         for layer in range(self.depth):
             if layer:
                 shared = columns is rows
-                rows = torch.addcmul(bias, weight, expectation(rows, rows, rows))
-                columns = rows if shared else torch.addcmul(bias, weight, expectation(columns, columns, columns))
-            covariance = torch.addcmul(bias, weight, expectation(covariance, rows, columns if diag else columns.mT))
-        return covariance.squeeze(-1) if diag else covariance
+                rows = torch.addcmul(bias, weight, activation.square(rows))
+                columns = rows if shared else torch.addcmul(bias, weight, activation.square(columns))
+            moments = covariance, rows, columns if diag else columns.mT
+            covariance = torch.addcmul(bias, weight, activation.values(*moments))
+            result = covariance + weight * activation.slopes(*moments) * result if tangent else covariance
+        return result
+
+
+class NeuralTangentKernel(NNGPKernel):
+    """The neural tangent kernel (NTK) of an infinitely wide MLP. It takes the arguments of `NNGPKernel`.
+
+    Θ⁰ = K⁰, then ``depth`` times Θ ← K + σw²·E[φ′(u)φ′(v)]·Θ. That is the limit of JΛJᵀ, where J is the
+    network's Jacobian and Λ holds its parameters' prior variances.
+    """
+
+    def _covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        # ReLU's term turns a rounding error ε between near rows into √ε, too much for float32.
+        return self._propagate(x1.double(), x2.double(), diag, tangent=True).to(x1.dtype)

@@ -1,5 +1,6 @@
 """The ready-made model, and the protocol through which `fit` and `predict` see any model."""
 
+from . import exact_gp as _exact_gp  # noqa: F401 (registers ExactGP with as_method)
 from .deep_ensemble_gp import DeepEnsembleGP
 from .method import Batch, Method, Objective, TrainingSet, as_method
 

@@ -1,0 +1,107 @@
+"""A stock GPyTorch `ExactGP`, seen as a `Method`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.likelihoods import Likelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from ..distributions import Marginals
+from ..likelihoods.compatibility import check_outputs, match_observations
+from ..mlls import Regularizer
+from .method import Batch, Method, Objective, TrainingSet, as_method
+
+MAX_EXACT_SIZE = 10_000
+"""The most training targets. Their covariance then takes 0.8 GB in float64, and its gradient several times that."""
+
+
+@as_method.register(ExactGP)
+class _ExactGPMethod(Method):
+    """Every step maximises the exact marginal likelihood of all the model's rows, whatever the batch."""
+
+    def __init__(self, model: ExactGP) -> None:
+        super().__init__()
+        if model.train_inputs is None or model.train_targets is None:
+            raise ValueError("Expected an ExactGP with training data. Build it with x and y, or call set_train_data.")
+        if len(model.train_inputs) != 1 or model.train_inputs[0].dim() != 2:
+            shapes = [tuple(inputs.shape) for inputs in model.train_inputs]
+            raise ValueError(f"Expected an ExactGP with one n×d input, got {shapes}. Flatten each row.")
+        if (size := model.train_targets.numel()) > MAX_EXACT_SIZE:
+            raise ValueError(
+                f"An exact GP on {size:,} targets needs a {8 * size**2 / 1e9:,.1f} GB matrix; the limit is "
+                f"{MAX_EXACT_SIZE:,} targets. Use a subset, or DeepEnsembleGP with the same kernel."
+            )
+        self.model = model
+
+    def __getattr__(self, name: str) -> Any:
+        # The model's state_dict has no place for a scale, and a new noise would change the posterior itself.
+        if name == "variance_scale" and "model" in self._modules:
+            raise ValueError(
+                "An ExactGP cannot be calibrated: its marginal likelihood sets the noise. Pass calibrate=False."
+            )
+        return super().__getattr__(name)
+
+    def objective(
+        self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
+    ) -> Objective:
+        if likelihood is not self.model.likelihood:
+            raise ValueError("Expected the ExactGP's own likelihood, got another. Pass model.likelihood.")
+        if kl_weight != 1 or regularizers:
+            raise ValueError("An ExactGP has no kl_weight and takes no regularizers. Leave them out.")
+        (x,), y = self.model.train_inputs, self.model.train_targets
+        self._check_rows(data, x, y)
+        with torch.no_grad():
+            num_outputs = self.model.forward(x[:1]).mean.numel()
+        check_outputs(likelihood, num_outputs)
+        if y.shape != (shape := (len(x),) if num_outputs == 1 else (len(x), num_outputs)):
+            raise ValueError(f"Expected the ExactGP to be built with targets of shape {shape}, got {tuple(y.shape)}.")
+        y = match_observations(likelihood, y, x.new_empty(shape), num_outputs)
+        mll = ExactMarginalLogLikelihood(likelihood, self.model)
+
+        def terms(_: Batch | None) -> dict[str, Tensor]:
+            with _exactly():
+                return {"log marginal likelihood": mll(self.model(x), y) * num_outputs}
+
+        if any(parameter.requires_grad for parameter in self.model.parameters()):
+            return terms
+        constant = {name: value.requires_grad_() for name, value in terms(None).items()}  # Nothing to learn.
+        return lambda _: constant
+
+    @staticmethod
+    def _check_rows(data: TrainingSet, x: Tensor, y: Tensor) -> None:
+        """A loader may shuffle, so compare each column's sorted values."""
+
+        def table(inputs: Tensor, targets: Tensor) -> Tensor:
+            return torch.cat([part.reshape(len(part), -1).float() for part in (inputs, targets)], 1)
+
+        if data.num_rows == len(x):
+            given = torch.cat([table(batch.x, batch.y) for batch in data])
+            if torch.equal(given.sort(0).values, table(x, y).to(given).sort(0).values):
+                return
+        raise ValueError(
+            f"Expected the {len(x)} rows that the ExactGP was built with, got {data.num_rows} that differ. Pass the "
+            "same x and y, and hold none out: leave out calibrate= and a fraction for validation=."
+        )
+
+    def marginals(self, x: Tensor) -> Marginals:
+        (known,) = self.model.train_inputs
+        x = x.flatten(1).to(known.dtype)
+        if x.shape[1] != known.shape[1]:
+            raise ValueError(f"Expected inputs with {known.shape[1]} features, got shape {tuple(x.shape)}.")
+        with _exactly(), settings.debug(False):  # In debug mode, GPyTorch warns about predicting the training rows.
+            return Marginals.from_normal(self.model(x))
+
+    def scaled_marginals(self, x: Tensor) -> Marginals:
+        return self.marginals(x)
+
+
+@contextmanager
+def _exactly() -> Iterator[None]:
+    """Above 800 rows GPyTorch would switch to iterative, randomised estimates."""
+    with settings.fast_computations(covar_root_decomposition=False, log_prob=False, solves=False):
+        yield
