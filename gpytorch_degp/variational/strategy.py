@@ -1,12 +1,14 @@
 """The ensemble variational strategy."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import Likelihood
 from gpytorch.variational import _VariationalStrategy
 from torch import Tensor, nn
 
@@ -16,6 +18,7 @@ from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE, check_factor_size
 from ..ensembles import BaseEnsemble
 from ..measurement import MeasurementSampler
+from .conditioning import WeightPosterior, condition, frozen
 from .moments import MIN_DIAGONAL, Moments, centring_basis
 
 
@@ -48,9 +51,11 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
 
     Attributes:
         variance_scale: Multiplies q's covariance in evaluation mode. `calibrate` sets it.
+        conditioning: What `get_fantasy_model` has added to q, or None. Setting it to None forgets that.
     """
 
     variance_scale: Tensor
+    conditioning: WeightPosterior | None
 
     def __init__(
         self,
@@ -84,6 +89,7 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
         self.noise_outputs = noise_outputs
         self.max_measurement_size = check_count("max_measurement_size", max_measurement_size)
         self.register_buffer("variance_scale", torch.tensor(1.0))
+        self.conditioning = None
         self._basis = centring_basis(ensemble.num_members)  # Not a buffer, which float() would round.
         self._prior_takes_float64 = True
         self._last: _Measurement | None = None
@@ -94,6 +100,11 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
             return self.model.forward(x.flatten(self.ensemble.row_dim(x) + 1), **kwargs)
         if not self.training:
             return self.moments(x).distribution()
+        if self.conditioning is not None:
+            raise RuntimeError(
+                "This model comes from get_fantasy_model, and training would invalidate its update. To predict, call "
+                "eval(). To refit, train the original model on the old and the new data together."
+            )
         extra = self._extra_points(x)
         moments = self._moments(self.ensemble(x, extra), per_row=False)
         self._last = _Measurement(x if extra is None else torch.cat([x, extra]), moments, kwargs)
@@ -146,7 +157,43 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
             variance = root.square().sum(-1).mean(-1, keepdim=True)
         else:
             variance = root.detach().square().sum(-1).mean((-2, -1), keepdim=True)
-        return Moments(mean, root, (self.diagonal_factor * variance).clamp_min(MIN_DIAGONAL), log_noise)
+        moments = Moments(mean, root, (self.diagonal_factor * variance).clamp_min(MIN_DIAGONAL), log_noise)
+        if self.conditioning is None:
+            return moments
+        return self.conditioning(moments, self.variance_scale if per_row else torch.ones_like(self.variance_scale))
+
+    def get_fantasy_model(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        *,
+        noise: Tensor | float | None = None,
+        likelihood: Likelihood | None = None,
+    ) -> gpytorch.models.ApproximateGP:
+        """A copy of the model, in evaluation mode, whose q is conditioned on Gaussian observations.
+
+        The update is exact and takes no gradient step. It can move q only within the M − 1 directions
+        that the members span, and leaves λ as it is. Call it as ``model.get_fantasy_model(...)``.
+
+        Args:
+            inputs: The n new rows. The update is differentiable in them and in the targets, but not in the weights.
+            targets: …×n for one output, else …×n×C. Leading dimensions make a batch of fantasies.
+            noise: The observations' noise variance: a number, or a tensor that broadcasts to the targets.
+            likelihood: A Gaussian likelihood to take the noise from instead. By default, ``model.likelihood``.
+        """
+        if noise is not None and likelihood is not None:
+            raise ValueError("Got both noise and a likelihood. Pass one of them.")
+        inputs = self._checked("inputs", inputs)
+        # A sampler may hold a data set, which is shared rather than copied.
+        data = getattr(self.measurement_sampler, "inputs", None)
+        model = deepcopy(self.model, {id(data): data}).eval()
+        strategy = model.variational_strategy
+        likelihood = getattr(model, "likelihood", None) if likelihood is None else deepcopy(likelihood).eval()
+        # A graph through the weights would be kept for as long as the copy, and serve only one backward pass.
+        with frozen(model, likelihood):
+            q = strategy.moments(inputs)
+            strategy.conditioning = condition(q, self.variance_scale, self.conditioning, targets, noise, likelihood)
+        return model.eval()
 
     def sample_functions(self, num_samples: int) -> Callable[[Tensor], Tensor]:
         """Draw functions m + Rε from q. The result maps any n inputs to ``num_samples``×n×C values.
@@ -244,6 +291,16 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
                 self._prior_takes_float64 = False
                 return prior
         return evaluate(points)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # An update belongs to the weights that it was made with, so it comes and goes with them.
+        saved: list[Any] = [state_dict.get(f"{prefix}conditioning.{name}") for name in ("shift", "factor")]
+        if all(part is not None for part in saved):
+            device = self.variance_scale.device
+            self.conditioning = WeightPosterior(*(part.detach().to(device, copy=True) for part in saved))
+        elif any(key.startswith(f"{prefix}ensemble.") for key in state_dict):
+            self.conditioning = None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last": None}  # Its graph can be neither copied nor pickled.

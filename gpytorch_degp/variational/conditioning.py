@@ -1,0 +1,167 @@
+"""Conditioning q on Gaussian observations, in the space of its M − 1 weights.
+
+q is the law of f = m + Rw + √λ·ε, with w ~ N(0, I) and ε white. An observation says nothing about ε
+anywhere else, so conditioning is Bayesian linear regression on w, with λ added to the noise.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from gpytorch import likelihoods
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor, nn
+
+from .._checks import as_tensor, check_finite, check_rows
+from ..likelihoods import HeteroscedasticLikelihood
+from ..likelihoods.compatibility import check_outputs
+from .moments import Moments
+
+
+class WeightPosterior(nn.Module):
+    """w ~ N(shift/√s, factor·factorᵀ), with ``shift`` …×K×1 and ``factor`` …×K×K.
+
+    s is the strategy's ``variance_scale``, which R includes. Calibrating later thus leaves the mean alone.
+    """
+
+    shift: Tensor
+    factor: Tensor
+
+    def __init__(self, shift: Tensor, factor: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("shift", shift)
+        self.register_buffer("factor", factor)
+
+    def forward(self, q: Moments, variance_scale: Tensor) -> Moments:
+        """The moments that the unconditioned ``q`` has under these weights."""
+        shape = q.mean.shape[-2:]
+        root = q.root.flatten(-3, -2)
+        shift = self.shift / variance_scale.double().sqrt()
+        mean = q.mean + (root @ shift.to(root)).squeeze(-1).unflatten(-1, shape)
+        root = (root @ self.factor.to(root)).unflatten(-2, shape).expand(*mean.shape, -1)
+        log_noise = None if q.log_noise is None else q.log_noise.expand(mean.shape)
+        return replace(q, mean=mean, root=root, log_noise=log_noise)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A graph back to the observations can be neither copied nor pickled.
+        return {**super().__getstate__(), "_buffers": {"shift": self.shift.detach(), "factor": self.factor.detach()}}
+
+
+@contextmanager
+def frozen(*modules: nn.Module | None) -> Iterator[None]:
+    """Keep these modules' parameters out of the graph for a block."""
+    trainable = [p for module in modules if module is not None for p in module.parameters() if p.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+def condition(
+    q: Moments,
+    variance_scale: Tensor,
+    earlier: WeightPosterior | None,
+    targets: Any,
+    noise: Any,
+    likelihood: Likelihood | None,
+) -> WeightPosterior:
+    """The weights after observing ``targets``, in float64 and O(nCK² + K³).
+
+    Args:
+        q: At the observations' inputs, with ``earlier`` already applied.
+        variance_scale: The calibration that ``q`` includes.
+        earlier: The result of the observations so far.
+        targets: …×n×C, or …×n for one output.
+        noise: Variances that broadcast to the targets. Used in place of the likelihood's.
+        likelihood: A Gaussian likelihood of any kind.
+    """
+    targets, has_output_dim = _checked_targets(targets, q.mean.shape)
+    residual, root = (targets.to(q.mean.device) - q.mean.double()).unsqueeze(-1), q.root.double()
+    if noise is None:
+        variance, shared = _likelihood_noise(likelihood, q)
+    else:
+        variance, shared = _checked_noise(noise, residual.shape[:-1], has_output_dim).to(root), None
+    variance = variance + q.diag.double().expand(q.mean.shape)
+    if shared is None:
+        scale = variance.sqrt().unsqueeze(-1)
+        root, residual = root / scale, residual / scale
+    else:
+        cholesky = torch.linalg.cholesky(shared + variance.diag_embed())
+        root, residual = (torch.linalg.solve_triangular(cholesky, t, upper=False) for t in (root, residual))
+    root, residual = root.flatten(-3, -2), residual.flatten(-3, -2)
+
+    # The precision is I + UᵀU. QR of [U; I] factors it without squaring U, which is huge for exact observations.
+    identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+    basis, upper = torch.linalg.qr(torch.cat([root, identity.expand(*root.shape[:-2], -1, -1)], -2))
+    factor = torch.linalg.solve_triangular(upper, identity, upper=True)
+    shift = factor @ (basis[..., : root.shape[-2], :].mT @ residual) * variance_scale.double().sqrt()
+    # With a positive diagonal the factor is unique, and so varies smoothly with the inputs.
+    factor = factor * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+    if earlier is not None:
+        shift, factor = earlier.shift + earlier.factor.double() @ shift, earlier.factor.double() @ factor
+    return WeightPosterior(shift, factor)
+
+
+def _checked_targets(targets: Any, shape: torch.Size) -> tuple[Tensor, bool]:
+    """The targets as …×n×C, and whether they came with that last dimension."""
+    given = torch.atleast_1d(check_rows("targets", targets)).double()
+    n, num_outputs = shape[-2:]
+    # One output has targets …×n. A column is accepted too, unless n = 1 makes it the same as a batch.
+    has_output_dim = num_outputs > 1 or (n > 1 and given.shape[-2:] == (n, 1))
+    targets = given if has_output_dim else given.unsqueeze(-1)
+    if targets.shape[-2:] != shape[-2:] or _broadcast(targets.shape, shape) is None:
+        expected = tuple(shape if num_outputs > 1 else shape[:-1])
+        raise ValueError(
+            f"Expected targets of shape {expected}, after any dimensions of fantasies, got {tuple(given.shape)}."
+        )
+    return targets, has_output_dim
+
+
+def _checked_noise(noise: Any, shape: torch.Size, has_output_dim: bool) -> Tensor:
+    given = as_tensor("noise", noise)
+    check_finite("noise", given)
+    is_column = shape[-2] > 1 and given.shape[-2:] == shape[-2:]
+    noise = given if shape[-1] > 1 or is_column else given.unsqueeze(-1)
+    if _broadcast(noise.shape, shape) != shape:
+        expected = tuple(shape if has_output_dim else shape[:-1])
+        raise ValueError(f"Expected noise that broadcasts to the targets, {expected}, got {tuple(given.shape)}.")
+    if (noise < 0).any():
+        raise ValueError(f"Expected noise variances of at least 0, got {noise.min().item():g}.")
+    return noise
+
+
+def _broadcast(first: torch.Size, second: torch.Size) -> torch.Size | None:
+    try:
+        return torch.broadcast_shapes(first, second)
+    except RuntimeError:
+        return None
+
+
+def _likelihood_noise(likelihood: Likelihood | None, q: Moments) -> tuple[Tensor, Tensor | None]:
+    """The noise's independent variance, and the C×C covariance within a row that adds to it."""
+    if likelihood is None or isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+        raise ValueError(
+            "Expected the noise of the new observations. Pass noise= with its variance, or likelihood= with one "
+            "that has learned it."
+        )
+    check_outputs(likelihood, q.mean.shape[-1])
+    if isinstance(likelihood, likelihoods.GaussianLikelihood):
+        return likelihood.noise.double().unsqueeze(-1), None
+    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
+        variance = likelihood.noise.double() if likelihood.has_global_noise else q.mean.new_zeros(()).double()
+        if not likelihood.has_task_noise:
+            return variance, None
+        if likelihood.rank:
+            return variance, likelihood.task_noise_covar.double()
+        return variance + likelihood.task_noises.double(), None
+    if isinstance(likelihood, HeteroscedasticLikelihood) and likelihood.deg_free is None:
+        return likelihood.noise(q.log_noise).double(), None
+    raise TypeError(
+        f"Conditioning in closed form needs Gaussian noise, which this {type(likelihood).__name__} does not have. "
+        "Refit instead, or pass noise= to treat it as Gaussian."
+    )
