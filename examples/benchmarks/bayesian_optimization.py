@@ -1,0 +1,139 @@
+"""Bayesian optimisation with DE-GP, an exact GP and a plain ensemble, beside random search.
+
+    python -m examples.benchmarks.bayesian_optimization
+
+All surrogates start from the same points and propose batches with `qLogExpectedImprovement`.
+"""
+
+import argparse
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from botorch.acquisition.logei import qLogExpectedImprovement
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
+from botorch.models.transforms import Normalize
+from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
+from botorch.test_functions import Ackley, Branin, Hartmann, Levy, SixHumpCamel, SyntheticTestFunction
+from gpytorch.mlls import ExactMarginalLogLikelihood
+
+from gpytorch_degp.botorch import DEGPModel, fit_degp_model
+
+from .common import Results, markdown_table, summarize, timed, use_one_core
+from .decision_plots import plot_curves
+
+
+@dataclass(frozen=True)
+class Problem:
+    function: Callable[..., SyntheticTestFunction]
+    initial: int
+    batch: int
+    batches: int
+
+
+PROBLEMS = {
+    "Branin": Problem(Branin, initial=6, batch=2, batches=14),
+    "Hartmann-6": Problem(partial(Hartmann, 6), initial=12, batch=4, batches=16),
+    # Off centre, so that a model cannot win by liking the middle of the box.
+    "Ackley-20": Problem(partial(Ackley, 20, bounds=[(-5.0, 10.0)] * 20), initial=40, batch=5, batches=16),
+}
+TUNING_PROBLEMS = {
+    "Camel": Problem(SixHumpCamel, initial=6, batch=2, batches=10),
+    "Hartmann-3": Problem(partial(Hartmann, 3), initial=6, batch=2, batches=10),
+    "Levy-16": Problem(partial(Levy, 16, bounds=[(-5.0, 10.0)] * 16), initial=32, batch=5, batches=10),
+}
+
+
+def fit_ensemble(X, Y, bounds, previous, **options):
+    return fit_degp_model(DEGPModel(X, Y, bounds=bounds), warm_start=previous, **options)
+
+
+def fit_exact_gp(X, Y, bounds, previous):
+    model = SingleTaskGP(X, Y, input_transform=Normalize(X.shape[-1], bounds=bounds))
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    return model
+
+
+METHODS = {
+    "DE-GP": fit_ensemble,
+    "Plain ensemble": partial(fit_ensemble, kl_weight=0.0),
+    "SingleTaskGP": fit_exact_gp,
+    "Random search": None,
+}
+
+
+def propose(model, best: torch.Tensor, bounds: torch.Tensor, batch: int) -> torch.Tensor:
+    acquisition = qLogExpectedImprovement(model, best, sampler=SobolQMCNormalSampler(torch.Size([128])))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimization failed")  # The best point so far is still returned.
+        return optimize_acqf(
+            acquisition, bounds, batch, 4, 256, options={"maxiter": 50}, retry_on_optimization_warning=False
+        )[0]
+
+
+def optimise(problem: Problem, fit_surrogate, seed: int) -> list[float]:
+    """The simple regret after each evaluation."""
+    function = problem.function(negate=True)
+    bounds = function.bounds
+    torch.manual_seed(seed)
+
+    def uniform(count: int) -> torch.Tensor:
+        return torch.lerp(*bounds, torch.rand(count, function.dim, dtype=bounds.dtype))
+
+    X, model = uniform(problem.initial), None
+    for _ in range(problem.batches):
+        if fit_surrogate is None:
+            X = torch.cat([X, uniform(problem.batch)])
+            continue
+        Y = function(X).unsqueeze(-1)
+        model = fit_surrogate(X, Y, bounds, model)
+        X = torch.cat([X, propose(model, Y.max(), bounds, problem.batch)])
+    return (function.optimal_value - function(X).cummax(0).values).tolist()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    problems = PROBLEMS | TUNING_PROBLEMS
+    parser.add_argument("--problems", nargs="+", choices=problems, default=list(PROBLEMS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--batches", type=int, help="batches of proposals; by default, each problem's own number")
+    parser.add_argument("--out", type=Path, default=Path("results/bayesian_optimization"))
+    args = parser.parse_args(argv)
+    use_one_core()
+    results = Results(args.out / "runs.jsonl")
+
+    def run(name: str, method: str, seed: int) -> dict:
+        problem = problems[name]
+        problem = Problem(problem.function, problem.initial, problem.batch, args.batches or problem.batches)
+
+        def measure() -> dict:
+            regret, seconds = timed(lambda: optimise(problem, METHODS[method], seed))
+            print(f"{name}, {method}, seed {seed}: regret {regret[-1]:.3g} in {seconds:.0f} s", flush=True)
+            return {"regret": regret, "seconds": seconds}
+
+        budget = [problem.initial, problem.batch, problem.batches]
+        return results.get({"problem": name, "method": method, "seed": seed, "budget": budget}, measure)
+
+    runs = {p: {m: [run(p, m, seed) for seed in range(args.seeds)] for m in args.methods} for p in args.problems}
+    rows = [
+        [
+            method,
+            *(summarize((r["regret"][-1] for r in runs[name][method]), ".3f") for name in runs),
+            summarize((r["seconds"] for name in runs for r in runs[name][method]), ".0f"),
+        ]
+        for method in args.methods
+    ]
+    print(markdown_table(["Final regret", *runs, "Seconds a run"], rows))
+    curves = {p: {m: np.array([r["regret"] for r in runs[p][m]]) for m in args.methods} for p in runs}
+    plot_curves(curves, "Evaluations", "Simple regret", args.out / "bayesian-optimization.png", log=True)
+
+
+if __name__ == "__main__":
+    main()

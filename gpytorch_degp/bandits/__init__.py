@@ -1,0 +1,5 @@
+"""Contextual bandits."""
+
+from .thompson import ThompsonSampling
+
+__all__ = ["ThompsonSampling"]

@@ -1,0 +1,119 @@
+"""A model of each action's reward that takes contexts and rewards in their own units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+
+from .._modes import evaluating
+from ..ensembles import MLPEnsemble
+from ..kernels import NNGPKernel
+from ..models import DeepEnsembleGP, as_method
+from ..prediction.predict import device_of
+from ..training import fit
+from ._likelihood import ChosenActionLikelihood
+
+_MAX_STANDARDISED = 100.0
+"""A feature that has been constant so far has no known scale, and its next value can be anything."""
+_CHUNK_ROWS = 4096
+
+
+def default_model(num_features: int, num_actions: int, hidden: Sequence[int], num_members: int) -> DeepEnsembleGP:
+    ensemble = MLPEnsemble(num_features, hidden, num_actions, num_members=num_members, activation=nn.SiLU)
+    kernel = NNGPKernel(len(hidden), weight_variance=1.5, bias_variance=0.05)
+    return DeepEnsembleGP(ensemble, kernel, prior_jitter=1e-2)
+
+
+class _Table(TensorDataset):
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
+        return self[torch.tensor(rows)]  # One indexing operation a batch instead of one a row.
+
+
+class RewardModel(nn.Module):
+    """A `Method` with one output for each action, between two standardisations that each refit renews."""
+
+    center: Tensor
+    scale: Tensor
+    reward_center: Tensor
+    reward_scale: Tensor
+
+    def __init__(self, model: nn.Module, num_features: int, num_actions: int, noise: float | None) -> None:
+        super().__init__()
+        self.model = model
+        self.likelihood = ChosenActionLikelihood(num_actions, noise)
+        self.register_buffer("center", torch.zeros(num_features, dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(num_features, dtype=torch.float64))
+        self.register_buffer("reward_center", torch.tensor(0.0, dtype=torch.float64))
+        self.register_buffer("reward_scale", torch.tensor(1.0, dtype=torch.float64))
+
+    def refit(
+        self, contexts: Tensor, actions: Tensor, rewards: Tensor, *, steps: int, batch_size: int, **options: Any
+    ) -> None:
+        """Take ``steps`` gradient steps from the current weights. If that fails, nothing has changed."""
+        before = {name: value.clone() for name, value in self.state_dict().items()}
+        try:
+            self.center, self.scale = _context_scaling(contexts)
+            self.reward_center, self.reward_scale = rewards.mean(), _spread(rewards)
+            x = self._standardise(contexts)
+            y = torch.stack([actions.double(), (rewards - self.reward_center) / self.reward_scale], -1)
+            table = _Table(x, y.to(x.dtype))
+            sampler = RandomSampler(table, num_samples=steps * batch_size)
+            loader = DataLoader(table, batch_size, sampler=sampler, collate_fn=tuple)
+            with torch.enable_grad():
+                fit(self.model, self.likelihood, loader, epochs=1, calibrate=False, progress=False, **options)
+        except BaseException:
+            self.load_state_dict(before)
+            raise
+
+    def _standardise(self, contexts: Tensor) -> Tensor:
+        x = ((contexts - self.center) / self.scale).clamp(-_MAX_STANDARDISED, _MAX_STANDARDISED)
+        return x.to(next(self.model.parameters()).dtype)
+
+    @torch.no_grad()
+    def sample(self, contexts: Tensor, generator: torch.Generator) -> Tensor:
+        """An independent posterior draw of the standardised rewards for each row, n×C."""
+        method, draws = as_method(self.model), []
+        for chunk in self._standardise(contexts).split(_CHUNK_ROWS):
+            with evaluating(self.model):
+                marginals = method.scaled_marginals(chunk.to(device_of(self.model)))
+            component = torch.randint(len(marginals.loc), (len(chunk),), generator=generator)
+            draw = marginals.loc.cpu()[component, torch.arange(len(chunk))]
+            if marginals.root is not None:
+                weights = torch.randn(len(chunk), 1, marginals.root.shape[-1], generator=generator)
+                draw = draw + (marginals.root.cpu() * weights).sum(-1)
+            if marginals.diag is not None:
+                draw = draw + marginals.diag.cpu().sqrt() * torch.randn(draw.shape, generator=generator)
+            draws.append(draw)
+        return torch.cat(draws)
+
+    @torch.no_grad()
+    def moments(self, contexts: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean and standard deviation of each action's expected reward, n×C."""
+        method, means, variances = as_method(self.model), [], []
+        for chunk in self._standardise(contexts).split(_CHUNK_ROWS):
+            with evaluating(self.model):
+                marginals = method.scaled_marginals(chunk.to(device_of(self.model)))
+            means.append(marginals.loc.mean(0).cpu())
+            variances.append((marginals.loc.var(0, correction=0) + marginals.component_variance).cpu())
+        mean, deviation = torch.cat(means).double(), torch.cat(variances).double().sqrt()
+        return self.reward_center + self.reward_scale * mean, self.reward_scale * deviation
+
+
+def _spread(values: Tensor) -> Tensor:
+    """Each column's standard deviation, or 1 where it is only rounding error."""
+    deviation = values.std(0, correction=0)
+    return deviation.where(deviation > 1e-12 * values.abs().amax(0), 1.0)
+
+
+def _context_scaling(contexts: Tensor) -> tuple[Tensor, Tensor]:
+    """A centre and a scale for each feature that give the contexts a mean square of 1.
+
+    A two-valued feature is scaled by its range. By its standard deviation, a rare category would outweigh all else.
+    """
+    center, low, high = contexts.mean(0), contexts.amin(0), contexts.amax(0)
+    two_valued = ((contexts == low) | (contexts == high)).all(0)
+    scale = torch.where(two_valued, _spread(torch.stack([low, high])), _spread(contexts))
+    overall = ((contexts - center) / scale).square().mean().sqrt()
+    return center, scale * overall if overall > 1e-6 else scale

@@ -1,0 +1,52 @@
+"""A BoTorch posterior that keeps q's low-rank structure."""
+
+import torch
+from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.posteriors import GPyTorchPosterior
+from torch import Tensor
+
+from ..distributions import ensemble_normal
+
+
+class LowRankPosterior(GPyTorchPosterior):
+    """The law of mean + root·w + √diag·ε, with ``mean`` and ``diag`` …×q×m and ``root`` …×q×m×K.
+
+    A base sample is w followed by each point's ε. Appending points therefore leaves the samples at the
+    earlier ones as they were. The noisy acquisition functions rely on that to compare candidates with a
+    baseline that they sampled once; BoTorch's own models get it from a Cholesky factor.
+    """
+
+    def __init__(self, mean: Tensor, root: Tensor, diag: Tensor) -> None:
+        super().__init__(ensemble_normal(mean, root, diag))
+        self._mean, self._root, self._diag = mean, root, diag.expand(mean.shape)
+
+    @property
+    def base_sample_shape(self) -> torch.Size:
+        return torch.Size([*self._mean.shape[:-2], self._root.shape[-1] + self._mean.shape[-2:].numel()])
+
+    @property
+    def batch_range(self) -> tuple[int, int]:
+        return 0, -1
+
+    def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
+        if base_samples.shape != (expected := (*sample_shape, *self.base_sample_shape)):
+            raise ValueError(
+                f"Expected base samples of shape {expected}, which is sample_shape + base_sample_shape, got "
+                f"{tuple(base_samples.shape)}."
+            )
+        rank = self._root.shape[-1]
+        base = base_samples.reshape(-1, *self.base_sample_shape)
+        smooth = (self._root.flatten(-3, -2) @ base[..., :rank].movedim(0, -1)).movedim(-1, 0)
+        deviation = torch.addcmul(smooth, self._diag.sqrt().flatten(-2), base[..., rank:])
+        return (self._mean + deviation.reshape(*sample_shape, *self._mean.shape)).contiguous()
+
+    def scalarize(self, transform: ScalarizedPosteriorTransform) -> "LowRankPosterior":
+        """The transform's weighted sum of outputs. Its own method would form the dense covariance."""
+        weights = transform.weights.to(self._mean)
+        if weights.shape != self._mean.shape[-1:]:
+            raise ValueError(f"Expected a weight for each of {self._mean.shape[-1]} outputs, got {len(weights)}.")
+        return LowRankPosterior(
+            (self._mean @ weights + transform.offset).unsqueeze(-1),
+            (weights @ self._root).unsqueeze(-2),
+            (self._diag @ weights.square()).unsqueeze(-1),
+        )

@@ -1,0 +1,162 @@
+"""Fitting a `DEGPModel`: first each outcome's prior and noise, then its members."""
+
+import math
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import torch
+from botorch.exceptions import OptimizationWarning
+from botorch.models import SingleTaskGP
+from botorch.optim.fit import fit_gpytorch_mll_scipy
+from botorch.settings import validate_input_scaling
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from torch import Tensor
+
+from .._checks import check_count, check_number
+from .._random import seeded
+from ..training import fit
+from ._output import OutputGP
+from .model import DEGPModel
+
+_PRIOR_ROWS = 300
+"""The prior's few hyperparameters are fitted exactly, at a cubic cost, on at most this many rows."""
+_MIN_TRAINING_NOISE = 1e-2
+"""Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
+_EXTRA_POINTS = 32
+_NEAR_FRACTION = 0.7
+
+
+def fit_degp_model(
+    model: DEGPModel,
+    *,
+    warm_start: DEGPModel | None = None,
+    steps: int | None = None,
+    batch_size: int = 128,
+    kl_weight: float = 1.0,
+    lr: float | None = None,
+    progress: bool = False,
+    seed: int | None = None,
+) -> DEGPModel:
+    """Fit the model in place, from its current weights, and return it.
+
+    For each outcome, the prior's hyperparameters and the noise maximise the exact marginal likelihood of
+    at most 300 rows. Then the members maximise the functional ELBO on all rows under that prior. If fitting
+    fails or is interrupted, the model is left as it was.
+
+    Args:
+        model: New, fitted before, or the result of `condition_on_observations`.
+        warm_start: An earlier model of the same architecture, whose weights to start from. It is unchanged.
+        steps: Gradient steps for each outcome, rounded up to whole passes over the data. By default
+            600, or 200 from fitted weights, and more with thousands of rows.
+        batch_size: The most rows in a step.
+        kl_weight: α while the data fit in one batch. With N rows it is multiplied by B/N. At 0 the members
+            are a plain deep ensemble.
+        lr: The first learning rate. By default, that of `fit`.
+        progress: Whether to show a progress bar.
+        seed: Makes fitting repeatable from the same weights, and leaves the global random state alone.
+    """
+    if not isinstance(model, DEGPModel) or not isinstance(warm_start, DEGPModel | None):
+        wrong = warm_start if isinstance(model, DEGPModel) else model
+        raise TypeError(f"Expected a DEGPModel, got {type(wrong).__name__}.")
+    if model.batch_shape:
+        raise ValueError(f"Cannot fit a batch {tuple(model.batch_shape)} of fantasies. Fit the model they came from.")
+    kl_weight, batch_size = check_number("kl_weight", kl_weight), check_count("batch_size", batch_size)
+    num_rows = len(model.train_X)
+    if steps is None:
+        warm = (model if warm_start is None else warm_start)._fitted
+        steps = round((200 if warm else 600) * min(max(1.0, num_rows / 1000) ** 0.5, 4.0))
+    batches = math.ceil(num_rows / batch_size)
+    options = {
+        "epochs": math.ceil(check_count("steps", steps) / batches),
+        "batch_size": batch_size,
+        "kl_weight": kl_weight / batches,
+        "lr": lr,
+        "progress": progress,
+    }
+    seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, minimum=0) % 2**32
+
+    draft = deepcopy(model)
+    if warm_start is not None:
+        _copy_weights(warm_start, draft)
+    with seeded(seed), torch.enable_grad():
+        X, Y, Yvar = draft._fit_transforms()
+        sampler = _measurement_sampler(draft)
+        for index, output in enumerate(draft.models):
+            output.variational_strategy.conditioning = None  # Those observations are among the rows.
+            known = None if Yvar is None else Yvar[:, index]
+            _fit_prior(output, X, Y[:, index], known)
+            _fit_members(output, X, Y[:, index], known, sampler, options)
+    for name, module in draft.named_children():
+        setattr(model, name, module)
+    model._fitted.fill_(True)
+    return model.eval()
+
+
+def _copy_weights(source: DEGPModel, target: DEGPModel) -> None:
+    given, own = (dict(model.models.named_parameters()) for model in (source, target))
+    if misfits := {(k, v.shape) for k, v in given.items()} ^ {(k, v.shape) for k, v in own.items()}:
+        raise ValueError(
+            f"Expected warm_start to have the same inputs, outcomes, members and kernel, but {min(misfits)[0]} differs."
+        )
+    for name, parameter in own.items():
+        if name.split(".", 1)[1] in target.models[0].trainable:
+            parameter.data.copy_(given[name])
+
+
+def _measurement_sampler(model: DEGPModel) -> Callable[[Tensor], Tensor]:
+    """Extra points: uniform ones, most of them moved part of the way to a training input.
+
+    In many dimensions a uniform point is far from all data, and teaches the members nothing about how their
+    spread should grow around an observation. That is where the next proposals fall.
+    """
+    pool = torch.lerp(*model.bounds, torch.rand(16384, model.bounds.shape[-1]).to(model.bounds))
+    if hasattr(model, "input_transform"):
+        pool = model.input_transform.preprocess_transform(pool)
+
+    def sample(x: Tensor) -> Tensor:
+        far = pool[torch.randint(len(pool), (_EXTRA_POINTS,))].to(x)
+        near = x[torch.randint(len(x), (_EXTRA_POINTS,))]
+        return torch.lerp(near, far, (torch.rand(_EXTRA_POINTS, 1).to(x) / _NEAR_FRACTION).clamp_max(1))
+
+    return sample
+
+
+def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, known_noise: Tensor | None) -> None:
+    rows = torch.randperm(len(X))[:_PRIOR_ROWS]
+    output.double().unfreeze("covar_module", "mean_module")
+    with validate_input_scaling(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore", OptimizationWarning)  # A line search that stalls still keeps its best point.
+        exact = SingleTaskGP(
+            X[rows].double(),
+            y[rows, None].double(),
+            None if known_noise is None else known_noise[rows, None].double().clamp_min(1e-6),
+            covar_module=output.covar_module,
+            mean_module=output.mean_module,
+            outcome_transform=None,
+        )
+        fit_gpytorch_mll_scipy(ExactMarginalLogLikelihood(exact.likelihood, exact).train(), options={"maxiter": 50})
+    output.noise = (exact.likelihood.noise.detach() if known_noise is None else known_noise).mean()
+    output.zero_grad()
+    output.requires_grad_(False).to(X)
+
+
+def _fit_members(
+    output: OutputGP,
+    X: Tensor,
+    y: Tensor,
+    known_noise: Tensor | None,
+    sampler: Callable[[Tensor], Tensor],
+    options: dict[str, Any],
+) -> None:
+    noise = output.noise.expand(len(y)) if known_noise is None else known_noise
+    likelihood = FixedNoiseGaussianLikelihood(noise.float().clamp_min(_MIN_TRAINING_NOISE))
+    output.variational_strategy.measurement_sampler = sampler
+    output.unfreeze("variational_strategy")
+    output.ensemble.float()  # Faster, and the KL is in float64 regardless.
+    fit(output, likelihood, (X.float(), y.float()), **options)
+    output.variational_strategy.measurement_sampler = None
+    output.variational_strategy._last = None
+    output.requires_grad_(False).to(X)

@@ -1,0 +1,260 @@
+"""The BoTorch model."""
+
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, Self
+
+import torch
+from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
+from botorch.models.model import FantasizeMixin, Model
+from botorch.models.transforms import Normalize, Standardize
+from botorch.models.transforms.input import InputTransform
+from botorch.models.transforms.outcome import OutcomeTransform
+from botorch.posteriors import Posterior
+from botorch.utils.types import DEFAULT, _DefaultType
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from .._checks import as_tensor, check_count, check_finite
+from ..ensembles import BaseEnsemble, MLPEnsemble
+from ._data import append_rows, check_bounds, check_points, check_training_data, check_variances
+from ._output import OutputGP
+from ._posterior import LowRankPosterior
+
+
+class DEGPModel(Model, FantasizeMixin):
+    """A BoTorch surrogate with an independent DE-GP for each outcome. Fit it with `fit_degp_model`.
+
+    Args:
+        train_X: n×d.
+        train_Y: n×m.
+        train_Yvar: Known noise variances, n×m. By default one level for each outcome is inferred.
+        bounds: The search space, 2×d. The posterior is held to the prior throughout it. By default, the box
+            around ``train_X``.
+        num_members: M for the default members, which are MLPs with two hidden layers of 48 SiLU units.
+        ensemble: Builds one outcome's members, with one output each, from the number of transformed inputs.
+        covar_module: The prior's kernel on transformed inputs, copied for each outcome. By default Matérn-5/2
+            with a lengthscale for each input. Its parameters are fitted unless they are frozen.
+        input_transform: Should map the search space to the unit cube, as the default `Normalize` does.
+        outcome_transform: Should give mean 0 and variance 1, as the default `Standardize` does.
+
+    Example:
+        >>> model = fit_degp_model(DEGPModel(train_X, train_Y, bounds=bounds))
+        >>> acquisition = qLogNoisyExpectedImprovement(model, train_X)
+        >>> candidates, _ = optimize_acqf(acquisition, bounds, q=4, num_restarts=8, raw_samples=256)
+    """
+
+    train_X: Tensor
+    train_Y: Tensor
+    train_Yvar: Tensor | None
+    bounds: Tensor
+    _fitted: Tensor
+    likelihood = None  # FantasizeMixin looks for a fixed-noise one, whose work `posterior` does here.
+
+    def __init__(
+        self,
+        train_X: Tensor,
+        train_Y: Tensor,
+        train_Yvar: Tensor | None = None,
+        *,
+        bounds: Tensor | None = None,
+        num_members: int = 24,
+        ensemble: Callable[[int], BaseEnsemble] | None = None,
+        covar_module: Kernel | None = None,
+        input_transform: InputTransform | _DefaultType | None = DEFAULT,
+        outcome_transform: OutcomeTransform | _DefaultType | None = DEFAULT,
+    ) -> None:
+        super().__init__()
+        X, Y, Yvar = check_training_data(train_X, train_Y, train_Yvar)
+        box = torch.stack(X.aminmax(dim=0)) if bounds is None else check_bounds(bounds, X)
+        # Not in the state_dict, so that a model with more data can load another's.
+        for name, value in (("train_X", X), ("train_Y", Y), ("train_Yvar", Yvar), ("bounds", box)):
+            self.register_buffer(name, value, persistent=False)
+        self.register_buffer("_fitted", torch.tensor(False))
+        if input_transform is DEFAULT:
+            # A feature with one value has no width to divide by.
+            margin = (box[0] == box[1]) * box[0].abs().clamp_min(1) / 2
+            input_transform = Normalize(X.shape[-1], bounds=torch.stack([box[0] - margin, box[1] + margin]))
+        if outcome_transform is DEFAULT:
+            outcome_transform = Standardize(Y.shape[-1])
+        # Copied, because fitting one model must not rescale another. BoTorch tests for them with hasattr.
+        if input_transform is not None:
+            self.input_transform = deepcopy(input_transform).to(X)
+            if any(parameter.requires_grad for parameter in self.input_transform.parameters()):
+                raise ValueError("An input transform's parameters are not fitted. Set them, and requires_grad_(False).")
+        if outcome_transform is not None:
+            self.outcome_transform = deepcopy(outcome_transform).to(X)
+
+        if isinstance(ensemble, nn.Module):
+            raise TypeError("Expected ensemble to be a function, such as lambda d: MLPEnsemble(d, ...), got a module.")
+        build = ensemble or partial(
+            MLPEnsemble, hidden_features=(48, 48), out_features=1, num_members=num_members, activation=nn.SiLU
+        )
+        width = self._fit_transforms()[0].shape[-1]
+        self.models: Any = nn.ModuleList(OutputGP(build(width), deepcopy(covar_module), width) for _ in Y.T)
+        self.to(X).eval()
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.models)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """Empty, except for a batch of fantasies."""
+        return self.train_Y.shape[:-2]
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """The joint posterior at ``X`` (…×q×d). Its moments and samples cost time and memory linear in q.
+
+        Args:
+            X: In the original units.
+            output_indices: The outcomes to keep. By default, all.
+            observation_noise: Whether to add the noise, or its variances (…×q×m). As in BoTorch's own
+                models, these are in the units of the transformed outcomes.
+            posterior_transform: Applied last.
+        """
+        if output_indices is not None:
+            if isinstance(observation_noise, Tensor) and observation_noise.shape[-1:] == (self.num_outputs,):
+                observation_noise = observation_noise[..., output_indices]
+            return self.subset_output(output_indices).posterior(X, None, observation_noise, posterior_transform)
+        X = check_points(X, self.train_X)
+        mean, root, diag = self._moments(X)
+        if isinstance(observation_noise, Tensor):
+            diag = diag + check_variances("observation_noise", observation_noise, mean.shape).to(diag)
+        elif observation_noise:
+            diag = diag + torch.stack([model.noise for model in self.models])
+        transform = getattr(self, "outcome_transform", None)
+        if transform is not None and transform._is_linear:  # Its own method would lose the structure.
+            mean, squared_scale = transform.untransform(mean, torch.ones_like(mean), X=X)
+            root, diag, transform = root * squared_scale.sqrt().unsqueeze(-1), diag * squared_scale, None
+        # Each outcome has weights of its own.
+        root = root.mT.diag_embed().movedim(-3, -1).flatten(-2) if self.num_outputs > 1 else root
+        posterior = LowRankPosterior(mean, root, diag)
+        if transform is not None:
+            posterior = transform.untransform_posterior(posterior, X=X)
+        elif type(posterior_transform) is ScalarizedPosteriorTransform:
+            return posterior.scalarize(posterior_transform)
+        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+
+    def sample_functions(self, num_samples: int) -> Callable[[Tensor], Tensor]:
+        """Draw functions from the posterior, without its white-noise term λ.
+
+        The result maps any …×n×d inputs to ``num_samples``×…×n×m outcomes, is differentiable, and gives
+        the same values at each call, even after this model is refitted.
+        """
+        model = deepcopy(self)
+        rank = self.models[0].ensemble.num_members - 1
+        weights = torch.randn(self.num_outputs, rank, check_count("num_samples", num_samples)).to(self.train_X)
+
+        def functions(X: Tensor) -> Tensor:
+            X = check_points(X, model.train_X)
+            mean, root, _ = model._moments(X)
+            values = mean + torch.einsum("...mk,mks->s...m", root, weights)
+            if hasattr(model, "outcome_transform"):
+                return model.outcome_transform.untransform(values, X=X)[0]
+            return values
+
+        return functions
+
+    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Self:
+        """A new model that has also seen these observations, in closed form. This one is unchanged.
+
+        Passing the result to `fit_degp_model` refits it on all its data, old and new.
+
+        Args:
+            X: …×n×d, in the original units.
+            Y: …×n×m, in the original units. Further leading dimensions make a batch of fantasies.
+            noise: Their noise variances, …×n×m. As in BoTorch's own models, these are in the units of the
+                transformed outcomes. By default, the model's noise, or the mean of ``train_Yvar``.
+        """
+        X, Y = check_points(X, self.train_X), as_tensor("Y", Y).to(self.train_Y)
+        if Y.shape[-2:] != (X.shape[-2], self.num_outputs):
+            raise ValueError(f"Expected Y of shape …×{X.shape[-2]}×{self.num_outputs}, got {tuple(Y.shape)}.")
+        check_finite("Y", Y)
+        self._prepare()
+        Y = Y.expand(*torch.broadcast_shapes(self.batch_shape, X.shape[:-2], Y.shape[:-2]), -1, -1)
+        inputs, targets = X, Y
+        if hasattr(self, "input_transform"):  # As training data: a transform that perturbs candidates is skipped.
+            inputs = self.input_transform.preprocess_transform(X)
+        if hasattr(self, "outcome_transform"):
+            targets = self.outcome_transform(Y, X=X)[0]
+            check_finite("Y after the outcome transform", targets)
+        if noise is None:
+            noise = torch.stack([model.noise for model in self.models])
+        else:
+            check_variances("noise", noise, Y.shape)
+        # Not expanded over the fantasies, so that they can share one factorisation.
+        noise = as_tensor("noise", noise).to(Y) + Y.new_zeros(Y.shape[-2:])
+
+        result = self._copy_with(
+            [
+                model.get_fantasy_model(inputs, targets[..., i], noise=noise[..., i])
+                if X.shape[-2]
+                else deepcopy(model)
+                for i, model in enumerate(self.models)
+            ]
+        )
+        result.train_X, result.train_Y = append_rows(self.train_X, X), append_rows(self.train_Y, Y)
+        if self.train_Yvar is not None:
+            result.train_Yvar = append_rows(self.train_Yvar, self._original_noise(targets, noise, X))
+        return result
+
+    def subset_output(self, idcs: list[int]) -> Self:
+        """A copy with only these outcomes."""
+        if not len(idcs) or not all(-self.num_outputs <= index < self.num_outputs for index in idcs):
+            raise ValueError(f"Expected output indices from 0 to {self.num_outputs - 1}, got {idcs}.")
+        idcs = [index % self.num_outputs for index in idcs]
+        result = self._copy_with([deepcopy(self.models[index]) for index in idcs])
+        result.train_Y = self.train_Y[..., idcs]
+        if self.train_Yvar is not None:
+            result.train_Yvar = self.train_Yvar[..., idcs]
+        if hasattr(self, "outcome_transform"):
+            result.outcome_transform = result.outcome_transform.subset_output(idcs)
+        return result
+
+    def _copy_with(self, models: list[OutputGP]) -> Self:
+        return deepcopy(self, {id(self.models): nn.ModuleList(models).eval()})
+
+    def _original_noise(self, targets: Tensor, noise: Tensor, X: Tensor) -> Tensor:
+        noise = noise.expand(targets.shape)
+        return (
+            self.outcome_transform.untransform(targets, noise, X=X)[1] if hasattr(self, "outcome_transform") else noise
+        )
+
+    def _prepare(self) -> None:
+        if self.training:
+            self.eval()
+        if not self._fitted:
+            warnings.warn("This DEGPModel has random weights. Call fit_degp_model(model) first.", stacklevel=4)
+
+    def _moments(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """In transformed units: the mean (…×q×m), each outcome's root (…×q×m×K) and λ (…×q×m)."""
+        self._prepare()
+        inputs = self.transform_inputs(X)
+        parts = [model.variational_strategy.moments(inputs) for model in self.models]
+        mean, root = torch.cat([q.mean for q in parts], -1), torch.cat([q.root for q in parts], -2)
+        return mean, root, torch.cat([q.diag for q in parts], -1).expand(mean.shape)
+
+    def _fit_transforms(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Let the transforms learn from the training data, and return it transformed."""
+        X, Y, Yvar = self.train_X, self.train_Y, self.train_Yvar
+        if hasattr(self, "outcome_transform"):
+            Y, Yvar = self.outcome_transform.train()(Y, Yvar, X=X)
+            self.outcome_transform.eval()
+            check_finite("train_Y after the outcome transform", Y)
+        if hasattr(self, "input_transform"):
+            X = self.input_transform.train()(X)
+            self.input_transform.eval()
+            check_finite("train_X after the input transform", X)
+        return X, Y, Yvar
+
+    def _set_transformed_inputs(self) -> None:
+        """BoTorch swaps an exact GP's training inputs when the mode changes. Ours are used only in fitting."""
