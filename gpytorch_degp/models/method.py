@@ -78,7 +78,7 @@ def as_method(model: nn.Module) -> Method:
 
 
 @as_method.register(ApproximateGP)
-class _EnsembleGPMethod(Method):
+class EnsembleGPMethod(Method):
     tunes_kl_weight = True
 
     def __init__(self, model: ApproximateGP) -> None:

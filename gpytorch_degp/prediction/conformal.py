@@ -52,7 +52,7 @@ class SplitConformal:
         rank = math.ceil((count + 1) * check_fraction("level", level) - 1e-9)
         if rank > count:
             raise ValueError(
-                f"A level of {level} needs at least {math.ceil(level / (1 - level) - 1e-9)} calibration rows, "
+                f"A level of {level} needs at least {math.ceil((level - 1e-9) / (1 - level))} calibration rows, "
                 f"got {count}."
             )
         return self._scores[rank - 1]

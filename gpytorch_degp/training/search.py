@@ -113,7 +113,8 @@ def search(
     """Start from the given α and length, and lower either only while that is clearly better.
 
     Held-out rows lie near the training rows, where a weak prior does as well as a strong one. Taking
-    the best score would tune the prior away, so α stays as large as the data allow.
+    the best score would tune the prior away, so α stays as large as the data allow. It is chosen on runs
+    of a quarter of the length.
     """
     trainer, (training, held_out) = runs.trainer, folds[0]
     trials: list[dict[str, float]] = []
@@ -129,13 +130,14 @@ def search(
         loser.result["weights"] = None
         return winner
 
-    best = attempt(kl_weight, epochs)
-    if tune_epochs and epochs >= 4:
-        best = better(best, attempt(kl_weight, epochs // 4))
+    short = epochs // 4 if tune_epochs and epochs >= 4 else epochs
+    best = attempt(kl_weight, short)
     for _ in range(_MAX_KL_CUTS if tune_kl_weight else 0):
-        challenger = attempt(best.kl_weight / 10, best.epochs)
+        challenger = attempt(best.kl_weight / 10, short)
         if (best := better(best, challenger)) is not challenger:
             break
+    if short < epochs:
+        best = better(attempt(best.kl_weight, epochs), best)
 
     results, chosen = [best.result], (best.kl_weight, best.epochs)
     for training, held_out in folds[1:] if calibrate else ():
