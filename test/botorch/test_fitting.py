@@ -1,0 +1,112 @@
+import copy
+
+import pytest
+import torch
+from botorch.acquisition import LogExpectedImprovement
+from botorch.optim import optimize_acqf
+from botorch.sampling import IIDNormalSampler
+from gpytorch.kernels import RBFKernel
+from torch.testing import assert_close
+
+import gpytorch_degp as degp
+from gpytorch_degp.botorch import DEGPModel, fit_degp_model
+from test.botorch.problems import BOUNDS, fitted, objectives, observations, points
+from test.helpers import assert_same_state
+
+
+def relative_error(model):
+    X = torch.lerp(*BOUNDS, torch.quasirandom.SobolEngine(2).draw(256).double())
+    truth = objectives(X)[:, : model.num_outputs]
+    return ((model.posterior(X).mean - truth).square().mean(0).sqrt() / truth.std(0)).max()
+
+
+def test_learns_each_outcome(model):
+    assert relative_error(model) < 0.25
+
+
+def test_the_prior_keeps_the_members_apart_away_from_the_data():
+    X = torch.linspace(0, 0.3, 8).double()[:, None]
+    bounds, far = torch.tensor([[0.0], [1.0]]).double(), torch.tensor([[0.9]]).double()
+    model = fitted(X, (15 * X).sin(), bounds=bounds, steps=300)
+    # Several lengthscales from the data, an exact GP returns to the outcomes' own spread.
+    assert 0.5 < model.posterior(far).variance.sqrt() / (15 * X).sin().std() < 1.5
+    assert model.posterior(X).variance.max() < 0.05 * model.posterior(far).variance
+
+
+def test_a_warm_start_needs_few_steps_and_spares_its_source(single):
+    before = copy.deepcopy(single)
+    warm, cold = (DEGPModel(*observations(18), bounds=BOUNDS, num_members=8) for _ in range(2))
+    fit_degp_model(warm, warm_start=single, steps=10, lr=1e-3)
+    fit_degp_model(cold, steps=10, lr=1e-3)
+    assert relative_error(warm) < 0.25 < 0.75 < relative_error(cold)
+    assert_same_state(single, before)
+
+
+def test_refitting_a_conditioned_model_uses_all_its_data(single):
+    X, Y = observations(20)
+    updated = fit_degp_model(single.condition_on_observations(X[16:], Y[16:]), steps=5, seed=0)
+    fresh = fit_degp_model(DEGPModel(X, Y, bounds=BOUNDS, num_members=8), warm_start=single, steps=5, seed=0)
+    assert_close(updated.posterior(X).mean, fresh.posterior(X).mean)
+
+
+def test_a_seed_spares_the_global_state(single):
+    twin, state = copy.deepcopy(single), torch.get_rng_state()
+    with torch.no_grad():
+        fit_degp_model(twin, steps=3, seed=1)
+    assert_same_state(fit_degp_model(single, steps=3, seed=1), twin)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_outcomes_in_the_millions_give_the_same_answer():
+    X, Y = observations()
+    small, large = fitted(X, Y, steps=10).posterior(X), fitted(X, 1e6 * Y + 1e9, steps=10).posterior(X)
+    assert_close(((large.mean - 1e9) / 1e6, large.variance / 1e12), (small.mean, small.variance), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("case", ["one row", "one row, no bounds", "constant", "repeated rows", "float32"])
+def test_awkward_data_give_a_usable_model(case):
+    X, Y = observations(8)
+    X, Y = {
+        "constant": (X, torch.full_like(Y, 3e6)),
+        "repeated rows": (X[:2].repeat(4, 1), Y[:2].repeat(4, 1)),
+        "float32": (X.float(), Y.float()),
+    }.get(case, (X[:1], Y[:1]))
+    model = fitted(X, Y, steps=60, bounds=None if "no bounds" in case else BOUNDS)
+    assert model.posterior(X).mean.dtype == X.dtype
+    assert (model.posterior(X).mean - Y).abs().max() < max(0.3, (Y.max() - Y.min()) / 3)
+    candidate, value = optimize_acqf(LogExpectedImprovement(model, Y.max()), BOUNDS.to(X), 1, 1, 16)
+    assert value.isfinite() and (candidate != X).any(-1).all()
+
+
+def test_own_members_and_a_frozen_kernel():
+    def members(d):
+        return degp.Ensemble(lambda: torch.nn.Sequential(torch.nn.Linear(d, 4), torch.nn.Linear(4, 1)), 3)
+
+    kernel = RBFKernel().double().requires_grad_(False)
+    model = fitted(*observations(), ensemble=members, covar_module=kernel, steps=3)
+    assert model.posterior(points(2, 3)).mean.shape == (2, 3, 1)
+    assert model.models[0].covar_module.lengthscale == kernel.lengthscale
+
+
+def test_an_interrupted_fit_changes_nothing(single, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    X = points(2)
+    updated = single.condition_on_observations(X, objectives(X)[:, :1])
+    before = copy.deepcopy(updated)
+    monkeypatch.setattr(torch.optim.Adam, "step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit_degp_model(updated)
+    assert_same_state(updated, before)
+
+
+def test_refusals(single, double):
+    with pytest.raises(ValueError, match="same inputs, outcomes"):
+        fit_degp_model(single, warm_start=double)
+    with pytest.raises(ValueError, match="fantasies"):
+        fit_degp_model(single.fantasize(points(1), IIDNormalSampler(torch.Size([2]))))
+    with pytest.raises(TypeError, match="Expected a DEGPModel"):
+        fit_degp_model(single.models[0])
+    with pytest.raises(ValueError, match="steps"):
+        fit_degp_model(single, steps=0)
