@@ -62,6 +62,10 @@ class DEGPEstimator(BaseEstimator):
         """Targets as the model is trained on them."""
         raise NotImplementedError
 
+    def _outgrew_scaling(self, y: np.ndarray) -> bool:
+        """Whether these targets are too spread out for the scaling that the model was trained with."""
+        return False
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
@@ -87,9 +91,9 @@ class DEGPEstimator(BaseEstimator):
         self._train_afresh(*self._remember(x, y))
 
     def _update(self, x: np.ndarray, y: np.ndarray) -> None:
-        """Train on the new rows and the kept ones: afresh whenever the rows seen have doubled, else briefly."""
+        """Train on the new rows and the kept ones: afresh if they have doubled or spread out, else briefly."""
         x, y = self._remember(x, y)
-        if self.n_samples_seen_ >= 2 * self._rows_at_last_fit:
+        if self.n_samples_seen_ >= 2 * self._rows_at_last_fit or self._outgrew_scaling(y):
             self._train_afresh(x, y)
             return
         model, likelihood = deepcopy(self.model_).float(), deepcopy(self.likelihood_).float()

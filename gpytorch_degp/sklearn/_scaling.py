@@ -16,8 +16,11 @@ class Scaling(NamedTuple):
     scale: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Scaling":
-        """The mean and standard deviation, after pulling in values far beyond the middle 90% of the rows."""
+    def of(cls, values: np.ndarray, constant_spread: float = 1.0) -> "Scaling":
+        """The mean and standard deviation, after pulling in values far beyond the middle 90% of the rows.
+
+        A constant column's scale is ``constant_spread`` times its size.
+        """
         low = np.quantile(values, 0.05, axis=0, method="higher")
         high = np.quantile(values, 0.95, axis=0, method="lower")
         reach = np.where((high > low) & (len(values) >= 5), 3 * (high - low), np.inf)
@@ -25,7 +28,7 @@ class Scaling(NamedTuple):
         size = np.abs(values).max(0)
         size[size == 0] = 1
         center, spread = (values / size).mean(0), (values / size).std(0)  # Squares of the values could overflow.
-        return cls(center * size, np.where(spread > 1e-13, spread, 1.0) * size)
+        return cls(center * size, np.where(spread > 1e-13, spread, constant_spread) * size)
 
     def standardize(self, values: np.ndarray) -> Tensor:
         scaled = values - self.center

@@ -14,6 +14,8 @@ from ._columns import read_table
 from ._scaling import Scaling
 
 _MAX_TARGET = 100.0  # In standard deviations. Past it, one row would set the tails for all the others.
+_CONSTANT_SPREAD = 1e-6  # So that a constant target is predicted as that constant.
+_MAX_SCALE_GROWTH = 3.0
 
 
 class DEGPRegressor(RegressorMixin, DEGPEstimator):
@@ -110,8 +112,12 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
 
     def _encode(self, y: np.ndarray, *, reset: bool) -> Tensor:
         if reset:
-            self._target_scaling = tuple(Scaling.of(y))
+            self._target_scaling = tuple(Scaling.of(y, _CONSTANT_SPREAD))
         return Scaling(*self._target_scaling).standardize(y).clamp(-_MAX_TARGET, _MAX_TARGET).float()
+
+    def _outgrew_scaling(self, y: np.ndarray) -> bool:
+        growth = Scaling.of(y, _CONSTANT_SPREAD).scale / Scaling(*self._target_scaling).scale
+        return bool((growth > _MAX_SCALE_GROWTH).any())
 
     def _to_target_units(self, values: Tensor, *, shift: bool = True) -> np.ndarray:
         center, scale = self._target_scaling

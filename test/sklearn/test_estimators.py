@@ -105,6 +105,13 @@ def test_constant_target():
     assert (std > 0).all() and (std < 0.1).all()
 
 
+def test_partial_fit_follows_a_target_that_stops_being_constant():
+    x = np.arange(60.0)[:, None]
+    y = np.where(x[:, 0] < 40, 5.0, 500.0)
+    estimator = quick(epochs=60).fit(x[:40], y[:40]).partial_fit(x[40:], y[40:])
+    np.testing.assert_allclose(estimator.predict([[10], [50]]), [5, 500], atol=60)
+
+
 def test_several_targets():
     x, y = table()
     targets = np.c_[y, 1000 * x[:, 1]]
