@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count
+from .._layout import ChannelsLast
 from .._modes import batch_norm_layers, in_eval_mode
 
 
@@ -16,12 +17,16 @@ class BaseEnsemble(nn.Module):
         num_members: M.
         autocast_dtype: If set, the members run under `torch.autocast` with this dtype. Their
             outputs come back in the parameters' dtype.
+        channels_last: Whether float32 images on a CPU enter the members in the channels-last layout,
+            which gives the same values faster. Members that cannot take it get the images as they came.
     """
 
     def __init__(self, num_members: int) -> None:
         super().__init__()
         self.num_members = check_count("num_members", num_members)
         self.autocast_dtype: torch.dtype | None = None
+        self.channels_last = True
+        self._layout = ChannelsLast()
 
     def evaluate_members(self, x: Tensor) -> Tensor:
         """Map n inputs to M×n×C outputs."""
@@ -51,7 +56,8 @@ class BaseEnsemble(nn.Module):
         normalised with the running statistics.
         """
         x = self.cast(x)
-        norms = batch_norm_layers(self) if self.training else []
+        matters = self.training and (extra is not None or x.shape[0] == 1)
+        norms = [layer for layer in batch_norm_layers(self) if layer.training] if matters else []
         if extra is not None and not norms:
             return self._run(torch.cat([x, self.cast(extra)]))
         with in_eval_mode(norms if norms and len(x) == 1 else ()):
@@ -63,9 +69,12 @@ class BaseEnsemble(nn.Module):
 
     def _run(self, x: Tensor) -> Tensor:
         if self.autocast_dtype is None:
-            return self.evaluate_members(x).to(self.dtype)
+            return self._run_in_layout(x).to(self.dtype)
         with torch.autocast(x.device.type, dtype=self.autocast_dtype):
-            return self.evaluate_members(x).to(self.dtype)
+            return self._run_in_layout(x).to(self.dtype)
+
+    def _run_in_layout(self, x: Tensor) -> Tensor:
+        return self._layout(self.evaluate_members, x, self) if self.channels_last else self.evaluate_members(x)
 
     def parameters_with_fan_in(self) -> Iterator[tuple[nn.Parameter, int | None]]:
         """Each parameter with the number of inputs to its unit, or None if it is not a weight matrix."""

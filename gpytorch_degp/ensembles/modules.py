@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._modes import in_eval_mode
 from .base import BaseEnsemble
 
 
@@ -47,7 +49,7 @@ class Ensemble(BaseEnsemble):
         return cls(iter(members).__next__, len(members))
 
     def evaluate_members(self, x: Tensor) -> Tensor:
-        outputs = [_as_columns(member(x), x) for member in self.members]
+        outputs = [_as_columns(_main_output(member(x)), x) for member in self.members]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [tuple(output.shape) for output in outputs]
             raise ValueError(f"Expected all members to have the same output size, got shapes {shapes}.")
@@ -58,7 +60,8 @@ class MultiHeadEnsemble(BaseEnsemble):
     """M heads on one shared trunk, which runs once for all of them.
 
     Args:
-        trunk: Maps n inputs to their features.
+        trunk: Maps n inputs to their features. Freeze a pretrained one with ``requires_grad_(False)``:
+            it then stays in evaluation mode, so that its batch norm keeps its statistics too.
         head_factory: Builds one freshly initialised head, from features to n×C outputs.
         num_members: M.
     """
@@ -71,7 +74,17 @@ class MultiHeadEnsemble(BaseEnsemble):
         self.heads = Ensemble(head_factory, num_members)
 
     def evaluate_members(self, x: Tensor) -> Tensor:
-        return self.heads.evaluate_members(self.trunk(x))
+        return self.heads.evaluate_members(_main_output(self.trunk(x)))
+
+    def forward(self, x: Tensor, extra: Tensor | None = None) -> Tensor:
+        trainable = [parameter.requires_grad for parameter in self.trunk.parameters()]
+        with in_eval_mode(self.trunk.modules() if trainable and not any(trainable) else ()):
+            return super().forward(x, extra)
+
+
+def _main_output(output: Any) -> Any:
+    """The ``logits`` of a named result, such as torchvision's GoogLeNet and Inception give in training."""
+    return getattr(output, "logits", output)
 
 
 def _as_columns(output: object, x: Tensor) -> Tensor:
