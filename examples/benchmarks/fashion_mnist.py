@@ -1,0 +1,28 @@
+"""Fashion-MNIST with the paper's LeNet, and MNIST as the unfamiliar data.
+
+python -m examples.benchmarks.fashion_mnist                # The paper's settings.
+python -m examples.benchmarks.fashion_mnist --preset cpu   # Those of docs/images.md.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .image_report import report
+from .image_runs import compare
+from .image_settings import FASHION_MNIST, chosen_settings, image_parser
+
+# Chosen on validation images and printed letters.
+CPU = replace(
+    FASHION_MNIST, members=5, epochs=5, lr=0.03, max_grad_norm=2.0, prior_samples=2,
+    validation_size=2000, calibrate=True,
+    kl_weight=0.5, prior_scale=200.0, shift_variance=0.01, diagonal_factor=0.002, extra_points=8,
+)  # fmt: skip
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = image_parser(__doc__, {"paper": FASHION_MNIST, "cpu": CPU}).parse_args(argv)
+    report(compare(chosen_settings(arguments), arguments), arguments.out / "fashion_mnist")
+
+
+if __name__ == "__main__":
+    main()
