@@ -1,8 +1,13 @@
-"""Small models and data that many tests use."""
+"""Small models, data and checks that many tests use."""
+
+import re
+from pathlib import Path
 
 import torch
 
 import gpytorch_degp as degp
+
+ROOT = Path(__file__).parents[1]
 
 
 def small_model(outputs=1, *, features=2, members=4, width=8, kernel=None, extra=4, **options):
@@ -22,3 +27,8 @@ def assert_same_state(first, second):
     assert first.keys() == second.keys()
     for name in first:
         assert torch.equal(first[name], second[name]), name
+
+
+def python_blocks(page):
+    """The code of a Markdown page's `python` blocks, in order. Blocks marked `py` are fragments."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.DOTALL | re.MULTILINE)

@@ -2,7 +2,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
-from test.helpers import assert_same_state
+from test.helpers import ROOT, assert_same_state
 
-ROOT = Path(__file__).parents[2]
 X = torch.arange(-20, 20).unsqueeze(-1) / 16  # Exact in any arithmetic, as a checkpoint holds the data's hash.
 Y = X[:, 0] ** 2
 

@@ -1,0 +1,47 @@
+site_name: gpytorch-degp
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            members_order: source
+            merge_init_into_class: true
+            filters: ["!^_"]
+nav:
+  - index.md
+  - Guide:
+      - concepts.md
+      - training.md
+      - prediction.md
+      - tables.md
+      - images.md
+      - kernels.md
+      - methods.md
+      - metrics.md
+      - bandits.md
+      - bayesian-optimization.md
+      - conditioning.md
+      - formats.md
+      - troubleshooting.md
+  - Benchmarks:
+      - uci.md
+      - speed.md
+  - API reference:
+      - reference/core.md
+      - reference/fit.md
+      - reference/sklearn.md
+      - reference/kernels.md
+      - reference/baselines.md
+      - reference/metrics.md
+      - reference/decisions.md
