@@ -3,11 +3,12 @@
     python -m examples.benchmarks.bandits --data-dir DATA/bandits
 
 All neural agents are `ThompsonSampling` with the same networks and training, and differ in its model. Each method
-first chooses one setting for both tasks, from runs of half the length on a seed that is not reported.
+first chooses one setting for both tasks, from runs of half the length on two seeds that are not reported.
 """
 
 import argparse
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from .common import Results, markdown_table, summarize, timed, use_one_core
 from .decision_plots import plot_curves
 
 REFIT_EVERY = 50
-TUNING_SEED = 1000
+TUNING_SEEDS = (1000, 1001)
 
 # Each method's main setting, and the three values that it gets to choose from.
 CANDIDATES = {
@@ -131,13 +132,13 @@ def main(argv: list[str] | None = None) -> None:
         return results.get(key, measure)
 
     def tuning_regret(method: str, options: dict) -> float:
-        return np.mean([run(name, method, options, TUNING_SEED, args.rounds // 2)["relative_regret"] for name in TASKS])
+        records = (run(name, method, options, seed, args.rounds // 2) for name in TASKS for seed in TUNING_SEEDS)
+        return np.mean([record["relative_regret"] for record in records])
 
     chosen = {method: min(CANDIDATES[method], key=partial(tuning_regret, method)) for method in args.methods}
-    runs = {
-        name: {m: [run(name, m, chosen[m], seed, args.rounds) for seed in range(args.seeds)] for m in args.methods}
-        for name in TASKS
-    }
+    runs = {name: {method: [] for method in args.methods} for name in TASKS}
+    for seed, name, method in product(range(args.seeds), TASKS, args.methods):
+        runs[name][method].append(run(name, method, chosen[method], seed, args.rounds))
     report(runs, chosen, args.out)
 
 

@@ -8,8 +8,9 @@ All surrogates start from the same points and propose batches with `qLogExpected
 import argparse
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -110,8 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     results = Results(args.out / "runs.jsonl")
 
     def run(name: str, method: str, seed: int) -> dict:
-        problem = problems[name]
-        problem = Problem(problem.function, problem.initial, problem.batch, args.batches or problem.batches)
+        problem = replace(problems[name], batches=args.batches or problems[name].batches)
 
         def measure() -> dict:
             regret, seconds = timed(lambda: optimise(problem, METHODS[method], seed))
@@ -121,7 +121,9 @@ def main(argv: list[str] | None = None) -> None:
         budget = [problem.initial, problem.batch, problem.batches]
         return results.get({"problem": name, "method": method, "seed": seed, "budget": budget}, measure)
 
-    runs = {p: {m: [run(p, m, seed) for seed in range(args.seeds)] for m in args.methods} for p in args.problems}
+    runs = {name: {method: [] for method in args.methods} for name in args.problems}
+    for seed, name, method in product(range(args.seeds), args.problems, args.methods):
+        runs[name][method].append(run(name, method, seed))
     rows = [
         [
             method,
