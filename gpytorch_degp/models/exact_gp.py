@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from gpytorch import settings
-from gpytorch.likelihoods import Likelihood
+from gpytorch.likelihoods import DirichletClassificationLikelihood, Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
 from ..distributions import Marginals
+from ..likelihoods import TemperedSoftmaxLikelihood
 from ..likelihoods.compatibility import check_outputs, match_observations
 from ..mlls import Regularizer
 from .method import Batch, Method, Objective, TrainingSet, as_method
@@ -22,7 +23,11 @@ MAX_EXACT_SIZE = 10_000
 
 @as_method.register(ExactGP)
 class _ExactGPMethod(Method):
-    """Every step maximises the exact marginal likelihood of all the model's rows, whatever the batch."""
+    """Every step maximises the exact marginal likelihood of all the model's rows, whatever the batch.
+
+    A classifier is a batch of C GPs, which regress on the targets of a `DirichletClassificationLikelihood`.
+    `fit` and `predict` then take the labels, and a `TemperedSoftmaxLikelihood` from logits to probabilities.
+    """
 
     def __init__(self, model: ExactGP) -> None:
         super().__init__()
@@ -31,11 +36,20 @@ class _ExactGPMethod(Method):
         if len(model.train_inputs) != 1 or model.train_inputs[0].dim() != 2:
             shapes = [tuple(inputs.shape) for inputs in model.train_inputs]
             raise ValueError(f"Expected an ExactGP with one n×d input, got {shapes}. Flatten each row.")
-        if (size := model.train_targets.numel()) > MAX_EXACT_SIZE:
+        self._classifies = isinstance(model.likelihood, DirichletClassificationLikelihood)
+        num_gps, size = model.likelihood.num_classes if self._classifies else 1, model.train_targets.numel()
+        if (entries := size**2 / num_gps) > MAX_EXACT_SIZE**2:
             raise ValueError(
-                f"An exact GP on {size:,} targets needs a {8 * size**2 / 1e9:,.1f} GB matrix; the limit is "
-                f"{MAX_EXACT_SIZE:,} targets. Use a subset, or DeepEnsembleGP with the same kernel."
+                f"An exact GP on {size:,} targets needs {8 * entries / 1e9:,.1f} GB for their covariance; the limit "
+                f"is that of {MAX_EXACT_SIZE:,} targets. Use a subset, or DeepEnsembleGP with the same kernel."
             )
+        if self._classifies:
+            prior = model.forward(model.train_inputs[0][:1])
+            if (prior.loc.shape[:-1], prior.lazy_covariance_matrix.batch_shape) != ((num_gps,),) * 2:
+                raise ValueError(
+                    f"Expected a prior for each of {num_gps} classes. Build both the mean and the kernel with "
+                    f"batch_shape=torch.Size([{num_gps}])."
+                )
         self.model = model
 
     def __getattr__(self, name: str) -> Any:
@@ -49,28 +63,44 @@ class _ExactGPMethod(Method):
     def objective(
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
     ) -> Objective:
-        if likelihood is not self.model.likelihood:
-            raise ValueError("Expected the ExactGP's own likelihood, got another. Pass model.likelihood.")
         if kl_weight != 1 or regularizers:
             raise ValueError("An ExactGP has no kl_weight and takes no regularizers. Leave them out.")
-        (x,), y = self.model.train_inputs, self.model.train_targets
+        (x,) = self.model.train_inputs
+        y = (self._class_targets if self._classifies else self._real_targets)(likelihood, data, x)
+        mll = ExactMarginalLogLikelihood(self.model.likelihood, self.model)
+
+        def terms(_: Batch | None) -> dict[str, Tensor]:
+            with _exactly():  # GPyTorch gives each GP's mean over its targets. The objective is per row.
+                return {"log marginal likelihood": mll(self.model(x), y).mean() * (y.numel() / len(x))}
+
+        if any(parameter.requires_grad for parameter in self.model.parameters()):
+            return terms
+        constant = {name: value.requires_grad_() for name, value in terms(None).items()}  # Nothing to learn.
+        return lambda _: constant
+
+    def _real_targets(self, likelihood: Likelihood, data: TrainingSet, x: Tensor) -> Tensor:
+        if likelihood is not self.model.likelihood:
+            raise ValueError(
+                "Expected the ExactGP's own likelihood, got another. Pass model.likelihood. For classes, build the "
+                "model with a DirichletClassificationLikelihood."
+            )
+        y = self.model.train_targets
         self._check_rows(data, x, y)
         with torch.no_grad():
             num_outputs = self.model.forward(x[:1]).mean.numel()
         check_outputs(likelihood, num_outputs)
         if y.shape != (shape := (len(x),) if num_outputs == 1 else (len(x), num_outputs)):
             raise ValueError(f"Expected the ExactGP to be built with targets of shape {shape}, got {tuple(y.shape)}.")
-        y = match_observations(likelihood, y, x.new_empty(shape), num_outputs)
-        mll = ExactMarginalLogLikelihood(likelihood, self.model)
+        return match_observations(likelihood, y, x.new_empty(shape), num_outputs)
 
-        def terms(_: Batch | None) -> dict[str, Tensor]:
-            with _exactly():
-                return {"log marginal likelihood": mll(self.model(x), y) * num_outputs}
-
-        if any(parameter.requires_grad for parameter in self.model.parameters()):
-            return terms
-        constant = {name: value.requires_grad_() for name, value in terms(None).items()}  # Nothing to learn.
-        return lambda _: constant
+    def _class_targets(self, likelihood: Likelihood, data: TrainingSet, x: Tensor) -> Tensor:
+        own, y = self.model.likelihood, self.model.train_targets
+        if not isinstance(likelihood, TemperedSoftmaxLikelihood) or likelihood.num_classes != own.num_classes:
+            raise ValueError(f"Expected TemperedSoftmaxLikelihood({own.num_classes}) for this ExactGP's classes.")
+        if y.shape != own.transformed_targets.shape or not torch.allclose(y, own.transformed_targets.to(y)):
+            raise ValueError("Expected the ExactGP to be built with its likelihood's transformed_targets, not labels.")
+        self._check_rows(data, x, own.targets.to(x.device))
+        return y
 
     @staticmethod
     def _check_rows(data: TrainingSet, x: Tensor, y: Tensor) -> None:
@@ -94,7 +124,10 @@ class _ExactGPMethod(Method):
         if x.shape[1] != known.shape[1]:
             raise ValueError(f"Expected inputs with {known.shape[1]} features, got shape {tuple(x.shape)}.")
         with _exactly(), settings.debug(False):  # In debug mode, GPyTorch warns about predicting the training rows.
-            return Marginals.from_normal(self.model(x))
+            if not self._classifies:
+                return Marginals.from_normal(self.model(x))
+            posterior = self.model(x)
+            return Marginals(posterior.mean.T.unsqueeze(0), diag=posterior.variance.T)
 
     def scaled_marginals(self, x: Tensor) -> Marginals:
         return self.marginals(x)

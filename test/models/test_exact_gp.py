@@ -24,6 +24,15 @@ class TwoOutputs(Exact):
         )
 
 
+class Classes(Exact):
+    def __init__(self, x, y, likelihood):
+        super().__init__(x, y, likelihood)
+        self.covar_module = degp.NNGPKernel(2, learn_variances=True, batch_shape=torch.Size([likelihood.num_classes]))
+
+    def forward(self, x):
+        return MultivariateNormal(x.new_zeros(self.likelihood.num_classes, len(x)), self.covar_module(x))
+
+
 def problem(num_rows=20):
     x = torch.randn(num_rows, 2, dtype=torch.float64)
     return x, x[:, 0].sin() + 0.1 * torch.randn_like(x[:, 0])
@@ -64,6 +73,49 @@ def test_two_outputs_with_nothing_to_learn():
     prediction = degp.predict(model, likelihood, x_test)
     torch.testing.assert_close(prediction.mean, torch.stack([mean, -mean], 1))
     torch.testing.assert_close(prediction.epistemic_variance, torch.stack([variance] * 2, 1))
+
+
+def classifier(x, labels):
+    dirichlet = gpytorch.likelihoods.DirichletClassificationLikelihood(labels, dtype=torch.float64)
+    return Classes(x, dirichlet.transformed_targets, dirichlet).double()
+
+
+def test_classes_are_the_softmax_of_a_dense_solve_for_each():
+    (x, y), x_test = problem(), problem(5)[0]
+    labels, softmax = (y > -0.4).long() + (y > 0.4), degp.TemperedSoftmaxLikelihood(3)
+    model = classifier(x, labels)
+    history = degp.fit(model, softmax, (x, labels), epochs=5, lr=0.1, progress=False)
+    assert history.loss[-1] < history.loss[0]
+    with torch.no_grad():
+        joint, targets = model.covar_module(torch.cat([x, x_test])).to_dense(), model.train_targets
+        covariances = joint[:, :20, :20] + model.likelihood.noise.diag_embed()
+    weights = torch.linalg.solve(covariances, joint[:, :20, 20:])
+    mean = (targets[..., None] * weights).sum(1)
+    variance = joint.diagonal(0, 1, 2)[:, 20:] - (weights * joint[:, :20, 20:]).sum(1)
+    samples = (mean.T + variance.T.sqrt() * torch.randn(100_000, 5, 3)).softmax(-1)
+    prediction = degp.predict(model, softmax, x_test)
+    torch.testing.assert_close(prediction.probs, samples.mean(0), rtol=0, atol=0.005)
+    torch.testing.assert_close(
+        prediction.mutual_information, degp.metrics.mutual_information(samples), rtol=0, atol=0.005
+    )
+    evidence = torch.distributions.MultivariateNormal(torch.zeros_like(targets), covariances).log_prob(targets)
+    history = degp.fit(model, softmax, (x, labels), epochs=1, progress=False)
+    assert history.loss[0] == pytest.approx(-evidence.sum().item() / 20)
+
+
+def test_a_misbuilt_classifier_is_refused():
+    x, labels, softmax = problem()[0], torch.arange(20) % 2, degp.TemperedSoftmaxLikelihood(2)
+    model = classifier(x, labels)
+    with pytest.raises(ValueError, match=r"TemperedSoftmaxLikelihood\(2\)"):
+        degp.fit(model, degp.TemperedSoftmaxLikelihood(3), (x, labels), progress=False)
+    with pytest.raises(ValueError, match="transformed_targets"):
+        degp.fit(Classes(x, labels, model.likelihood), softmax, (x, labels), progress=False)
+    with pytest.raises(ValueError, match="a prior for each of 2 classes"):
+        degp.predict(Exact(x, model.train_targets, model.likelihood), softmax, x)
+    with pytest.raises(ValueError, match="DirichletClassificationLikelihood"):
+        degp.fit(Exact(x, labels), softmax, (x, labels), progress=False)
+    with pytest.raises(ValueError, match=r"2\.0 GB"):
+        degp.predict(classifier(torch.zeros(5000, 2), torch.arange(5000) % 10), softmax, x)
 
 
 def test_a_trained_model_survives_saving(tmp_path):
