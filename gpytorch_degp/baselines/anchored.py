@@ -47,11 +47,15 @@ class AnchoredEnsemble(NetworkMethod):
         noise_outputs: bool = False,
     ) -> None:
         super().__init__(ensemble, prior, noise_outputs)
-        self.anchors = PriorDraw(prior, ensemble)
+        self._draw(prior)
         if start_at_anchors:
             with torch.no_grad():
                 for name, anchor in self.anchors.by_name().items():
                     ensemble.get_parameter(name).copy_(anchor)
+
+    def _draw(self, prior: WeightPrior) -> None:
+        """Fix the randomness that sets the members apart."""
+        self.anchors = PriorDraw(prior, self.ensemble)
 
     def _centres(self) -> dict[str, Tensor]:
         return self.anchors.by_name()

@@ -26,15 +26,8 @@ class BootstrapEnsemble(AnchoredEnsemble):
 
     perturbation_seed: Tensor
 
-    def __init__(
-        self,
-        ensemble: BaseEnsemble,
-        *,
-        prior: WeightPrior = DEFAULT_PRIOR,
-        start_at_anchors: bool = True,
-        noise_outputs: bool = False,
-    ) -> None:
-        super().__init__(ensemble, prior=prior, start_at_anchors=start_at_anchors, noise_outputs=noise_outputs)
+    def _draw(self, prior: WeightPrior) -> None:
+        super()._draw(prior)
         self.register_buffer("perturbation_seed", torch.randint(2**31, ()))
 
     def _data_term(self, likelihood: Likelihood, data: TrainingSet) -> Callable[[Batch], Tensor]:

@@ -106,7 +106,7 @@ class Laplace(PostHocMethod):
                 "Laplace needs a GaussianLikelihood, a MultitaskGaussianLikelihood or a TemperedSoftmaxLikelihood, "
                 f"got a {type(likelihood).__name__}."
             )
-        num_outputs = getattr(likelihood, "num_classes", getattr(likelihood, "num_tasks", 1))
+        num_outputs = _num_outputs(likelihood)
         self._check_size(f"the Jacobian of {num_outputs} outputs", num_outputs * self._size)
         terms = super().objective(likelihood, data, kl_weight, regularizers)
         return self._pretrained_objective(likelihood) if self.pretrained else terms
@@ -127,7 +127,7 @@ class Laplace(PostHocMethod):
         unit = (likelihood.temperature if noise is None else noise.variance.sqrt()).detach().double()
         task = "classification" if noise is None else "regression"
         posterior = self._build(task, unit)
-        chunk = min(32, max(1, math.isqrt(_JACOBIAN_ELEMENTS // self._size) // len(unit.view(-1))))
+        chunk = min(32, max(1, math.isqrt(_JACOBIAN_ELEMENTS // self._size) // _num_outputs(likelihood)))
 
         def batches() -> Iterator[tuple[Tensor, Tensor]]:
             for x, y, _ in data:
@@ -229,6 +229,10 @@ class _Loader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         return self.batches()
+
+
+def _num_outputs(likelihood: Likelihood) -> int:
+    return getattr(likelihood, "num_classes", getattr(likelihood, "num_tasks", 1))
 
 
 def _has_kronecker_factors(layer: nn.Module) -> bool:
