@@ -100,3 +100,16 @@ def test_the_kl_of_a_de_gp_uses_the_kernel(build):
     kl.backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.ensemble.parameters())
     assert all(parameter.grad is None for parameter in kernel.parameters())
+
+
+@pytest.mark.parametrize("build", FAMILY.values(), ids=FAMILY)
+def test_the_kl_has_the_right_slope_in_learned_variances(build):
+    x, kernel = torch.randn(6, 4, dtype=torch.float64), build(learn_variances=True)
+    model = degp.DeepEnsembleGP(degp.MLPEnsemble(4, (8,), 1, num_members=4), kernel, prior_jitter=0.0).double()
+    q, normal = model(x), torch.distributions.MultivariateNormal
+    dense = torch.distributions.kl_divergence(
+        normal(q.mean, q.covariance_matrix), normal(x.new_zeros(6), kernel(x).to_dense())
+    )
+    variances = kernel.raw_weight_variance, kernel.raw_bias_variance
+    slopes = torch.autograd.grad(model.variational_strategy.kl_divergence(), variances)
+    torch.testing.assert_close(slopes, torch.autograd.grad(dense, variances), rtol=1e-4, atol=0)
