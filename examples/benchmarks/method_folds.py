@@ -15,7 +15,7 @@ import torch
 import gpytorch_degp as degp
 
 from .common import Results, timed
-from .method_setups import EXACT, VARIANCE_HEADS, Setup, diagnostics, train
+from .method_setups import EXACT, Setup, diagnostics, train
 
 NUM_FOLDS = 5
 
@@ -37,12 +37,12 @@ def candidates(method: str, setup: Setup) -> list[dict[str, Any]]:
     """Changes to ``setup`` along whatever regularises the method."""
     if method in (EXACT, "HMC"):
         return [{}]
-    if method in ("Deep ensemble", VARIANCE_HEADS):
+    if method.startswith("Deep ensemble"):
         length = "epochs" if setup.max_steps is None else "max_steps"
         return [{length: math.ceil(getattr(setup, length) / divisor)} for divisor in (4, 2, 1)]
     if method == "MC dropout":
         return [{"dropout": rate} for rate in (0.01, 0.05, 0.2)]
-    if method == "DE-GP":
+    if method.startswith("DE-GP"):
         return [{"kl_weight": weight} for weight in (0.002, 0.03, 0.5)]
     variational = method == "Mean-field VI" or method.startswith("Deep GP")
     return [{"kl_weight": weight} for weight in ((0.01, 0.1, 1.0) if variational else (0.03, 0.3, 3.0))]

@@ -15,7 +15,7 @@ import gpytorch_degp as degp
 from gpytorch_degp import baselines
 
 EXACT = "Exact NN-GP"
-VARIANCE_HEADS = "Deep ensemble, variance heads"
+VARIANCE_HEADS = ", variance heads"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +71,10 @@ class ExactModel(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.covar_module(x))
 
 
-def _de_gp(s: Setup, x: Tensor) -> nn.Module:
+def _de_gp(s: Setup, x: Tensor, heads: bool = False) -> nn.Module:
     box = (x.amin(0), x.amax(0)) if s.limit is None else (-s.limit, s.limit)
-    return degp.DeepEnsembleGP(s.ensemble(x), s.kernel(), measurement_sampler=degp.UniformSampler(*box, num_points=32))
+    sampler = degp.UniformSampler(*box, num_points=32)
+    return degp.DeepEnsembleGP(s.ensemble(x, 1 + heads), s.kernel(), measurement_sampler=sampler, noise_outputs=heads)
 
 
 def _hmc(s: Setup, x: Tensor) -> nn.Module:
@@ -83,9 +84,10 @@ def _hmc(s: Setup, x: Tensor) -> nn.Module:
 
 _BUILDERS: dict[str, Callable[[Setup, Tensor], nn.Module]] = {
     "DE-GP": _de_gp,
+    "DE-GP" + VARIANCE_HEADS: lambda s, x: _de_gp(s, x, heads=True),
     "MAP": lambda s, x: baselines.MAP(s.network(x), prior=s.prior),
     "Deep ensemble": lambda s, x: baselines.DeepEnsemble(s.ensemble(x)),
-    VARIANCE_HEADS: lambda s, x: baselines.DeepEnsemble(s.ensemble(x, 2), noise_outputs=True),
+    "Deep ensemble" + VARIANCE_HEADS: lambda s, x: baselines.DeepEnsemble(s.ensemble(x, 2), noise_outputs=True),
     "Regularised ensemble": lambda s, x: baselines.DeepEnsemble(s.ensemble(x), prior=s.prior),
     "Anchored ensemble": lambda s, x: baselines.AnchoredEnsemble(s.ensemble(x), prior=s.prior),
     "Bootstrap ensemble": lambda s, x: baselines.BootstrapEnsemble(s.ensemble(x), prior=s.prior),
@@ -105,7 +107,7 @@ def train(
 ) -> tuple[nn.Module, Likelihood]:
     """The trained model and its likelihood. By default the noise is learned, for standardised targets."""
     torch.manual_seed(seed)
-    if method == VARIANCE_HEADS:
+    if method.endswith(VARIANCE_HEADS):
         likelihood = degp.HeteroscedasticLikelihood()
     elif likelihood is None:
         likelihood = GaussianLikelihood()

@@ -6,6 +6,7 @@ It resumes where it stopped. method_folds.py describes how the UCI sets are spli
 """
 
 import argparse
+import warnings
 from dataclasses import asdict, replace
 from statistics import fmean
 
@@ -13,7 +14,7 @@ import torch
 
 import gpytorch_degp as degp
 
-from .common import Results, markdown_table, timed, use_one_core
+from .common import Results, markdown_table, summarize, timed, use_one_core
 from .method_folds import NUM_FOLDS, cross_validate
 from .method_setups import METHODS, Setup, diagnostics, train
 from .toys import Toy, cubic, sinusoid
@@ -31,10 +32,17 @@ def distance(prediction: degp.RegressionPrediction, mean: torch.Tensor, stddev: 
     return (torch.hypot(prediction.mean - mean, prediction.epistemic_variance.sqrt() - stddev) / stddev).mean().item()
 
 
+def warm_up(method: str, toy: Toy) -> None:
+    """A first fit spends seconds on imports, which are no part of a method's time."""
+    with warnings.catch_warnings(action="ignore"):
+        train(method, replace(TOY_SETUP, **SMOKE), toy.x, toy.y)
+
+
 def score_toy(results: Results, method: str, setup: Setup, toy: Toy) -> dict[str, float]:
     setup = replace(setup, limit=toy.limit)
 
     def measure() -> dict[str, float]:
+        warm_up(method, toy)
         (model, likelihood), seconds = timed(lambda: train(method, setup, toy.x, toy.y, toy.likelihood()))
         prediction = degp.predict(model, likelihood, toy.grid())
         exact = toy.exact_posterior(setup.kernel(), toy.grid())
@@ -66,13 +74,13 @@ def main(argv: list[str] | None = None) -> None:
         }
         cells = [f"{run['distance']:.2f}" for (run,) in on_toys.values()]
         for runs in on_sets.values():
-            cells.append(" / ".join(f"{fmean(run[field] for run in runs):.2f}" for field in ("nll", "rmse")))
+            cells.append(f"{summarize(run['nll'] for run in runs)} / {fmean(run['rmse'] for run in runs):.2f}")
         seconds = [run["seconds"] for runs in on_sets.values() for run in runs]
         rows.append([method, *cells, f"{fmean(seconds):.1f}" if seconds else "–"])
         if method == "HMC":
             chains = [f"{name} {max(run['r_hat'] for run in runs):.2f}" for name, runs in (on_toys | on_sets).items()]
     print(markdown_table(["Method", *(toy.name for toy in toys), *tables, "Fit (s)"], rows))
-    print("\nToys: distance from the exact NN-GP posterior. Sets: test NLL / RMSE.")
+    print("\nToys: distance from the exact NN-GP posterior. Sets: test NLL ± standard error / RMSE.")
     if chains:
         print(f"HMC's largest R̂: {', '.join(chains)}.")
 
