@@ -14,10 +14,10 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from ..operators import EnsembleCovariance
-
 MAX_FACTOR_SIZE = 8192
 """The most rows of a matrix that the KL factors by default: one such matrix takes 512 MB in float64."""
+
+_INVERSE_BLOCK = 96
 
 
 def check_factor_size(size: int, limit: int, what: str) -> None:
@@ -94,7 +94,7 @@ class FactoredPrior:
         """
         dtype, size = mean.dtype, mean.shape[-2:].numel()
         root, diag = root.double(), diag.double().expand(mean.shape)
-        q_logdet = EnsembleCovariance.from_factors(root.flatten(-3, -2), diag.flatten(-2))._logdet()
+        q_logdet = _low_rank_logdet(root.flatten(-3, -2), diag.flatten(-2))
         columns = torch.cat([root, (mean.double() - self.mean).unsqueeze(-1)], -1)
 
         inverse, logdet = _inverse_cholesky(self.covariance)
@@ -107,7 +107,7 @@ class FactoredPrior:
             p_logdet = p_logdet + rows * output_logdet
         whitened = inverse @ columns.reshape(*columns.shape[:-3], rows, -1)
         trace = (inverse.square().sum(-2) * diag.reshape(*diag.shape[:-2], rows, -1).sum(-1)).sum(-1)
-        return (0.5 * (whitened.square().sum((-2, -1)) + trace - size + p_logdet - q_logdet)).to(dtype)
+        return (0.5 * ((whitened * whitened).sum((-2, -1)) - q_logdet + (trace - size + p_logdet))).to(dtype)
 
 
 def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> tuple[Tensor, Tensor | None] | None:
@@ -141,6 +141,24 @@ def _inverse_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
             else "It has NaN or infinite entries: check the scale of the inputs and the kernel's parameters."
         )
         raise ValueError(f"The prior's covariance on the measurement set is not positive definite. {cause}")
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    inverse = torch.linalg.solve_triangular(cholesky, identity, upper=False)
-    return inverse, 2 * cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return _lower_inverse(cholesky), 2 * cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def _lower_inverse(lower: Tensor) -> Tensor:
+    """The inverse of a lower triangular matrix. A CPU takes it by halves, which skips most of the zeros."""
+    size = lower.shape[-1]
+    if size <= _INVERSE_BLOCK or not lower.is_cpu:
+        identity = torch.eye(size, dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, identity, upper=False)
+    half, inverse = size // 2, torch.zeros_like(lower)
+    inverse[..., :half, :half] = first = _lower_inverse(lower[..., :half, :half])
+    inverse[..., half:, half:] = second = _lower_inverse(lower[..., half:, half:])
+    inverse[..., half:, :half] = -(second @ (lower[..., half:, :half] @ first))
+    return inverse
+
+
+def _low_rank_logdet(root: Tensor, diag: Tensor) -> Tensor:
+    """logdet(RRᵀ + D) by the determinant lemma, for R of shape …×N×K and D's diagonal, …×N."""
+    identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+    capacitance = root.mT @ (root / diag.unsqueeze(-1)) + identity
+    return torch.linalg.slogdet(capacitance).logabsdet + diag.log().sum(-1)

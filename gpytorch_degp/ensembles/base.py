@@ -68,10 +68,11 @@ class BaseEnsemble(nn.Module):
             return torch.cat([outputs, self._run(self.cast(extra))], 1)
 
     def _run(self, x: Tensor) -> Tensor:
+        dtype = x.dtype if x.is_floating_point() else self.dtype
         if self.autocast_dtype is None:
-            return self._run_in_layout(x).to(self.dtype)
+            return self._run_in_layout(x).to(dtype)
         with torch.autocast(x.device.type, dtype=self.autocast_dtype):
-            return self._run_in_layout(x).to(self.dtype)
+            return self._run_in_layout(x).to(dtype)
 
     def _run_in_layout(self, x: Tensor) -> Tensor:
         return self._layout(self.evaluate_members, x, self) if self.channels_last else self.evaluate_members(x)

@@ -20,7 +20,9 @@ class BatchedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(num_members, 1, out_features).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        if self.weight.shape[-1] == 1:  # BLAS takes several times as long over a product with one column.
+            return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
+        return torch.bmm(x, self.weight).add_(self.bias)
 
     def extra_repr(self) -> str:
         return "×".join(map(str, self.weight.shape))
@@ -63,7 +65,7 @@ class MLPEnsemble(BaseEnsemble):
             out_features,
         ]
         self.layers = nn.ModuleList(BatchedLinear(*sizes, num_members) for sizes in pairwise(widths))
-        self.activation = activation()
+        self.activation = nn.ReLU(inplace=True) if activation is nn.ReLU else activation()
 
     def row_dim(self, x: Tensor) -> int:
         return x.dim() - 2
@@ -82,7 +84,7 @@ class MLPEnsemble(BaseEnsemble):
         hidden = first(self.embed(x.flatten(0, -2)))
         for layer in others:
             hidden = layer(self.activation(hidden))
-        return hidden.unflatten(1, x.shape[:-1])
+        return hidden if x.dim() == 2 else hidden.unflatten(1, x.shape[:-1])
 
     def parameters_with_fan_in(self) -> Iterator[tuple[nn.Parameter, int | None]]:
         for name, parameter in self.named_parameters():

@@ -148,10 +148,10 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
             outputs, noise = outputs.chunk(2, -1)
             log_noise = noise.mean(0)
         mean = outputs.mean(0)
+        if self._basis.device != outputs.device:
+            self._basis = self._basis.to(outputs.device)
         with torch.autocast(outputs.device.type, enabled=False):
-            if self._basis.device != outputs.device:
-                self._basis = self._basis.to(outputs.device)
-            root = (outputs - mean).movedim(0, -1) @ self._basis.to(outputs.dtype)
+            root = ((outputs - mean).flatten(1).T @ self._basis.to(outputs.dtype)).view(*mean.shape, -1)
         if per_row:
             root = root * self.variance_scale.sqrt().to(root.dtype)
             variance = root.square().sum(-1).mean(-1, keepdim=True)
