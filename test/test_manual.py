@@ -33,7 +33,7 @@ def run_cells(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda path: path.name)
 def test_the_snippets_of_a_page_run(page, run_cells):
     run_cells(page, python_blocks(page))
 

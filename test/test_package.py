@@ -55,14 +55,14 @@ WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["sklearn", "matplotlib", "botorch", "pyro", "laplace", "torchvision", "pandas"]))
 import gpytorch_degp as degp
-degp.baselines, degp.bandits, degp.metrics
-for module, extra in {"sklearn": "sklearn", "botorch": "botorch", "plotting": "plot"}.items():
+degp.baselines, degp.bandits, degp.metrics, degp.plotting
+for extra in ("sklearn", "botorch"):
     try:
-        getattr(degp, module)
+        getattr(degp, extra)
     except ImportError as error:
         assert f"[{extra}]" in str(error), error
     else:
-        raise AssertionError(module)
+        raise AssertionError(extra)
 """
 
 
