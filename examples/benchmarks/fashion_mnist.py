@@ -13,9 +13,9 @@ from .image_settings import FASHION_MNIST, chosen_settings, image_parser
 
 # Chosen on validation images and printed letters.
 CPU = replace(
-    FASHION_MNIST, members=5, epochs=5, lr=0.03, max_grad_norm=2.0, prior_samples=2,
+    FASHION_MNIST, members=5, epochs=8, lr=0.05, max_grad_norm=2.0, mixed_precision=True, prior_samples=2,
     validation_size=2000, calibrate=True,
-    kl_weight=0.5, prior_scale=200.0, shift_variance=0.01, diagonal_factor=0.002, extra_points=8,
+    kl_weight=1.0, prior_scale=500.0, shift_variance=0.01, diagonal_factor=0.002, extra_points=16,
 )  # fmt: skip
 
 

@@ -1,0 +1,45 @@
+"""CIFAR-10 and CIFAR-100, scored on clean, corrupted and unfamiliar images.
+
+The paper's runs, with SVHN as the unfamiliar data and CIFAR-C for the corruptions:
+
+python -m examples.benchmarks.cifar --device cuda --data-dir DIR
+python -m examples.benchmarks.cifar --device cuda --data-dir DIR --dataset cifar100 --network resnet56
+python -m examples.benchmarks.cifar --device cuda --data-dir DIR --preset resnet110
+
+The presets frozen, fine-tuned and short are the small runs of docs/images.md.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .image_report import report
+from .image_runs import compare
+from .image_settings import CIFAR, chosen_settings, image_parser
+
+_SUBSET = replace(
+    CIFAR, dataset="cifar10-subset", validation_size=500, unfamiliar="held-out", corruptions="generated",
+    corrupted_size=400, batch_size=64, schedule="cosine", mixed_precision=True, calibrate=True,
+)  # fmt: skip
+PRESETS = {
+    "paper": CIFAR,
+    "resnet110": replace(CIFAR, network="resnet110", members=5),
+    "frozen": replace(
+        _SUBSET, network="frozen", resolution=128, augment=False, epochs=15, optimizer="adam", lr=3e-3,
+    ),
+    "fine-tuned": replace(
+        _SUBSET, network="fine-tuned", shared=True, resolution=64, epochs=3, optimizer="adam", lr=1e-3,
+    ),
+    "short": replace(
+        _SUBSET, members=3, epochs=10, lr=0.05, max_grad_norm=2.0, prior_samples=1,
+    ),
+}  # fmt: skip
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = image_parser(__doc__, PRESETS).parse_args(argv)
+    settings = chosen_settings(arguments)
+    report(compare(settings, arguments), arguments.out / f"{settings.dataset}_{settings.network}")
+
+
+if __name__ == "__main__":
+    main()
