@@ -12,6 +12,9 @@ from torch.distributions import Categorical
 from .._checks import check_count, check_number, match_labels
 from ..operators import EnsembleCovariance
 
+_CHUNK_ELEMENTS = 2**18
+"""A CPU samples this many logits at a time, which stay in its cache however many classes there are."""
+
 
 class TemperedSoftmaxLikelihood(Likelihood):
     """p(y | f) = softmax(f / T), with a trainable temperature T.
@@ -66,19 +69,22 @@ class TemperedSoftmaxLikelihood(Likelihood):
         """log p(y | f) for each row and sample, …×n×U."""
         self._check_classes(q.event_shape[1:])
         labels = match_labels(labels, q.mean.shape[:-1], self.num_classes)
-        index = labels[..., None, None].expand(*labels.shape, 1, self.num_samples)
-        return self._sampled_logits(q).log_softmax(-2).gather(-2, index).squeeze(-2)
-
-    def _sampled_logits(self, q: MultivariateNormal) -> Tensor:
-        """Samples of f / T, …×n×C×U."""
         covariance, scale = q.lazy_covariance_matrix, 1 / self.temperature
         if not isinstance(covariance, EnsembleCovariance):
-            return q.rsample(torch.Size([self.num_samples])).movedim(0, -1) * scale
+            return _log_probs(q.rsample(torch.Size([self.num_samples])).movedim(0, -1) * scale, labels)
         root, diag = covariance.factors
         # Each row's term needs only that row's distribution, so the rows can share their noise.
         shared = root.new_empty(root.shape[-1], self.num_samples).normal_()
         own = root.new_empty(self.num_classes, self.num_samples).normal_()
-        factors = torch.cat([root, q.loc.unsqueeze(-1)], -1) * scale
-        logits = factors @ torch.cat([shared, shared.new_ones(1, self.num_samples)])
+        shared = torch.cat([shared, shared.new_ones(1, self.num_samples)])
+        factors = (torch.cat([root, q.loc.unsqueeze(-1)], -1) * scale).unflatten(-2, q.event_shape)
         spread = (diag.sqrt() * scale).unflatten(-1, q.event_shape).unsqueeze(-1)
-        return logits.unflatten(-2, q.event_shape).addcmul(spread, own)
+        rows = max(1, _CHUNK_ELEMENTS // own.numel()) if root.is_cpu else labels.shape[-1]
+        chunks = zip(factors.split(rows, -3), spread.split(rows, -3), labels.split(rows, -1), strict=True)
+        return torch.cat([_log_probs((f @ shared).addcmul(s, own), y) for f, s, y in chunks], -2)
+
+
+def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+    """The labels' log probabilities, …×n×U, under logits …×n×C×U."""
+    index = labels[..., None, None].expand(*labels.shape, 1, logits.shape[-1])
+    return logits.log_softmax(-2).gather(-2, index).squeeze(-2)

@@ -30,3 +30,17 @@ def test_bad_labels(labels):
     q = ensemble_normal(torch.zeros(2, 3), torch.ones(2, 3, 1), torch.tensor(1.0))
     with pytest.raises(ValueError, match="Expected labels"):
         degp.TemperedSoftmaxLikelihood(3).expected_log_prob(torch.tensor(labels), q)
+
+
+def test_rows_in_chunks_give_the_same_values_and_gradients(monkeypatch):
+    ensemble, likelihood = degp.MLPEnsemble(2, (4,), 3, num_members=4), degp.TemperedSoftmaxLikelihood(3)
+    model, x, y = degp.DeepEnsembleGP(ensemble, degp.NNGPKernel(1)), torch.randn(2, 7, 2), torch.randint(3, (2, 7))
+
+    def values_and_gradients():
+        torch.manual_seed(1)
+        values = likelihood.expected_log_prob(y, model(x))
+        return values, torch.autograd.grad(values.sum(), [*ensemble.parameters(), likelihood.log_temperature])
+
+    whole = values_and_gradients()
+    monkeypatch.setattr("gpytorch_degp.likelihoods.softmax._CHUNK_ELEMENTS", 2 * 3 * likelihood.num_samples)
+    torch.testing.assert_close(values_and_gradients(), whole)
