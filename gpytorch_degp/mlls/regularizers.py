@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_count, check_number
+from ..ensembles import MultiHeadEnsemble
 
 Regularizer = Callable[[Any, int], Tensor]
 """From the model and the batch size B to a penalty, on the scale of the batch's summed log likelihood."""
@@ -42,11 +43,13 @@ class WeightPenalty:
         trainable = [(p, fan_in) for p, fan_in in ensemble.parameters_with_fan_in() if p.requires_grad]
         if self.num_data is None:
             return self.strength * torch.stack([p.square().sum() for p, _ in trainable]).sum()
-        squares = [
-            p.square().sum() / (self.weight_variance / fan_in if fan_in else self.bias_variance)
-            for p, fan_in in trainable
-        ]
-        return self.strength * batch_size / (2 * self.num_data * ensemble.num_members) * torch.stack(squares).sum()
+        # A shared trunk belongs to every member, so its term is not divided among them.
+        shared = set(ensemble.trunk.parameters()) if isinstance(ensemble, MultiHeadEnsemble) else set()
+        terms = []
+        for p, fan_in in trainable:
+            variance = self.weight_variance / fan_in if fan_in else self.bias_variance
+            terms.append(p.square().sum() / (variance * (1 if p in shared else ensemble.num_members)))
+        return self.strength * batch_size / (2 * self.num_data) * torch.stack(terms).sum()
 
 
 class PosteriorConstraint:

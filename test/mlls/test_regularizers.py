@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from gpytorch.likelihoods import GaussianLikelihood
@@ -46,3 +48,12 @@ def test_monotonicity_constraint():
 
     increasing = degp.PosteriorConstraint(lambda f, x: (f(x) - f(x + 0.1)).relu(), strength=1e5)
     assert largest_drop(increasing) < 0.005 < 0.05 < largest_drop()
+
+
+def test_a_shared_trunk_is_penalised_as_part_of_every_member():
+    shared = degp.MultiHeadEnsemble(torch.nn.Linear(3, 4), lambda: torch.nn.Linear(4, 2), 5)
+    whole = degp.Ensemble.from_modules(
+        torch.nn.Sequential(copy.deepcopy(shared.trunk), head) for head in shared.heads.members
+    )
+    penalty = degp.WeightPenalty(0.3, num_data=100)
+    torch.testing.assert_close(*(penalty(degp.DeepEnsembleGP(e, degp.NNGPKernel(1)), 8) for e in (shared, whole)))
