@@ -1,6 +1,5 @@
 """A kernel on the features of a fixed network, such as a pretrained backbone."""
 
-import math
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -10,6 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._layout import ChannelsLast
+from .base import unflatten_rows
 
 
 class FeatureKernel(Kernel):
@@ -52,12 +52,7 @@ class FeatureKernel(Kernel):
         dtype = next((p.dtype for p in self.network.parameters() if p.is_floating_point()), x.dtype)
         rows = x.flatten(0, -2).to(dtype)
         if self.input_shape is not None:
-            if rows.shape[-1] != math.prod(self.input_shape):
-                raise ValueError(
-                    f"Expected flat rows of {math.prod(self.input_shape)} values for input_shape="
-                    f"{self.input_shape}, got shape {tuple(x.shape)}. Pass x.flatten(1)."
-                )
-            rows = rows.unflatten(-1, self.input_shape)
+            rows = unflatten_rows(rows, self.input_shape)
         try:
             features = self._layout(self.network, rows, self.network).flatten(1)
         except RuntimeError as error:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._checks import check_count, check_rows
 from .._layout import ChannelsLast
-from .base import NetworkKernel, inner_products
+from .base import NetworkKernel, inner_products, unflatten_rows
 
 
 class MonteCarloNNGPKernel(NetworkKernel):
@@ -128,12 +128,7 @@ class MonteCarloNNGPKernel(NetworkKernel):
 
     def _run(self, rows: Tensor) -> Tensor:
         if self.input_shape is not None:
-            if rows.shape[-1] != math.prod(self.input_shape):
-                raise ValueError(
-                    f"Expected flat rows of {math.prod(self.input_shape)} values for input_shape="
-                    f"{self.input_shape}, got shape {tuple(rows.shape)}. Pass x.flatten(1)."
-                )
-            rows = rows.unflatten(-1, self.input_shape)
+            rows = unflatten_rows(rows, self.input_shape)
         try:
             with torch.autocast(rows.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
                 return self._layout(self._run_networks, rows, self.networks)

@@ -50,3 +50,35 @@ def test_convolutions_get_their_shape_back():
     torch.testing.assert_close(kernel(images.flatten(1)).to_dense(), 2 * features @ features.T / 120 + 0.01)
     with pytest.raises(ValueError, match="flatten"):
         kernel(images).to_dense()
+
+
+def test_precomputed_rows_skip_the_networks():
+    kernel, x, seen = degp.MonteCarloNNGPKernel(mlp), torch.randn(6, 3), []
+    expected = kernel(x).to_dense()
+    kernel.precompute(x[:4], batch_size=3)
+    kernel.load_state_dict(kernel.state_dict())
+    kernel.networks[0].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    order = torch.tensor([5, 0, 3, 4, 2, 1])
+    torch.testing.assert_close(kernel(x[order].double()).to_dense().float(), expected[order][:, order])
+    assert seen == [2]
+
+
+@pytest.mark.parametrize("change", ["resample", "load"])
+def test_precomputed_features_go_with_their_weights(change):
+    kernel, other, x = degp.MonteCarloNNGPKernel(mlp), degp.MonteCarloNNGPKernel(mlp), torch.randn(6, 3)
+    kernel.precompute(x)
+    if change == "resample":
+        kernel.resample()
+        other.load_state_dict(kernel.state_dict())
+    else:
+        kernel.load_state_dict(other.state_dict())
+    torch.testing.assert_close(kernel(x).to_dense(), other(x).to_dense())
+
+
+def test_mixed_precision_keeps_the_kernel_positive_semi_definite():
+    kernel, x = degp.MonteCarloNNGPKernel(mlp, num_samples=2), torch.randn(50, 3).double()
+    full = kernel(x).to_dense()
+    kernel.autocast_dtype = torch.bfloat16
+    mixed = kernel(x).to_dense()
+    assert 0 < (mixed - full).norm() < 0.02 * full.norm()
+    assert torch.linalg.eigvalsh(mixed).min() > -1e-10
