@@ -1,6 +1,8 @@
 """The exact KL divergence from a low-rank-plus-diagonal normal to a Gaussian prior."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -92,14 +94,27 @@ class FactoredPrior:
             root: …×n×C×K.
             diag: Broadcastable to …×n×C.
         """
+        others = (diag, self.mean, self.covariance, self.output_covariance)
+        fixed = all(other is None or (other.dim() <= 2 and not other.requires_grad) for other in others)
+        if fixed and mean.dim() == 2 and root.requires_grad and torch.is_grad_enabled():
+            return _KLToFixedPrior.apply(self, mean, root, diag)
+        return self._kl(mean, root, diag)[0]
+
+    def _kl(self, mean: Tensor, root: Tensor, diag: Tensor) -> tuple[Tensor, Callable[[], tuple[Tensor, Tensor]]]:
+        """The KL, and a function that gives its gradients in ``mean`` and ``root``."""
         dtype, size = mean.dtype, mean.shape[-2:].numel()
         root, diag = root.double(), diag.double().expand(mean.shape)
-        q_logdet = _low_rank_logdet(root.flatten(-3, -2), diag.flatten(-2))
         columns = torch.cat([root, (mean.double() - self.mean).unsqueeze(-1)], -1)
+
+        # The determinant lemma: det(RRᵀ + D) = det(I + RᵀD⁻¹R)·det D.
+        scaled = (root / diag.unsqueeze(-1)).flatten(-3, -2)
+        identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+        capacitance = torch.linalg.cholesky_ex(root.flatten(-3, -2).mT @ scaled + identity).L
+        q_logdet = _logdet(capacitance) + diag.log().sum((-2, -1))
 
         inverse, logdet = _inverse_cholesky(self.covariance)
         rows = inverse.shape[-1]
-        p_logdet = logdet * (size // rows)
+        p_logdet, output_inverse = logdet * (size // rows), None
         if self.output_covariance is not None:
             output_inverse, output_logdet = _inverse_cholesky(self.output_covariance)
             columns = output_inverse.unsqueeze(-3) @ columns
@@ -107,7 +122,34 @@ class FactoredPrior:
             p_logdet = p_logdet + rows * output_logdet
         whitened = inverse @ columns.reshape(*columns.shape[:-3], rows, -1)
         trace = (inverse.square().sum(-2) * diag.reshape(*diag.shape[:-2], rows, -1).sum(-1)).sum(-1)
-        return (0.5 * ((whitened * whitened).sum((-2, -1)) - q_logdet + (trace - size + p_logdet))).to(dtype)
+
+        def gradients() -> tuple[Tensor, Tensor]:
+            """P⁻¹(m − μ), and P⁻¹R − (RRᵀ + D)⁻¹R."""
+            solved = (inverse.mT @ whitened).view(columns.shape)
+            if output_inverse is not None:
+                solved = output_inverse.mT @ solved
+            spread = torch.cholesky_solve(scaled.mT, capacitance).mT.reshape(root.shape)
+            return solved[..., -1], solved[..., :-1] - spread
+
+        return (0.5 * (whitened.square().sum((-2, -1)) + trace - size + p_logdet - q_logdet)).to(dtype), gradients
+
+
+class _KLToFixedPrior(torch.autograd.Function):
+    """The usual case, in which only m and R need gradients. Their closed form is cheaper than autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, prior: FactoredPrior, mean: Tensor, root: Tensor, diag: Tensor) -> Tensor:
+        value, gradients = prior._kl(mean, root, diag)
+        ctx.prior = prior
+        ctx.save_for_backward(mean, root, diag, *gradients())
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[None, Tensor, Tensor, None]:  # type: ignore[override]
+        mean, root, diag, *gradients = ctx.saved_tensors
+        if torch.is_grad_enabled():  # Second derivatives are wanted, so these need a graph.
+            gradients = ctx.prior._kl(mean, root, diag)[1]()
+        return None, slope * gradients[0], slope * gradients[1], None
 
 
 def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> tuple[Tensor, Tensor | None] | None:
@@ -141,7 +183,7 @@ def _inverse_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
             else "It has NaN or infinite entries: check the scale of the inputs and the kernel's parameters."
         )
         raise ValueError(f"The prior's covariance on the measurement set is not positive definite. {cause}")
-    return _lower_inverse(cholesky), 2 * cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return _lower_inverse(cholesky), _logdet(cholesky)
 
 
 def _lower_inverse(lower: Tensor) -> Tensor:
@@ -157,8 +199,5 @@ def _lower_inverse(lower: Tensor) -> Tensor:
     return inverse
 
 
-def _low_rank_logdet(root: Tensor, diag: Tensor) -> Tensor:
-    """logdet(RRᵀ + D) by the determinant lemma, for R of shape …×N×K and D's diagonal, …×N."""
-    identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-    capacitance = root.mT @ (root / diag.unsqueeze(-1)) + identity
-    return torch.linalg.slogdet(capacitance).logabsdet + diag.log().sum(-1)
+def _logdet(cholesky: Tensor) -> Tensor:
+    return 2 * cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gpytorch_degp as degp
+from gpytorch_degp.distributions import FactoredPrior
 from test.helpers import small_model
 
 
@@ -149,3 +150,12 @@ def test_named_distributions_give_the_same_kl(outputs):
     strategy(torch.randn(6, 2))
     kl = torch.distributions.kl_divergence(strategy.variational_distribution, strategy.prior_distribution)
     torch.testing.assert_close(kl, strategy.kl_divergence())
+
+
+@pytest.mark.parametrize("kernel", [degp.NNGPKernel(2), kernels.MultitaskKernel(kernels.RBFKernel(), num_tasks=3)])
+def test_first_and_second_derivatives_under_a_fixed_prior(kernel):
+    model, x = small_model(3, kernel=kernel.requires_grad_(False)).double(), torch.randn(4, 2).double()
+    prior = FactoredPrior.from_distribution(model(x, prior=True), torch.Size([4, 3]), jitter=1e-2)
+    inputs = (torch.randn(4, 3).double().requires_grad_(), torch.randn(4, 3, 2).double().requires_grad_())
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda mean, root: prior.kl_from(mean, root, torch.tensor(0.3)), inputs)
