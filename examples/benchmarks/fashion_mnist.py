@@ -15,7 +15,7 @@ from .image_settings import FASHION_MNIST, chosen_settings, image_parser
 CPU = replace(
     FASHION_MNIST, members=5, epochs=8, lr=0.05, max_grad_norm=2.0, mixed_precision=True, prior_samples=2,
     validation_size=2000, calibrate=True,
-    kl_weight=1.0, prior_scale=500.0, shift_variance=0.01, diagonal_factor=0.002, extra_points=16,
+    kl_weight=1.0, prior_scale=500.0, shift_variance=0.01, diagonal_factor=0.002, prior_jitter=1e-4, extra_points=16,
 )  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """From an experiment's settings to its model and optimiser."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +12,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, MultiStepLR
 import gpytorch_degp as degp
 from gpytorch_degp.baselines import AnchoredEnsemble, DeepEnsemble
 from gpytorch_degp.kernels.features import FeatureKernel
+from gpytorch_degp.kernels.logits import LogitKernel
 
 from . import networks
 from .image_settings import Settings
@@ -63,18 +63,6 @@ def build_prior(settings: Settings, task: Task) -> gpytorch.kernels.Kernel:
     )
 
 
-def over_logits(kernel: gpytorch.kernels.Kernel, classes: int, scale: float, shift: float) -> gpytorch.kernels.Kernel:
-    """K ⊗ B, with B = ``scale``·I but for a shift of all logits at once, which has ``shift`` times that variance.
-
-    The softmax ignores such a shift. Under K ⊗ I the members can therefore satisfy the KL by
-    disagreeing about it alone, which adds nothing to the mutual information.
-    """
-    prior = gpytorch.kernels.MultitaskKernel(kernel, classes, rank=classes).requires_grad_(False)
-    prior.task_covar_module.covar_factor.copy_(math.sqrt(scale * (1 - shift)) * (torch.eye(classes) - 1 / classes))
-    prior.task_covar_module.var = torch.full((classes,), scale * shift)
-    return prior
-
-
 def build_model(method: str, settings: Settings, task: Task) -> nn.Module:
     """Every method starts from the same members, but for the anchored ensemble, which starts at its anchors."""
     ensemble = build_ensemble(settings, task.num_classes)
@@ -84,9 +72,15 @@ def build_model(method: str, settings: Settings, task: Task) -> nn.Module:
         return DeepEnsemble(ensemble)
     prior = build_prior(settings, task)
     if (settings.prior_scale, settings.shift_variance) != (1, 1):
-        prior = over_logits(prior, task.num_classes, settings.prior_scale, settings.shift_variance)
+        prior = LogitKernel(prior, task.num_classes, scale=settings.prior_scale, shift_variance=settings.shift_variance)
     sampler = BlendSampler(settings.extra_points, task.black) if settings.extra_points else None
-    return degp.DeepEnsembleGP(ensemble, prior, measurement_sampler=sampler, diagonal_factor=settings.diagonal_factor)
+    return degp.DeepEnsembleGP(
+        ensemble,
+        prior,
+        measurement_sampler=sampler,
+        diagonal_factor=settings.diagonal_factor,
+        prior_jitter=settings.prior_jitter,
+    )
 
 
 def build_optimizer(settings: Settings, ensemble: degp.BaseEnsemble) -> Optimizer:

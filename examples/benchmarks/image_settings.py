@@ -48,6 +48,7 @@ class Settings:
     kl_weight: float = _setting(0.1, "α")
     weight_penalty: float = _setting(0.1, "β")
     diagonal_factor: float = _setting(0.05, "λ over the members' variance")
+    prior_jitter: float = _setting(0.05, "added to the prior's diagonal, relative to its mean")
     extra_points: int = _setting(0, "blends of the batch's images to add to the measurement set")
     prior_on: str = _setting("features", "what a pretrained network's prior reads", ("features", "pixels"))
     prior_depth: int = _setting(20, "of the light ResNet")

@@ -15,12 +15,10 @@ from examples.benchmarks import (  # noqa: E402
     cifar,
     fashion_mnist,
     image_data,
-    image_models,
     networks,
     weight_sharing,
 )
 from examples.benchmarks.common import Results  # noqa: E402
-from gpytorch_degp import NNGPKernel  # noqa: E402
 
 COUNT = 20
 LABELS = np.arange(COUNT) % 10
@@ -178,9 +176,3 @@ def test_resnets_have_their_published_size(depth, millions):
     network = networks.resnet(depth)
     assert sum(parameter.numel() for parameter in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.005)
     assert network(torch.randn(2, 3, 32, 32)).shape == (2, 10)
-
-
-def test_the_prior_over_logits_narrows_only_their_common_shift():
-    between = image_models.over_logits(NNGPKernel(1), 4, 50.0, 0.01).task_covar_module.covar_matrix.to_dense()
-    torch.testing.assert_close(torch.linalg.eigvalsh(between), torch.tensor([0.5, 50, 50, 50]), rtol=1e-4, atol=0)
-    torch.testing.assert_close(between.sum(-1), torch.full((4,), 0.5), rtol=1e-4, atol=0)
