@@ -20,6 +20,8 @@ _FREQUENCY_SCALES = {32: (0.4, 1.0, 2.4, 6.0), 64: (1.0, 4.0)}
 _EXTRA_POINTS = 32
 _PRIOR_ROWS = 256
 _LOGIT_VARIANCE = 16.0
+# A prior wider than the fitted one lets α stay large, which spreads the members in gaps, without flattening the mean.
+_PRIOR_WIDENING = 5.0
 
 
 class PeriodicMLPEnsemble(MLPEnsemble):
@@ -90,6 +92,7 @@ class TabularModel(DeepEnsembleGP):
         rows = torch.randperm(len(x))[:_PRIOR_ROWS]
         if self.regression:
             kernel.fit(x[rows], y[rows].clamp(-6, 6))
+            kernel.scale.mul_(_PRIOR_WIDENING)
         else:  # Regression on the labels finds the relevant features, and logits need a wider range.
             labels = nn.functional.one_hot(y[rows], self.num_outputs).to(x.dtype)
             labels = labels - labels.mean(0)

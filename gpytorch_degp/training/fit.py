@@ -157,7 +157,7 @@ def fit(
     runs = Runs(trainer, file, checkpoint_every, fresh if saved is None else _results_to(device, saved))
 
     if kl_weight == "auto":
-        kl_weight = default_kl_weight(rows) if tune_kl_weight else 1.0
+        kl_weight = default_kl_weight(rows, searching=bool(held_out or can_split)) if tune_kl_weight else 1.0
     length = epochs or default_epochs(rows)
     calibrate = (tune_kl_weight or held_out is not None) if calibrate is None else calibrate
     with seeded(seed):

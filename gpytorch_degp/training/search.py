@@ -19,11 +19,13 @@ MIN_ROWS = 30
 _REFIT_BELOW = 5000
 _WANTED_HELD_OUT, _MAX_FOLDS = 150, 3
 _MAX_KL_CUTS = 4
+# Runs that differ only in a small α are so alike that a gain too slight to matter can be significant.
+_KL_CUT_ERRORS, _KL_CUT_GAIN = 2.0, 0.01
 
 
-def default_kl_weight(rows: Rows) -> float:
-    """Twice B/N, the α of an ordinary minibatch ELBO, and at most 1. The search starts here."""
-    return min(1.0, 2 * rows.batch_size / rows.num_rows)
+def default_kl_weight(rows: Rows, *, searching: bool) -> float:
+    """B/N, the α of an ordinary minibatch ELBO, and at most 1. A search only lowers α, so it starts at ten times."""
+    return min(1.0, (10 if searching else 1) * rows.batch_size / rows.num_rows)
 
 
 def default_epochs(rows: Rows) -> int:
@@ -94,9 +96,11 @@ class _Trial:
     losses: Tensor
 
     def clearly_beats(self, other: "_Trial") -> bool:
-        """By more than one standard error of the paired difference."""
+        """By one standard error of the paired difference. Weakening the prior takes more."""
+        errors, least = (_KL_CUT_ERRORS, _KL_CUT_GAIN) if self.kl_weight < other.kl_weight else (1.0, 0.0)
         gain = other.losses - self.losses
-        return distributed.agree(len(gain) > 1 and bool(gain.mean() > gain.std() / math.sqrt(len(gain))))
+        margin = max(least, errors * gain.std().item() / math.sqrt(len(gain))) if len(gain) > 1 else math.inf
+        return distributed.agree(gain.mean().item() > margin)
 
 
 def search(

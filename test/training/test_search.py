@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import gpytorch_degp as degp
 from gpytorch_degp.training.data import as_rows
-from gpytorch_degp.training.search import MIN_ROWS, default_kl_weight, make_folds
+from gpytorch_degp.training.search import MIN_ROWS, _Trial, default_kl_weight, make_folds
 from test.helpers import regression_data, small_model
 
 
@@ -48,10 +48,19 @@ def test_a_prior_that_the_data_contradict_is_weakened():
 def test_a_prior_that_does_no_harm_is_kept_and_the_result_is_calibrated():
     model, likelihood, (x, y) = small_model(), GaussianLikelihood(), regression_data(2400, noise=0.7)
     history = degp.fit(model, likelihood, (x[:400], y[:400]), epochs=25, progress=False, seed=0)
-    assert history.kl_weight == default_kl_weight(numbered(400))
+    assert history.kl_weight == default_kl_weight(numbered(400), searching=True)
     assert degp.metrics.coverage(degp.predict(model, likelihood, x[400:]), y[400:], 0.9) == pytest.approx(0.9, abs=0.04)
 
 
 def test_too_few_rows_to_hold_out_give_one_run():
     history = degp.fit(small_model(), GaussianLikelihood(), regression_data(5), epochs=2, progress=False)
     assert history.trials == [] and history.kl_weight == 1
+
+
+@pytest.mark.parametrize(
+    ("kl_weight", "gain", "error", "wins"),
+    [(0.1, 0.15, 0.1, False), (0.1, 0.25, 0.1, True), (0.1, 0.005, 1e-4, False), (1.0, 0.15, 0.1, True)],
+)
+def test_a_weaker_prior_needs_a_clear_gain_that_matters(kl_weight, gain, error, wins):
+    challenger = _Trial(kl_weight, 1, {}, -torch.tensor([gain - error, gain + error]))
+    assert challenger.clearly_beats(_Trial(1.0, 4, {}, torch.zeros(2))) == wins
