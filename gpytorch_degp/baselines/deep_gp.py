@@ -23,6 +23,7 @@ class _Layer(nn.Module):
     """GPs φ(x)·W with a N(0, I) prior on W, and a normal q(W) that is independent between outputs."""
 
     frequencies: Tensor
+    offsets: Tensor
 
     def __init__(self, in_features: int, out_features: int, num_features: int, kernel: str, *, full: bool) -> None:
         super().__init__()

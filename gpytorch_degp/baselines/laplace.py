@@ -172,7 +172,8 @@ class Laplace(PostHocMethod):
             self._cache[1].load_state_dict(
                 tree_map_only(Tensor, lambda t: t.to(loc.device), self._posterior["laplace"])
             )
-        network, weights = self.ensemble, {name: self.ensemble.get_parameter(name) for name in self._uncertain}
+        network = self.ensemble
+        weights: dict[str, Tensor] = {name: network.get_parameter(name) for name in self._uncertain}
         roots = []
         for rows in network.cast(x).split(max(1, _JACOBIAN_ELEMENTS // (self._size * loc.shape[-1]))):
             parts = row_jacobians(network, weights, rows).values()
