@@ -19,19 +19,20 @@ from .image_settings import CIFAR, chosen_settings, image_parser
 _SUBSET = replace(
     CIFAR, dataset="cifar10-subset", validation_size=500, unfamiliar="held-out", corruptions="generated",
     corrupted_size=400, batch_size=64, schedule="cosine", mixed_precision=True, calibrate=True,
-    kl_weight=1.0, prior_scale=500.0, shift_variance=0.01, diagonal_factor=0.002, prior_jitter=1e-4,
+    kl_weight=1.0, weight_penalty=0.0, prior_scale=500.0, shift_variance=0.01, diagonal_factor=0.002, prior_jitter=1e-4,
 )  # fmt: skip
 PRESETS = {
     "paper": CIFAR,
     "resnet110": replace(CIFAR, network="resnet110", members=5),
     "frozen": replace(
         _SUBSET, network="frozen", resolution=128, augment=False, epochs=15, optimizer="adam", lr=3e-3,
+        weight_penalty=0.1,
     ),
     "fine-tuned": replace(
         _SUBSET, network="fine-tuned", shared=True, resolution=64, epochs=3, optimizer="adam", lr=1e-3,
     ),
     "short": replace(
-        _SUBSET, members=3, epochs=10, lr=0.05, max_grad_norm=2.0, prior_samples=2, prior_jitter=0.05,
+        _SUBSET, members=3, epochs=6, lr=0.05, max_grad_norm=2.0, prior_samples=2, prior_jitter=0.05,
     ),
 }  # fmt: skip
 

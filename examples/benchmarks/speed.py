@@ -27,6 +27,7 @@ _CONTENDERS = {
     "Floor": partial(degp_step, kl_weight=0.0),
     "Deep kernel": deep_kernel_step,
 }
+_LIGHT = "DE-GP, 2 prior networks"
 _JOBS = {
     "KL": speed_scaling.kl,
     "Softmax likelihood": speed_scaling.softmax,
@@ -58,6 +59,8 @@ def time_steps(work: Work, device: torch.device, seconds: float) -> dict[str, fl
     torch.manual_seed(0)
     clock, (x, y) = _clock(device), work.batch(device)
     steps = {name: build(work, x, y) for name, build in _CONTENDERS.items()}
+    if work.images:
+        steps[_LIGHT] = degp_step(replace(work, prior=partial(work.prior, num_samples=2)), x, y)
     for step in steps.values():
         step()
     estimate = _seconds(steps["Loop"], clock)
@@ -109,15 +112,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     def get(measure: Callable[[], dict[str, float]], **key: object) -> dict[str, float]:
         return results.get({**key, "device": str(arguments.device), "budget": arguments.seconds}, measure)
 
-    for part, title in (("steps", "PyTorch's defaults"), ("tuned", "Fused optimiser, channels-last")):
+    for part, title in (
+        ("steps", "Step ÷ loop, PyTorch's defaults"),
+        ("tuned", "Step ÷ loop, fused and channels-last"),
+    ):
         if part in arguments.parts:
-            others, table = ["DE-GP", "Floor", "torchensemble", "Deep kernel"], []
+            others, table = ["DE-GP", _LIGHT, "Floor", "torchensemble", "Deep kernel"], []
             for name in arguments.works:
                 work = replace(WORKS[name], tuned=part == "tuned")
                 times = get(partial(time_steps, work, *options), part=part, work=name)
-                ratios = (f"{times[other] / times['Loop']:.2f}" for other in others)
+                ratios = (f"{times[other] / times['Loop']:.2f}" if other in times else "–" for other in others)
                 table.append([work.title, f"{1e3 * times['Loop']:,.1f}", *ratios])
-            print(markdown_table([title, "Loop, ms", *(f"{other} ÷ loop" for other in others)], table), end="\n\n")
+            print(markdown_table([title, "Loop, ms", *others], table), end="\n\n")
 
     def cost(name: str, classes: int, rows: int) -> str:
         found = get(partial(measure_job, name, classes, rows, *options), part=name, classes=classes, rows=rows)

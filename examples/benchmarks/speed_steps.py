@@ -34,7 +34,7 @@ class Work:
     batch_shape: tuple[int, ...]
     network: Callable[[int], nn.Module]
     ensemble: Callable[[int], degp.BaseEnsemble]
-    prior: Callable[[], gpytorch.kernels.Kernel]
+    prior: Callable[..., gpytorch.kernels.Kernel]
     extra_points: int = 0
     tuned: bool = False
 

@@ -18,7 +18,7 @@ def test_the_command_prints_every_table_and_resumes(tmp_path, capsys, monkeypatc
     options = "--works small lenet --classes 3 --rows 5 --dense-classes 2 --seconds 0.001"
     speed.main([*options.split(), "--results", str(tmp_path / "speed.jsonl")])
     first = capsys.readouterr().out
-    assert all(text in first for text in ("Fashion-MNIST", "Fused", "torchensemble", "C = 3", "5 rows", "dense form"))
+    assert all(text in first for text in ("Fashion-MNIST", "fused", "torchensemble", "C = 3", "5 rows", "dense form"))
     speed.main([*options.split(), "--results", str(tmp_path / "speed.jsonl")])
     assert capsys.readouterr().out == first
 
