@@ -9,6 +9,7 @@ from .ensembles import BaseEnsemble, Ensemble, MLPEnsemble, MultiHeadEnsemble
 from .kernels import (
     ConvNNGPKernel,
     EmpiricalNTKKernel,
+    FeatureKernel,
     IndependentOutputKernel,
     MonteCarloNNGPKernel,
     NeuralTangentKernel,
@@ -39,6 +40,7 @@ __all__ = [
     "EmpiricalNTKKernel",
     "Ensemble",
     "EnsembleVariationalStrategy",
+    "FeatureKernel",
     "FunctionalELBO",
     "HeteroscedasticLikelihood",
     "History",

@@ -2,6 +2,7 @@
 
 from .convolutional import ConvNNGPKernel
 from .empirical_ntk import EmpiricalNTKKernel
+from .features import FeatureKernel
 from .independent_output import IndependentOutputKernel
 from .monte_carlo import MonteCarloNNGPKernel
 from .nngp import NeuralTangentKernel, NNGPKernel
@@ -9,6 +10,7 @@ from .nngp import NeuralTangentKernel, NNGPKernel
 __all__ = [
     "ConvNNGPKernel",
     "EmpiricalNTKKernel",
+    "FeatureKernel",
     "IndependentOutputKernel",
     "MonteCarloNNGPKernel",
     "NNGPKernel",
