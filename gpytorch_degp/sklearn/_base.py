@@ -76,8 +76,8 @@ class DEGPEstimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
 
     def _start(self, x: np.ndarray, y: np.ndarray, num_outputs: int) -> None:

@@ -99,7 +99,7 @@ class TabularModel(DeepEnsembleGP):
             kernel.fit(x[rows], labels / labels.square().mean().sqrt().clamp_min(1e-3))
             kernel.scale.mul_(_LOGIT_VARIANCE)
         gain = kernel.relevance.sqrt()
-        self.ensemble.gain.copy_(gain / gain.square().mean().sqrt())
+        self.ensemble.get_parameter("gain").copy_(gain / gain.square().mean().sqrt())
         self.adapted.fill_(True)
 
 

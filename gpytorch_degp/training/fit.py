@@ -188,8 +188,8 @@ def _check_targets(likelihood: Likelihood, rows: Rows, held_out: Rows | None) ->
     for targets in (part.targets for part in (rows, held_out) if part is not None):
         if targets is not None and isinstance(likelihood, CLASSIFICATION):
             match_labels(targets, targets.shape[:1], getattr(likelihood, "num_classes", 2))
-    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and len(likelihood.noise) != rows.num_rows:
-        raise ValueError(f"Expected a fixed noise for each of {rows.num_rows} rows, got {len(likelihood.noise)}.")
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and (count := likelihood.noise.shape[-1]) != rows.num_rows:
+        raise ValueError(f"Expected a fixed noise for each of {rows.num_rows} rows, got {count}.")
 
 
 def _layout(modules: nn.Module) -> str:

@@ -106,8 +106,9 @@ def test_classes_are_the_softmax_of_a_dense_solve_for_each():
 def test_a_misbuilt_classifier_is_refused():
     x, labels, softmax = problem()[0], torch.arange(20) % 2, degp.TemperedSoftmaxLikelihood(2)
     model = classifier(x, labels)
-    with pytest.raises(ValueError, match=r"TemperedSoftmaxLikelihood\(2\)"):
-        degp.fit(model, degp.TemperedSoftmaxLikelihood(3), (x, labels), progress=False)
+    for wrong in (degp.TemperedSoftmaxLikelihood(3), model.likelihood):
+        with pytest.raises(ValueError, match=r"TemperedSoftmaxLikelihood\(2\)"):
+            degp.fit(model, wrong, (x, labels), progress=False)
     with pytest.raises(ValueError, match="transformed_targets"):
         degp.fit(Classes(x, labels, model.likelihood), softmax, (x, labels), progress=False)
     with pytest.raises(ValueError, match="a prior for each of 2 classes"):
