@@ -27,7 +27,7 @@ PRESETS = {
     "resnet20": CIFAR,
     "resnet56": replace(CIFAR, network="resnet56"),
     "fashion-mnist": FASHION_MNIST,
-    "cpu": replace(CPU, train_size=11_000, validation_size=1000, test_size=4000, epochs=2),
+    "cpu": replace(CPU, train_size=11_000, validation_size=1000, test_size=4000, epochs=2, keep_spread=False),
 }
 ABLATIONS = {
     "kl-weight": Ablation("α", "resnet20", (0.005, 0.01, 0.05, 0.1)),

@@ -9,12 +9,11 @@ python -m examples.benchmarks.cifar --device cuda --data-dir DIR --preset resnet
 The presets frozen, fine-tuned and short are the small runs of docs/images.md.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from .image_report import report
-from .image_runs import compare
-from .image_settings import CIFAR, chosen_settings, image_parser
+from .image_report import run_comparison
+from .image_settings import CIFAR
 
 _SUBSET = replace(
     CIFAR, dataset="cifar10-subset", validation_size=500, unfamiliar="held-out", corruptions="generated",
@@ -36,12 +35,7 @@ PRESETS = {
     ),
 }  # fmt: skip
 
-
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = image_parser(__doc__, PRESETS).parse_args(argv)
-    settings = chosen_settings(arguments)
-    report(compare(settings, arguments), arguments.out / f"{settings.dataset}_{settings.network}")
-
+main = partial(run_comparison, __doc__, PRESETS)
 
 if __name__ == "__main__":
     main()

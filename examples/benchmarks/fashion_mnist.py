@@ -4,25 +4,20 @@ python -m examples.benchmarks.fashion_mnist                # The paper's setting
 python -m examples.benchmarks.fashion_mnist --preset cpu   # Those of docs/images.md.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from .image_report import report
-from .image_runs import compare
-from .image_settings import FASHION_MNIST, chosen_settings, image_parser
+from .image_report import run_comparison
+from .image_settings import FASHION_MNIST
 
 # Chosen on validation images and printed letters.
 CPU = replace(
     FASHION_MNIST, members=5, epochs=8, lr=0.05, max_grad_norm=2.0, mixed_precision=True, prior_samples=2,
-    validation_size=2000, calibrate=True,
+    validation_size=2000, calibrate=True, keep_spread=True,
     kl_weight=1.0, prior_scale=500.0, shift_variance=0.01, diagonal_factor=0.002, prior_jitter=1e-4, extra_points=16,
 )  # fmt: skip
 
-
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = image_parser(__doc__, {"paper": FASHION_MNIST, "cpu": CPU}).parse_args(argv)
-    report(compare(chosen_settings(arguments), arguments), arguments.out / "fashion_mnist")
-
+main = partial(run_comparison, __doc__, {"paper": FASHION_MNIST, "cpu": CPU})
 
 if __name__ == "__main__":
     main()

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .common import markdown_table, summarize
-from .image_runs import Run
-from .image_settings import METHODS
+from .image_runs import Run, compare
+from .image_settings import METHODS, Settings, chosen_settings, image_parser
 
 _SCORES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "auroc": "AUROC", "entropy_auroc": "AUROC by entropy"}
 _LABEL_SCORES = ("accuracy", "nll", "ece")
@@ -72,6 +72,14 @@ def report(runs: Sequence[Run], stem: Path) -> None:
     if runs[0]["corrupted"]:
         print("\n" + corruption_table(runs))
         _plot_corruptions(runs).savefig(f"{stem}_corruptions.png", dpi=110)
+
+
+def run_comparison(description: str | None, presets: dict[str, Settings], argv: Sequence[str] | None = None) -> None:
+    """A whole command: train the methods under the command line's settings, and report on them."""
+    arguments = image_parser(description, presets).parse_args(argv)
+    settings = chosen_settings(arguments)
+    name = f"{settings.dataset}_{settings.network}" + ("_shared" if settings.shared else "")
+    report(compare(settings, arguments), arguments.out / name)
 
 
 def _plot_corruptions(runs: Sequence[Run]) -> Figure:

@@ -9,11 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import scipy.optimize
 import torch
 from torch import nn
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
+from gpytorch_degp.models import Batch, as_method
+from gpytorch_degp.prediction.calibration import held_out_losses, hold_out
 
 from .common import Results, timed
 from .image_models import build_model, build_optimizer, build_schedule
@@ -25,7 +28,7 @@ Run = dict[str, Any]
 
 
 # Runs that differ only in these share their training.
-_SCORING_SETTINGS = ("tune", "calibrate", "test_size", "corruptions", "corrupted_size")
+_SCORING_SETTINGS = ("tune", "calibrate", "keep_spread", "test_size", "corruptions", "corrupted_size")
 
 
 def compare(settings: Settings, arguments: argparse.Namespace) -> list[Run]:
@@ -64,7 +67,8 @@ def _run(method: str, settings: Settings, task: Task, out: Path, progress: bool)
     model.ensemble.autocast_dtype = torch.bfloat16 if settings.mixed_precision else None
     if settings.calibrate:
         scores["uncalibrated"] = _score(model, likelihood, task)
-        degp.calibrate(model, likelihood.requires_grad_(True), *task.validation(), batch_size=128)
+        calibrate = fit_temperature if settings.keep_spread else degp.calibrate
+        calibrate(model, likelihood.requires_grad_(True), *task.validation(), batch_size=128)
     scores |= _score(model, likelihood, task)
     scores["corrupted"] = [
         {"kind": kind, "severity": severity, **_label_scores(_predict(model, likelihood, x), y)}
@@ -107,6 +111,22 @@ def _train(
         progress=progress,
         seed=settings.seed,
     )
+
+
+@torch.no_grad()
+def fit_temperature(
+    model: nn.Module, likelihood: degp.TemperedSoftmaxLikelihood, x: torch.Tensor, y: torch.Tensor, *, batch_size: int
+) -> None:
+    """Temperature scaling. `degp.calibrate` also narrows the posterior, which costs some AUROC."""
+    pairs = zip(x.split(batch_size), y.split(batch_size), strict=True)
+    device, start = likelihood.log_temperature.device, likelihood.log_temperature.item()
+    held_out = hold_out(as_method(model), likelihood, (Batch(a.to(device), b.to(device)) for a, b in pairs))
+
+    def loss(log_temperature: float) -> float:
+        likelihood.log_temperature.fill_(log_temperature)
+        return held_out_losses(likelihood, held_out).mean().item()
+
+    loss(scipy.optimize.minimize_scalar(loss, bounds=(start - 2, start + 2), options={"xatol": 1e-3}).x)
 
 
 _predict = partial(degp.predict, batch_size=128, num_samples=1000)

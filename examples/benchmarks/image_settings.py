@@ -42,6 +42,7 @@ class Settings:
     max_grad_norm: float = _setting(0.0, "where to clip the gradient; 0 is nowhere")
     mixed_precision: bool = _setting(False, "run the networks in bfloat16")
     calibrate: bool = _setting(False, "fit every method's temperature and spread to the validation images")
+    keep_spread: bool = _setting(False, "calibrate the temperature only")
     baseline_penalty: float = _setting(0.1, "the coefficient of the regularised and anchored ensembles")
     seed: int = _setting(0, "of the first weights and the training")
 

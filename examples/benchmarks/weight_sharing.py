@@ -4,13 +4,12 @@ python -m examples.benchmarks.weight_sharing --device cuda --data-dir DIR   # Th
 python -m examples.benchmarks.weight_sharing --preset cpu                   # Fashion-MNIST, as in docs/images.md.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from .fashion_mnist import CPU
-from .image_report import report
-from .image_runs import compare
-from .image_settings import CIFAR, chosen_settings, image_parser
+from .image_report import run_comparison
+from .image_settings import CIFAR
 
 PRESETS = {
     # The paper says only that α is larger here than its usual 0.1.
@@ -18,12 +17,7 @@ PRESETS = {
     "cpu": replace(CPU, shared=True, epochs=4),
 }
 
-
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = image_parser(__doc__, PRESETS).parse_args(argv)
-    settings = chosen_settings(arguments)
-    report(compare(settings, arguments), arguments.out / f"{settings.dataset}_shared")
-
+main = partial(run_comparison, __doc__, PRESETS)
 
 if __name__ == "__main__":
     main()

@@ -8,6 +8,8 @@ import pytest
 import scipy.io
 import torch
 
+import gpytorch_degp as degp
+
 torchvision = pytest.importorskip("torchvision")
 
 from examples.benchmarks import (  # noqa: E402
@@ -15,6 +17,7 @@ from examples.benchmarks import (  # noqa: E402
     cifar,
     fashion_mnist,
     image_data,
+    image_runs,
     networks,
     weight_sharing,
 )
@@ -106,7 +109,7 @@ def test_missing_data_is_downloaded_or_named(data_dir, tmp_path, monkeypatch):
 def test_fashion_mnist_compares_four_methods_and_resumes(run, tmp_path, monkeypatch):
     first = run(fashion_mnist, "")
     assert all(name in first for name in ("DE-GP", "Plain ensemble", "Regularised", "Anchored"))
-    assert (tmp_path / "fashion_mnist_uncertainty.png").exists()
+    assert (tmp_path / "fashion-mnist_lenet_uncertainty.png").exists()
     monkeypatch.setattr(torch.optim.SGD, "step", lambda *_: pytest.fail("It trained again."))
     assert run(fashion_mnist, "") == first
     (tmp_path / "results.jsonl").unlink()  # Now it has only the checkpoints.
@@ -176,3 +179,11 @@ def test_resnets_have_their_published_size(depth, millions):
     network = networks.resnet(depth)
     assert sum(parameter.numel() for parameter in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.005)
     assert network(torch.randn(2, 3, 32, 32)).shape == (2, 10)
+
+
+def test_temperature_scaling_finds_the_true_temperature():
+    model = degp.baselines.DeepEnsemble(degp.Ensemble(torch.nn.Identity, 1))
+    likelihood, logits = degp.TemperedSoftmaxLikelihood(4), 4 * torch.randn(4000, 4)
+    labels = torch.distributions.Categorical(logits=logits / 2).sample()
+    image_runs.fit_temperature(model, likelihood, logits, labels, batch_size=1000)
+    assert likelihood.temperature.item() == pytest.approx(2, rel=0.1)
