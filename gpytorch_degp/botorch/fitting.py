@@ -11,7 +11,8 @@ from botorch.exceptions import OptimizationWarning
 from botorch.models import SingleTaskGP
 from botorch.optim.fit import fit_gpytorch_mll_scipy
 from botorch.settings import validate_input_scaling
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.constraints import GreaterThan
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
@@ -43,8 +44,8 @@ def fit_degp_model(
     """Fit the model in place, from its current weights, and return it.
 
     For each outcome, the prior's hyperparameters and the noise maximise the exact marginal likelihood of
-    at most 300 rows. Then the members maximise the functional ELBO on all rows under that prior. If fitting
-    fails or is interrupted, the model is left as it was.
+    at most 300 rows. Then the members maximise the functional ELBO on all rows under that prior, and with
+    more rows than that so does the noise. If fitting fails or is interrupted, the model is left as it was.
 
     Args:
         model: New, fitted before, or the result of `condition_on_observations`.
@@ -112,7 +113,8 @@ def _measurement_sampler(model: DEGPModel) -> Callable[[Tensor], Tensor]:
     In many dimensions a uniform point is far from all data, and teaches the members nothing about how their
     spread should grow around an observation. That is where the next proposals fall.
     """
-    pool = torch.lerp(*model.bounds, torch.rand(16384, model.bounds.shape[-1]).to(model.bounds))
+    lower, upper = model.bounds
+    pool = torch.lerp(lower, upper, torch.rand(16384, len(lower)).to(lower))
     if hasattr(model, "input_transform"):
         pool = model.input_transform.preprocess_transform(pool)
 
@@ -151,8 +153,14 @@ def _fit_members(
     sampler: Callable[[Tensor], Tensor],
     options: dict[str, Any],
 ) -> None:
-    noise = output.noise.expand(len(y)) if known_noise is None else known_noise
-    likelihood = FixedNoiseGaussianLikelihood(noise.float().clamp_min(_MIN_TRAINING_NOISE))
+    # A few of many rows lie too far apart to tell noise from signal, and their estimate of it can be far too low.
+    learn_noise = known_noise is None and len(y) > _PRIOR_ROWS
+    if learn_noise:
+        likelihood = GaussianLikelihood(noise_constraint=GreaterThan(_MIN_TRAINING_NOISE)).to(X.device)
+        likelihood.noise = output.noise.item() + 2 * _MIN_TRAINING_NOISE
+    else:
+        noise = output.noise.expand(len(y)) if known_noise is None else known_noise
+        likelihood = FixedNoiseGaussianLikelihood(noise.float().clamp_min(_MIN_TRAINING_NOISE))
     output.variational_strategy.measurement_sampler = sampler
     output.unfreeze("variational_strategy")
     output.ensemble.float()  # Faster, and the KL is in float64 regardless.
@@ -160,3 +168,6 @@ def _fit_members(
     output.variational_strategy.measurement_sampler = None
     output.variational_strategy._last = None
     output.requires_grad_(False).to(X)
+    if learn_noise:
+        q = output.eval()(X)
+        output.noise = ((y - q.mean).square() + q.variance).mean()  # The ELBO's optimum, free of the lower limit.

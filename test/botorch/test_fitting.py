@@ -110,3 +110,11 @@ def test_refusals(single, double):
         fit_degp_model(single.models[0])
     with pytest.raises(ValueError, match="steps"):
         fit_degp_model(single, steps=0)
+
+
+def test_the_noise_is_inferred_from_all_of_many_rows(monkeypatch):
+    monkeypatch.setattr("gpytorch_degp.botorch.fitting._PRIOR_ROWS", 4)  # Too few to say anything about it.
+    X = torch.rand(2000, 1, dtype=torch.float64)
+    model = fitted(X, (6 * X).sin() + 0.3 * torch.randn_like(X), bounds=None, steps=200)
+    noise = model.posterior(X[:1], observation_noise=True).variance - model.posterior(X[:1]).variance
+    assert noise.sqrt().item() == pytest.approx(0.3, rel=0.1)
