@@ -1,5 +1,7 @@
 """A BoTorch posterior that keeps q's low-rank structure."""
 
+from typing import cast
+
 import torch
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.posteriors import GPyTorchPosterior
@@ -42,7 +44,7 @@ class LowRankPosterior(GPyTorchPosterior):
 
     def scalarize(self, transform: ScalarizedPosteriorTransform) -> "LowRankPosterior":
         """The transform's weighted sum of outputs. Its own method would form the dense covariance."""
-        weights = transform.weights.to(self._mean)
+        weights = cast(Tensor, transform.weights).to(self._mean)
         if weights.shape != self._mean.shape[-1:]:
             raise ValueError(f"Expected a weight for each of {self._mean.shape[-1]} outputs, got {len(weights)}.")
         return LowRankPosterior(

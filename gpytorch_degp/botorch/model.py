@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
@@ -73,11 +73,11 @@ class DEGPModel(Model, FantasizeMixin):
         for name, value in (("train_X", X), ("train_Y", Y), ("train_Yvar", Yvar), ("bounds", box)):
             self.register_buffer(name, value, persistent=False)
         self.register_buffer("_fitted", torch.tensor(False))
-        if input_transform is DEFAULT:
+        if isinstance(input_transform, _DefaultType):
             # A feature with one value has no width to divide by.
             margin = (box[0] == box[1]) * box[0].abs().clamp_min(1) / 2
             input_transform = Normalize(X.shape[-1], bounds=torch.stack([box[0] - margin, box[1] + margin]))
-        if outcome_transform is DEFAULT:
+        if isinstance(outcome_transform, _DefaultType):
             outcome_transform = Standardize(Y.shape[-1])
         # Copied, because fitting one model must not rescale another. BoTorch tests for them with hasattr.
         if input_transform is not None:
@@ -105,7 +105,7 @@ class DEGPModel(Model, FantasizeMixin):
         """Empty, except for a batch of fantasies."""
         return self.train_Y.shape[:-2]
 
-    def posterior(
+    def posterior(  # type: ignore[override]  # BoTorch's two base classes disagree about the signature.
         self,
         X: Tensor,
         output_indices: list[int] | None = None,
@@ -164,7 +164,9 @@ class DEGPModel(Model, FantasizeMixin):
 
         return functions
 
-    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Self:
+    def condition_on_observations(  # type: ignore[override]  # It names the one keyword that BoTorch passes.
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None
+    ) -> Self:
         """A new model that has also seen these observations, in closed form. This one is unchanged.
 
         Passing the result to `fit_degp_model` refits it on all its data, old and new.
@@ -225,9 +227,9 @@ class DEGPModel(Model, FantasizeMixin):
 
     def _original_noise(self, targets: Tensor, noise: Tensor, X: Tensor) -> Tensor:
         noise = noise.expand(targets.shape)
-        return (
-            self.outcome_transform.untransform(targets, noise, X=X)[1] if hasattr(self, "outcome_transform") else noise
-        )
+        if not hasattr(self, "outcome_transform"):
+            return noise
+        return cast(Tensor, self.outcome_transform.untransform(targets, noise, X=X)[1])
 
     def _prepare(self) -> None:
         if self.training:
