@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gpytorch_degp as degp
-from gpytorch_degp.kernels.features import FeatureKernel
+from gpytorch_degp import FeatureKernel
 from test.helpers import regression_data, small_model
 
 SHAPE = (2, 6, 6)

@@ -11,8 +11,6 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, MultiStepLR
 
 import gpytorch_degp as degp
 from gpytorch_degp.baselines import AnchoredEnsemble, DeepEnsemble
-from gpytorch_degp.kernels.features import FeatureKernel
-from gpytorch_degp.kernels.logits import LogitKernel
 
 from . import networks
 from .image_settings import Settings
@@ -53,7 +51,7 @@ def build_prior(settings: Settings, task: Task) -> gpytorch.kernels.Kernel:
         if settings.prior_on == "pixels":
             return degp.NNGPKernel(depth=2)
         backbone = networks.pretrained_trunk(settings.resolution, settings.weights)
-        return FeatureKernel(degp.NNGPKernel(depth=1), backbone, input_shape=task.input_shape)
+        return degp.FeatureKernel(degp.NNGPKernel(depth=1), backbone, input_shape=task.input_shape)
     lenet = settings.network == "lenet"
     return degp.MonteCarloNNGPKernel(
         networks.light_lenet_trunk if lenet else partial(networks.light_resnet_trunk, settings.prior_depth),
@@ -72,7 +70,9 @@ def build_model(method: str, settings: Settings, task: Task) -> nn.Module:
         return DeepEnsemble(ensemble)
     prior = build_prior(settings, task)
     if (settings.prior_scale, settings.shift_variance) != (1, 1):
-        prior = LogitKernel(prior, task.num_classes, scale=settings.prior_scale, shift_variance=settings.shift_variance)
+        prior = degp.LogitKernel(
+            prior, task.num_classes, scale=settings.prior_scale, shift_variance=settings.shift_variance
+        )
     sampler = BlendSampler(settings.extra_points, task.black) if settings.extra_points else None
     return degp.DeepEnsembleGP(
         ensemble,

@@ -4,6 +4,7 @@ from .convolutional import ConvNNGPKernel
 from .empirical_ntk import EmpiricalNTKKernel
 from .features import FeatureKernel
 from .independent_output import IndependentOutputKernel
+from .logits import LogitKernel
 from .monte_carlo import MonteCarloNNGPKernel
 from .nngp import NeuralTangentKernel, NNGPKernel
 
@@ -12,6 +13,7 @@ __all__ = [
     "EmpiricalNTKKernel",
     "FeatureKernel",
     "IndependentOutputKernel",
+    "LogitKernel",
     "MonteCarloNNGPKernel",
     "NNGPKernel",
     "NeuralTangentKernel",

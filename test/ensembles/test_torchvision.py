@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gpytorch_degp as degp
-from gpytorch_degp.kernels.features import FeatureKernel
+from gpytorch_degp import FeatureKernel
 
 torchvision = pytest.importorskip("torchvision")
 models, v2 = torchvision.models, pytest.importorskip("torchvision.transforms.v2")

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import gpytorch_degp as degp
-from gpytorch_degp.kernels.features import FeatureKernel
+from gpytorch_degp import FeatureKernel
 
 
 def network():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gpytorch_degp as degp
-from gpytorch_degp.kernels.logits import LogitKernel
+from gpytorch_degp import LogitKernel
 from test.helpers import small_model
 
 
