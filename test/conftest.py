@@ -1,5 +1,7 @@
 import os
+from contextlib import ExitStack
 
+import gpytorch
 import pytest
 import torch
 from hypothesis import settings
@@ -15,3 +17,15 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _gpytorch_defaults(request):
+    """Importing BoTorch changes these for the whole process, which would hide GPyTorch's iterative solvers."""
+    with ExitStack() as stack:
+        if request.path.parent.name != "botorch":
+            stack.enter_context(gpytorch.settings.fast_computations(True, True, True))
+            stack.enter_context(gpytorch.settings.max_cholesky_size(800))
+            stack.enter_context(gpytorch.settings.cholesky_max_tries(3))
+            stack.enter_context(gpytorch.settings.max_eager_kernel_size(512))
+        yield

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.settings import fast_computations
 from torch import Tensor
 from torch.distributions.kl import register_kl
 
@@ -29,6 +30,13 @@ class EnsembleNormal(MultivariateNormal):
         # Positive by construction, so GPyTorch's rounding up to 1e-6 would only distort it.
         root, diag = covariance.factors
         return (root.square().sum(-1) + diag).expand(self.loc.shape).reshape(self.mean.shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if not isinstance(self.lazy_covariance_matrix, EnsembleCovariance):
+            return super().log_prob(value)
+        # The fast path is exact here, and the other one is dense. Importing BoTorch makes that the default.
+        with fast_computations.log_prob(True):
+            return super().log_prob(value)
 
     def entropy(self) -> Tensor:
         return 0.5 * (self.loc.shape[-1] * math.log(2 * math.pi * math.e) + self.lazy_covariance_matrix.logdet())

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.settings import fast_computations
 
 from gpytorch_degp.distributions import Marginals, ensemble_normal
 from gpytorch_degp.operators import EnsembleCovariance
@@ -48,11 +49,17 @@ def test_slices_stay_low_rank(index):
     torch.testing.assert_close(q[index].covariance_matrix, dense.covariance_matrix[positions][:, positions])
 
 
-def test_a_million_values_never_go_dense():
-    q = ensemble_normal(torch.zeros(1000, 1000), torch.randn(1000, 1000, 2), torch.ones(1, 1))
-    value = q.rsample(base_samples=q.get_base_samples())
-    # A typical sample's log density is minus the entropy.
-    assert (q.log_prob(value) / q.entropy()).item() == pytest.approx(-1, abs=0.01)
+@pytest.mark.parametrize("fast", [True, False], ids=["GPyTorch's settings", "BoTorch's settings"])
+def test_a_million_values_never_go_dense(fast):
+    with fast_computations(fast, fast, fast):
+        q = ensemble_normal(torch.zeros(1000, 1000), torch.randn(1000, 1000, 2), torch.ones(1, 1))
+        covariance = q.lazy_covariance_matrix
+        for value in (q.rsample(), q.rsample(base_samples=q.get_base_samples())):
+            # A typical sample's log density is minus the entropy.
+            assert (q.log_prob(value) / q.entropy()).item() == pytest.approx(-1, abs=0.01)
+        torch.testing.assert_close(
+            covariance @ covariance.solve(value.view(-1, 1)), value.view(-1, 1), atol=0.05, rtol=0
+        )
 
 
 def test_integration_points_have_each_rows_covariance():
