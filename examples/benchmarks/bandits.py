@@ -3,7 +3,8 @@
     python -m examples.benchmarks.bandits --data-dir DATA/bandits
 
 All neural agents are `ThompsonSampling` with the same networks and training, and differ in its model. Each method
-first chooses one setting for both tasks, from runs of half the length on two seeds that are not reported.
+first chooses its main setting and then its learning rate, the same for both tasks, from runs of half the length on
+two seeds that are not reported.
 """
 
 import argparse
@@ -26,16 +27,20 @@ from .decision_plots import plot_curves
 REFIT_EVERY = 50
 TUNING_SEEDS = (1000, 1001)
 
-# Each method's main setting, and the three values that it gets to choose from.
+# Each method's main setting, and the five values that it gets to choose from.
 CANDIDATES = {
-    "DE-GP": [{"kl_weight": value} for value in (0.3, 1.0, 3.0)],
-    "Plain ensemble": [{"lr": value} for value in (0.003, 0.01, 0.03)],
-    "Regularised ensemble": [{"kl_weight": value} for value in (0.01, 0.1, 1.0)],
-    "Anchored ensemble": [{"kl_weight": value} for value in (0.01, 0.1, 1.0)],
-    "MC dropout": [{"rate": value} for value in (0.05, 0.2, 0.5)],
-    "Linear Thompson sampling": [{"precision": value} for value in (0.25, 2.5, 25.0)],
+    "DE-GP": [{"kl_weight": value} for value in (0.1, 0.3, 1.0, 3.0, 10.0)],
+    "DE-GP, defaults": [{}],
+    "Plain ensemble": [{}],
+    "Regularised ensemble": [{"kl_weight": value} for value in (0.01, 0.03, 0.1, 0.3, 1.0)],
+    "Anchored ensemble": [{"kl_weight": value} for value in (0.0001, 0.001, 0.01, 0.1, 1.0)],
+    "MC dropout": [{"rate": value} for value in (0.05, 0.2, 0.35, 0.5, 0.7)],
+    "Linear Thompson sampling": [{"precision": value} for value in (0.25, 2.5, 7.5, 25.0, 75.0)],
     "Uniform": [{}],
 }
+NO_RATE_TO_CHOOSE = ("DE-GP, defaults", "Linear Thompson sampling", "Uniform")
+OTHER_RATES = (0.0003, 0.001, 0.003, 0.03)
+"""The learning rates to try beside the agent's default, which is about 0.01."""
 
 
 class Uniform:
@@ -135,7 +140,13 @@ def main(argv: list[str] | None = None) -> None:
         records = (run(name, method, options, seed, args.rounds // 2) for name in TASKS for seed in TUNING_SEEDS)
         return np.mean([record["relative_regret"] for record in records])
 
-    chosen = {method: min(CANDIDATES[method], key=partial(tuning_regret, method)) for method in args.methods}
+    def choose(method: str) -> dict:
+        regret = partial(tuning_regret, method)
+        best = min(CANDIDATES[method], key=regret)
+        rates = () if method in NO_RATE_TO_CHOOSE else OTHER_RATES
+        return min([best, *({**best, "lr": rate} for rate in rates)], key=regret)
+
+    chosen = {method: choose(method) for method in args.methods}
     runs = {name: {method: [] for method in args.methods} for name in TASKS}
     for seed, name, method in product(range(args.seeds), TASKS, args.methods):
         runs[name][method].append(run(name, method, chosen[method], seed, args.rounds))

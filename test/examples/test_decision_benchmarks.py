@@ -63,16 +63,20 @@ def test_linear_thompson_sampling_draws_from_the_conjugate_posterior():
 def test_bandit_settings_are_chosen_on_other_seeds(data_dir, capsys, monkeypatch):
     monkeypatch.setattr(bandits, "REFIT_EVERY", 10)
     monkeypatch.setattr(bandits, "TUNING_SEEDS", (1000,))
+    monkeypatch.setattr(bandits, "OTHER_RATES", (0.1,))
     size = ["--seeds", "1", "--rounds", "24", "--width", "4", "--steps", "1"]
     rows = assert_resumes(bandits, ["--data-dir", str(data_dir), "--out", str(data_dir), *size], capsys, monkeypatch)
     results = Results(data_dir / "runs.jsonl")
     for method, row in zip(bandits.CANDIDATES, rows, strict=False):
         final = results.select(method=method, seed=0, task="mushroom")[0]
+        tried = [record["options"] for record in results.select(method=method, seed=1000, task="mushroom")]
         regrets = [
             np.mean([record["relative_regret"] for record in results.select(method=method, seed=1000, options=options)])
-            for options in bandits.CANDIDATES[method]
+            for options in tried
         ]
-        assert final["options"] == bandits.CANDIDATES[method][np.argmin(regrets)]
+        assert final["options"] == tried[np.argmin(regrets)]
+        assert tried[: len(bandits.CANDIDATES[method])] == bandits.CANDIDATES[method]
+        assert any("lr" in options for options in tried) == (method not in bandits.NO_RATE_TO_CHOOSE)
         assert row.split(" | ")[2] == f"{sum(final['rewards']):.0f}"
     assert (data_dir / "bandits.png").exists()
 
