@@ -51,6 +51,10 @@ class Rows:
     def subset(self, positions: Tensor) -> "Rows":
         raise NotImplementedError
 
+    def first_copies(self) -> Tensor:
+        """For each row, the position of the first row with the same input, as far as the inputs are at hand."""
+        return torch.arange(self.num_rows)
+
     def fingerprint(self) -> str:
         """Tells other data apart when a checkpoint is resumed."""
         return f"{self.num_rows} rows"
@@ -103,6 +107,12 @@ class _TensorRows(_IndexedRows):
 
     def _fetch(self, index: Tensor) -> tuple[Tensor, Tensor]:
         return self._x[index], self._y[index]
+
+    def first_copies(self) -> Tensor:
+        chunks = (self._x[index].reshape(len(index), -1).contiguous().cpu() for index in self._index.split(1024))
+        digests = (hashlib.sha256(row).digest() for chunk in chunks for row in chunk.view(torch.uint8).numpy())
+        first: dict[bytes, int] = {}
+        return torch.tensor([first.setdefault(digest, position) for position, digest in enumerate(digests)])
 
     def fingerprint(self) -> str:
         stride = max(1, self._x.numel() // 2**20)

@@ -18,6 +18,7 @@ MIN_ROWS = 30
 """With fewer rows than this, too few can be held out to learn anything from."""
 _REFIT_BELOW = 5000
 _WANTED_HELD_OUT, _MAX_FOLDS = 150, 3
+_MAX_COPIES = 10  # A more common input is likely to come again in use, so it belongs on both sides of a split.
 _MAX_KL_CUTS = 4
 # Runs that differ only in a small α are so alike that a gain too slight to matter can be significant.
 _KL_CUT_ERRORS, _KL_CUT_GAIN = 2.0, 0.01
@@ -35,8 +36,15 @@ def default_epochs(rows: Rows) -> int:
 
 
 def split(rows: Rows, size: int, seed: int, fold: int = 0) -> tuple[Rows, Rows]:
-    """Training rows and ``size`` held-out rows. The held-out rows of different folds are disjoint."""
-    order = torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(seed)).roll(-fold * size)
+    """Training rows and ``size`` held-out rows. The held-out rows of different folds are disjoint.
+
+    Rows with the same input stay together, unless the cut falls among them. A held-out copy of a training
+    row would reward memorising, and calibrate the noise away.
+    """
+    places = torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(seed)).argsort()
+    first = rows.first_copies()
+    places = torch.where(first.bincount()[first] <= _MAX_COPIES, places[first], places)
+    order = places.argsort(stable=True).roll(-fold * size)
     return rows.subset(order[size:].sort().values), rows.subset(order[:size].sort().values)
 
 

@@ -91,6 +91,16 @@ def test_awkward_tables_still_learn(change):
     assert 0.1 < np.median(std) < 0.7
 
 
+def test_copied_rows_do_not_narrow_the_intervals_for_new_rows():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(480, 6)), random.normal(size=480)
+    estimator = DEGPRegressor(kl_weight=0.01, epochs=60, random_state=0).fit(
+        np.tile(x[:80], (3, 1)), np.tile(y[:80], 3)
+    )
+    lower, upper = estimator.predict_interval(x[80:], 0.9).T
+    assert np.mean((lower < y[80:]) & (y[80:] < upper)) == pytest.approx(0.9, abs=0.08)
+
+
 @pytest.mark.parametrize(("n", "d"), [(1, 3), (5, 3), (20, 100)])
 def test_tiny_and_wide_tables(n, d):
     x, y = table(n, d)

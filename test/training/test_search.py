@@ -28,6 +28,24 @@ def test_no_row_is_held_out_twice_or_trained_on_while_held_out(count, seed):
     assert len(held_out) == len(set(held_out))
 
 
+@given(
+    st.integers(MIN_ROWS, 300), st.integers(2, 10), st.integers(0, 100), st.sampled_from([torch.bfloat16, torch.long])
+)
+def test_rows_with_the_same_input_stay_on_one_side_but_at_the_cuts(count, copies, seed, dtype):
+    labels = torch.arange(count).repeat(copies)
+    x = torch.stack([labels // 20, labels % 20]).T.to(dtype)
+    folds, _ = make_folds(as_rows((x, labels), None, torch.device("cpu")), seed)
+    for training, held_out in folds:
+        assert len(set(contents(training)) & set(contents(held_out))) <= 2
+        assert held_out.num_rows == count * copies // 5
+
+
+def test_a_common_input_is_on_both_sides():
+    x = torch.arange(200) % 4
+    for training, held_out in make_folds(as_rows((x, x), None, torch.device("cpu")), 0)[0]:
+        assert set(contents(training)) == set(contents(held_out)) == {0, 1, 2, 3}
+
+
 @given(st.integers(1, 300), st.integers(1, 70))
 def test_an_epoch_gives_each_row_once_in_even_batches(count, batch_size):
     batches = list(numbered(count, batch_size).epoch(0, 0))
