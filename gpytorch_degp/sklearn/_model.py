@@ -85,10 +85,15 @@ class TabularModel(DeepEnsembleGP):
         self.register_buffer("adapted", torch.tensor(False))
 
     @torch.no_grad()
-    def adapt(self, x: Tensor, y: Tensor) -> None:
-        sampler, kernel = self.variational_strategy.measurement_sampler, self.covar_module
+    def span(self, x: Tensor) -> None:
+        """Draw extra points over the range of these rows."""
+        sampler = self.variational_strategy.measurement_sampler
         sampler.low.copy_(x.amin(0))
         sampler.high.copy_(x.amax(0))
+
+    @torch.no_grad()
+    def adapt(self, x: Tensor, y: Tensor) -> None:
+        kernel = self.covar_module
         rows = torch.randperm(len(x))[:_PRIOR_ROWS]
         if self.regression:
             kernel.fit(x[rows], y[rows].clamp(-6, 6))
@@ -116,10 +121,16 @@ class _TabularMethod(EnsembleGPMethod):
         return super().objective(likelihood, data, kl_weight, regularizers)
 
     def _adapt(self, data: TrainingSet) -> None:
-        """Runs start from the same weights and seed, so those on the same rows can share the result."""
-        if self._last_adaptation is not None and self._last_adaptation[0] is data:
-            self.model.load_state_dict(self._last_adaptation[1])
-            return
-        batches = list(data)
-        self.model.adapt(torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches]))
-        self._last_adaptation = data, deepcopy(self.model.state_dict())
+        """Runs start from the same weights and seed, so those on the same rows can share the result.
+
+        The final run on all rows keeps the last fold's prior too. Another sample of rows can give a very
+        different one, which the fold's calibration would not suit.
+        """
+        batches, last = list(data), self._last_adaptation
+        x = torch.cat([batch.x for batch in batches])
+        if last is not None and (last[0] is data or last[0].num_rows < data.num_rows):
+            self.model.load_state_dict(last[1])
+        else:
+            self.model.adapt(x, torch.cat([batch.y for batch in batches]))
+            self._last_adaptation = data, deepcopy(self.model.state_dict())
+        self.model.span(x)

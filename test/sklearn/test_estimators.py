@@ -14,6 +14,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor
+from gpytorch_degp.sklearn._model import TabularModel
+from gpytorch_degp.sklearn._scaling import Scaling
 
 QUICK = {"num_members": 3, "hidden_features": (16,), "epochs": 20, "kl_weight": 0.05, "calibrate": False, "lr": 0.03}
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -99,6 +101,22 @@ def test_copied_rows_do_not_narrow_the_intervals_for_new_rows():
     )
     lower, upper = estimator.predict_interval(x[80:], 0.9).T
     assert np.mean((lower < y[80:]) & (y[80:] < upper)) == pytest.approx(0.9, abs=0.08)
+
+
+def test_the_final_model_has_the_prior_that_was_calibrated_and_the_range_of_all_rows(monkeypatch):
+    priors, adapt = [], TabularModel.adapt
+
+    def record(model, x, y):
+        adapt(model, x, y)
+        priors.append((len(x), model.covar_module.relevance.double()))
+
+    monkeypatch.setattr(TabularModel, "adapt", record)
+    x, y = table(50, 12)
+    estimator = quick(calibrate=True, epochs=1).fit(x, y)
+    assert [count for count, _ in priors] == [40, 40, 40]
+    assert torch.equal(estimator.model_.covar_module.relevance, priors[-1][1])
+    low = estimator.model_.variational_strategy.measurement_sampler.low
+    np.testing.assert_allclose(low, Scaling(*estimator._input_scaling).squash(x).amin(0), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("n", "d"), [(1, 3), (5, 3), (20, 100)])
