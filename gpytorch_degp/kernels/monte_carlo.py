@@ -1,6 +1,5 @@
 """The NN-GP kernel of any architecture, estimated from a few random networks."""
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_rows
+from .._hashing import row_hashes
 from .._layout import ChannelsLast
 from .base import NetworkKernel, inner_products, unflatten_rows
 
@@ -89,7 +89,7 @@ class MonteCarloNNGPKernel(NetworkKernel):
             rows = rows[:, self.active_dims]
         for batch in rows.split(check_count("batch_size", batch_size)):
             batch = batch.to(self.raw_weight_variance)
-            self._cache.update(zip(_hashes(batch), self._run(batch), strict=True))
+            self._cache.update(zip(row_hashes(batch), self._run(batch), strict=True))
 
     def _apply(self, *args: Any, **kwargs: Any) -> "MonteCarloNNGPKernel":
         before = self.raw_weight_variance.dtype, self.raw_weight_variance.device
@@ -121,7 +121,7 @@ class MonteCarloNNGPKernel(NetworkKernel):
         return features.unflatten(0, x.shape[:-1]).to(torch.promote_types(x.dtype, rows.dtype))
 
     def _look_up(self, rows: Tensor) -> Tensor:
-        keys = _hashes(rows)
+        keys = row_hashes(rows)
         missing = [index for index, key in enumerate(keys) if key not in self._cache]
         computed = iter(self._run(rows[missing]) if missing else ())
         return torch.stack([self._cache[key] if key in self._cache else next(computed) for key in keys])
@@ -146,7 +146,3 @@ class MonteCarloNNGPKernel(NetworkKernel):
         features2 = features1 if x2 is x1 else self._features(x2)
         covariance = self.weight_variance * inner_products(features1, features2, diag) + self.bias_variance
         return covariance.squeeze(-1) if diag else covariance
-
-
-def _hashes(rows: Tensor) -> list[bytes]:
-    return [hashlib.sha256(row).digest() for row in rows.contiguous().view(torch.uint8).numpy()]

@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from .._checks import check_rows
+from .._hashing import row_hashes
 from .._random import derive_seed
 from ..models import Batch
 from . import distributed
@@ -109,8 +110,8 @@ class _TensorRows(_IndexedRows):
         return self._x[index], self._y[index]
 
     def first_copies(self) -> Tensor:
-        chunks = (self._x[index].reshape(len(index), -1).contiguous().cpu() for index in self._index.split(1024))
-        digests = (hashlib.sha256(row).digest() for chunk in chunks for row in chunk.view(torch.uint8).numpy())
+        chunks = (self._x[index].reshape(len(index), -1).cpu() for index in self._index.split(1024))
+        digests = (digest for chunk in chunks for digest in row_hashes(chunk))
         first: dict[bytes, int] = {}
         return torch.tensor([first.setdefault(digest, position) for position, digest in enumerate(digests)])
 
