@@ -35,8 +35,10 @@ nav:
       - formats.md
       - troubleshooting.md
   - Benchmarks:
-      - uci.md
-      - speed.md
+      - benchmarks/uci.md
+      - benchmarks/methods.md
+      - benchmarks/images.md
+      - benchmarks/speed.md
   - API reference:
       - reference/core.md
       - reference/fit.md

@@ -18,8 +18,8 @@ from torch import nn
 
 import gpytorch_degp as degp
 from examples.benchmarks import toys
-from examples.benchmarks.method_setups import ExactModel
-from examples.benchmarks.methods import distance
+from examples.benchmarks.methods.compare import distance
+from examples.benchmarks.methods.setups import ExactModel
 from gpytorch_degp import baselines
 
 SMOKE_TEST = "DEGP_SMOKE_TEST" in os.environ

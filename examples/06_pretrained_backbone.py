@@ -19,7 +19,9 @@ import torchvision
 from torch import nn
 
 import gpytorch_degp as degp
-from examples.benchmarks import image_data, image_task, networks
+from examples.benchmarks.images import data as image_data
+from examples.benchmarks.images import networks
+from examples.benchmarks.images import task as image_task
 from gpytorch_degp import metrics
 
 SMOKE_TEST = "DEGP_SMOKE_TEST" in os.environ

@@ -40,20 +40,24 @@ def test_the_snippets_of_a_page_run(page, run_cells):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("[0-9]*.py")), ids=lambda path: path.stem)
 def test_a_notebook_runs_in_its_short_mode(path, run_cells):
-    assert path.stem in (ROOT / "docs/index.md").read_text()
+    assert path.stem in (ROOT / "docs/index.md").read_text(encoding="utf-8")
     run_cells(path, [cell.source for cell in jupytext.read(path).cells if cell.cell_type == "code"])
 
 
 def test_the_manual_builds_without_warnings(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-q", "-d", tmp_path], cwd=ROOT, check=True)
-    assert "kl_weight" in (tmp_path / "reference/fit/index.html").read_text()
+    assert "kl_weight" in (tmp_path / "reference/fit/index.html").read_text(encoding="utf-8")
 
 
 def test_the_readmes_links_exist():
-    links = re.findall(r"\]\((?!http)([^)#]+)", PAGES[0].read_text())
+    links = re.findall(r"\]\((?!http)([^)#]+)", PAGES[0].read_text(encoding="utf-8"))
     assert links and [link for link in links if not (ROOT / link).exists()] == []
 
 
 def test_the_reference_has_every_top_level_name():
-    documented = set(re.findall(r"^::: \S*?(\w+)$", "\n".join(page.read_text() for page in PAGES), flags=re.MULTILINE))
+    documented = set(
+        re.findall(
+            r"^::: \S*?(\w+)$", "\n".join(page.read_text(encoding="utf-8") for page in PAGES), flags=re.MULTILINE
+        )
+    )
     assert set(degp.__all__) - documented == {"__version__"}

@@ -1,1 +1,1 @@
-"""Benchmarks, with their data loaders and networks. Run each from the root: python -m examples.benchmarks.NAME"""
+"""Benchmarks, with their data loaders and networks. README.md lists the commands."""

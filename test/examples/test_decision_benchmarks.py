@@ -7,14 +7,14 @@ import pytest
 import torch
 from scipy import stats
 
-from examples.benchmarks import bandit_tasks, bandits, bayesian_optimization, surrogate_scale
 from examples.benchmarks.common import Results
+from examples.benchmarks.decisions import bandit_tasks, bandits, bayesian_optimization, surrogate_scale
 
 
 @pytest.fixture
 def data_dir(tmp_path):
     """Tables in the real files' layout. A mushroom's first attribute gives its class away."""
-    with gzip.open(tmp_path / "agaricus-lepiota.data.gz", "wt") as file:
+    with gzip.open(tmp_path / "agaricus-lepiota.data.gz", "wt", encoding="utf-8") as file:
         file.write("class,odor,root\ne,a,b\ne,a,?\np,f,b\np,f,c\n")
     random = np.random.default_rng(0)
     np.savez(tmp_path / "covertype.npz", x=random.normal(size=(70, 12)), y=np.arange(70) % 7)

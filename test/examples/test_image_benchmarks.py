@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -12,16 +13,10 @@ import gpytorch_degp as degp
 
 torchvision = pytest.importorskip("torchvision")
 
-from examples.benchmarks import (  # noqa: E402
-    ablations,
-    cifar,
-    fashion_mnist,
-    image_data,
-    image_runs,
-    networks,
-    weight_sharing,
-)
 from examples.benchmarks.common import Results  # noqa: E402
+from examples.benchmarks.images import ablations, cifar, fashion_mnist, networks, weight_sharing  # noqa: E402
+from examples.benchmarks.images import data as image_data  # noqa: E402
+from examples.benchmarks.images import runs as image_runs  # noqa: E402
 
 COUNT = 20
 LABELS = np.arange(COUNT) % 10
@@ -91,7 +86,7 @@ def test_files_are_read_as_torchvision_reads_them(data_dir, monkeypatch, name, k
 
 def test_missing_data_is_downloaded_or_named(data_dir, tmp_path, monkeypatch):
     def download(root, **_):
-        root.symlink_to(data_dir)
+        shutil.copytree(data_dir, root)
 
     def offline(root, **_):
         raise RuntimeError("no route")
@@ -112,7 +107,7 @@ def test_fashion_mnist_compares_four_methods_and_resumes(run, tmp_path, monkeypa
     assert (tmp_path / "fashion-mnist_lenet_uncertainty.png").exists()
     monkeypatch.setattr(torch.optim.SGD, "step", lambda *_: pytest.fail("It trained again."))
     assert run(fashion_mnist, "") == first
-    (tmp_path / "results.jsonl").unlink()  # Now it has only the checkpoints.
+    (tmp_path / "runs.jsonl").unlink()  # Now it has only the checkpoints.
     assert run(fashion_mnist, "--methods degp").strip() in first
 
 
@@ -121,14 +116,14 @@ def test_tuning_reads_no_test_image(run, monkeypatch):
         assert train and name == "fashion-mnist"
         return image_data.load(name, data_dirs, train=train)
 
-    monkeypatch.setattr("examples.benchmarks.image_task.load", load)
+    monkeypatch.setattr("examples.benchmarks.images.task.load", load)
     assert "uncalibrated" in run(fashion_mnist, "--preset cpu --no-mixed-precision --tune --methods degp")
 
 
 @pytest.mark.parametrize("options", ["", "--dataset cifar100 --methods degp"])
 def test_cifar_with_svhn_and_published_corruptions(run, tmp_path, options):
     assert "Severity" in run(cifar, f"{TINY_CIFAR} {options}")
-    for result in Results(tmp_path / "results.jsonl").select():
+    for result in Results(tmp_path / "runs.jsonl").select():
         assert [(entry["kind"], entry["severity"]) for entry in result["corrupted"]] == [
             ("fog", s) for s in range(1, 6)
         ]
@@ -167,7 +162,7 @@ def test_weight_sharing_leaves_out_the_anchored_ensemble(run):
 def test_ablations_vary_one_setting_and_reuse_the_baselines(run, tmp_path, setting, values, trainings):
     options = "" if setting == "members" else f"{TINY_CIFAR} --corruptions none"
     run(ablations, f"{setting} --values {values[0]} {values[1]} --methods degp plain {options}")
-    results = Results(tmp_path / "results.jsonl")
+    results = Results(tmp_path / "runs.jsonl")
     first, second = results.select(method="degp")
     assert [result[setting.replace("-", "_")] for result in (first, second)] == values
     assert first["nll"] != second["nll"]

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpytorch_degp as degp
-from examples.benchmarks import method_folds, methods, paper_uci
 from examples.benchmarks.common import Results
-from examples.benchmarks.method_setups import METHODS
+from examples.benchmarks.methods import compare as methods
+from examples.benchmarks.methods import folds as method_folds
+from examples.benchmarks.methods import paper_uci
+from examples.benchmarks.methods.setups import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:HMC has not converged")
 TINY = replace(methods.UCI_SETUP, **methods.SMOKE)
@@ -26,7 +28,7 @@ def table():
 @pytest.fixture
 def arguments(tmp_path, table):
     np.savez(tmp_path / "yacht.npz", x=table[0], y=table[1], test_index=np.arange(4)[None])
-    return ["--data-dir", str(tmp_path), "--results", str(tmp_path / "results.jsonl"), "--sets", "yacht", "--smoke"]
+    return ["--data-dir", str(tmp_path), "--out", str(tmp_path), "--sets", "yacht", "--smoke"]
 
 
 def printed_rows(capsys):

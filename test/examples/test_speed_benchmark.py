@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from examples.benchmarks import speed, speed_scaling, speed_steps
+from examples.benchmarks.speed import cost as speed
+from examples.benchmarks.speed import scaling as speed_scaling
+from examples.benchmarks.speed import steps as speed_steps
 
 CPU = torch.device("cpu")
 
@@ -16,10 +18,10 @@ def test_the_command_prints_every_table_and_resumes(tmp_path, capsys, monkeypatc
         small = replace(work, members=2, batch_shape=(2, *work.batch_shape[1:]))
         monkeypatch.setitem(speed_steps.WORKS, name, small)
     options = "--works small lenet --classes 3 --rows 5 --dense-classes 2 --seconds 0.001"
-    speed.main([*options.split(), "--results", str(tmp_path / "speed.jsonl")])
+    speed.main([*options.split(), "--out", str(tmp_path)])
     first = capsys.readouterr().out
     assert all(text in first for text in ("Fashion-MNIST", "fused", "torchensemble", "C = 3", "5 rows", "dense form"))
-    speed.main([*options.split(), "--results", str(tmp_path / "speed.jsonl")])
+    speed.main([*options.split(), "--out", str(tmp_path)])
     assert capsys.readouterr().out == first
 
 

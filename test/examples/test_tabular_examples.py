@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 
 from examples import demo
-from examples.benchmarks import uci
+from examples.benchmarks.tables import uci
 
 
 def test_the_demo_learns_both_sets_and_saves_its_figure(tmp_path, capsys):
@@ -20,7 +20,7 @@ def test_the_demo_learns_both_sets_and_saves_its_figure(tmp_path, capsys):
 def test_the_uci_benchmark_scores_every_method_and_resumes(tmp_path, capsys, monkeypatch):
     x = np.random.default_rng(0).normal(size=(30, 1))
     np.savez(tmp_path / "yacht.npz", x=x, y=np.sin(3 * x[:, 0]), test_index=np.arange(4)[None])
-    arguments = ["--data-dir", str(tmp_path), "--results", str(tmp_path / "r.jsonl"), "--sets", "yacht", "--smoke"]
+    arguments = ["--data-dir", str(tmp_path), "--out", str(tmp_path), "--sets", "yacht", "--smoke"]
     uci.main(arguments)
     printed = capsys.readouterr().out
     for method in uci.METHODS:

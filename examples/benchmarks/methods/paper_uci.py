@@ -1,35 +1,29 @@
 """The paper's UCI protocol: 10 members of 2×256, 5 folds, α chosen on validation rows.
 
-    python -m examples.benchmarks.paper_uci --data-dir DIR
+    python -m examples.benchmarks.methods.paper_uci --data-dir DIR
 
 Training is 1,000 epochs of Adam on batches of 256, from a rate of 0.01 that falls by 0.99 every 5 epochs.
 The paper takes each set's noise and prior variance from earlier work. Here the noise is fitted, and the prior
 is the analytic NN-GP with the default variances. It resumes where it stopped.
 """
 
-import argparse
 from dataclasses import replace
 
-from .common import Results, markdown_table, summarize, use_one_core
-from .method_folds import NUM_FOLDS, cross_validate
-from .method_setups import EXACT, Setup
-from .uci_data import LARGE, SMALL, load
+from ..common import benchmark_parser, markdown_table, start, summarize
+from ..tables.uci_data import LARGE, SMALL, load
+from .folds import NUM_FOLDS, cross_validate
+from .setups import EXACT, Setup
 
 PAPER = Setup(hidden=(256, 256), members=10, epochs=1000, lr=0.01, batch_size=256, paper_schedule=True)
 METHODS = ("DE-GP", "Deep ensemble", "Regularised ensemble", "Anchored ensemble", EXACT)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data-dir", required=True, help="see uci_data.py for its layout")
-    parser.add_argument("--results", default="results/paper_uci.jsonl")
+    parser = benchmark_parser(__doc__, "paper_uci", data=True, methods=METHODS, smoke=True)
     parser.add_argument("--sets", nargs="+", choices=(*SMALL, *LARGE), default=SMALL)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, metavar="METHOD")
     parser.add_argument("--max-steps", type=int, help="shorten each run to this many steps, with the same total decay")
-    parser.add_argument("--smoke", action="store_true", help="train for a moment only, to check that it runs")
     args = parser.parse_args(argv)
-    use_one_core()
-    results, setup, rows = Results(args.results), replace(PAPER, max_steps=args.max_steps), []
+    results, setup, rows = start(args), replace(PAPER, max_steps=args.max_steps), []
     if args.smoke:
         setup = replace(setup, hidden=(4, 4), members=2, max_steps=1)
     for name in args.sets:

@@ -1,14 +1,14 @@
 """Fashion-MNIST with the paper's LeNet, and MNIST as the unfamiliar data.
 
-python -m examples.benchmarks.fashion_mnist                # The paper's settings.
-python -m examples.benchmarks.fashion_mnist --preset cpu   # Those of docs/images.md.
+python -m examples.benchmarks.images.fashion_mnist                # The paper's settings.
+python -m examples.benchmarks.images.fashion_mnist --preset cpu   # Those of docs/benchmarks/images.md.
 """
 
 from dataclasses import replace
 from functools import partial
 
-from .image_report import run_comparison
-from .image_settings import FASHION_MNIST
+from .report import run_comparison
+from .settings import FASHION_MNIST
 
 # Chosen on validation images and printed letters.
 CPU = replace(

@@ -14,8 +14,8 @@ import torch
 
 import gpytorch_degp as degp
 
-from .common import Results, timed
-from .method_setups import EXACT, Setup, diagnostics, train
+from ..common import Results, timed
+from .setups import EXACT, Setup, diagnostics, train
 
 NUM_FOLDS = 5
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from ..common import benchmark_parser
+
 METHODS = {"degp": "DE-GP", "plain": "Plain ensemble", "regularised": "Regularised", "anchored": "Anchored"}
 NETWORKS = ("lenet", "resnet8", "resnet20", "resnet56", "resnet110", "frozen", "fine-tuned")
 
@@ -88,14 +90,10 @@ FASHION_MNIST = Settings(
 
 def image_parser(description: str | None, presets: dict[str, Settings]) -> argparse.ArgumentParser:
     """Flags for each setting and for where things run. The first preset is the default."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = benchmark_parser(description, "images", methods=METHODS, seeds=1, device=True)
     first = next(iter(presets))
     parser.add_argument("--preset", choices=presets, default=first, help=f"settings to start from (default: {first})")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--trials", type=int, default=1, help="runs of each method, from consecutive seeds")
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--data-dir", nargs="+", type=Path, default=[], help="folders to look in before downloading")
-    parser.add_argument("--out", type=Path, default=Path("results/images"), help="for results and checkpoints")
     parser.add_argument("--quiet", action="store_true", help="show no progress bars")
     group = parser.add_argument_group("settings", f"Each overrides the preset. In brackets: its value in '{first}'.")
     for setting in fields(Settings):

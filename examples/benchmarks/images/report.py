@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from .common import markdown_table, summarize
-from .image_runs import Run, compare
-from .image_settings import METHODS, Settings, chosen_settings, image_parser
+from ..common import markdown_table, summarize
+from .runs import Run, compare
+from .settings import METHODS, Settings, chosen_settings, image_parser
 
 _SCORES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "auroc": "AUROC", "entropy_auroc": "AUROC by entropy"}
 _LABEL_SCORES = ("accuracy", "nll", "ece")
@@ -24,7 +24,7 @@ def _cells(scores: Sequence[Run], names: Sequence[str] = tuple(_SCORES)) -> list
 
 
 def score_table(runs: Sequence[Run]) -> str:
-    """Means over trials. AUROC tells unfamiliar images from test images, by mutual information."""
+    """Means over seeds. AUROC tells unfamiliar images from test images, by mutual information."""
     rows = []
     for name, group in _by_method(runs).items():
         minutes = summarize((run["seconds"] / 60 for run in group if run["seconds"] is not None), ".1f")
@@ -43,7 +43,7 @@ def _severities(runs: Sequence[Run]) -> list[int]:
 
 
 def corruption_table(runs: Sequence[Run]) -> str:
-    """Means over kinds of corruption and trials."""
+    """Means over kinds of corruption and seeds."""
     rows = [
         [
             severity,

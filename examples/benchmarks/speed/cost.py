@@ -1,7 +1,7 @@
 """What a DE-GP step costs beside a plain ensemble's, and how its parts scale. It needs no data.
 
-python -m examples.benchmarks.speed
-python -m examples.benchmarks.speed --parts steps --works small wide
+python -m examples.benchmarks.speed.cost
+python -m examples.benchmarks.speed.cost --parts steps --works small wide
 """
 
 import argparse
@@ -11,14 +11,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from . import speed_scaling
-from .common import Results, markdown_table, use_one_core
-from .speed_peers import deep_kernel_step, time_torchensemble
-from .speed_steps import WORKS, Work, degp_step, looped_step
+from ..common import benchmark_parser, markdown_table, start
+from . import scaling
+from .peers import deep_kernel_step, time_torchensemble
+from .steps import WORKS, Work, degp_step, looped_step
 
 Clock = Callable[[], float]
 _CONTENDERS = {
@@ -29,10 +28,10 @@ _CONTENDERS = {
 }
 _LIGHT = "DE-GP, 2 prior networks"
 _JOBS = {
-    "KL": speed_scaling.kl,
-    "Softmax likelihood": speed_scaling.softmax,
-    "Whole step": speed_scaling.whole_step,
-    "Prediction": speed_scaling.prediction,
+    "KL": scaling.kl,
+    "Softmax likelihood": scaling.softmax,
+    "Whole step": scaling.whole_step,
+    "Prediction": scaling.prediction,
 }
 _TURN_SECONDS = 0.1
 
@@ -48,10 +47,12 @@ def _clock(device: torch.device) -> Clock:
 
 
 def _seconds(job: Callable[[], object], clock: Clock, repeats: int = 1) -> float:
-    start = clock()
-    for _ in range(repeats):
+    """The mean time of one call. A coarse clock gets further calls, until it has ticked."""
+    began, calls = clock(), 0
+    while calls < repeats or clock() == began:
         job()
-    return (clock() - start) / repeats
+        calls += 1
+    return (clock() - began) / calls
 
 
 def time_steps(work: Work, device: torch.device, seconds: float) -> dict[str, float]:
@@ -80,18 +81,18 @@ def measure_job(name: str, classes: int, rows: int, device: torch.device, second
     clock, job = _clock(device), _JOBS[name](classes, rows, device)
     repeats = min(30, math.ceil(seconds / 3 / _seconds(job, clock)))
     median = statistics.median(_seconds(job, clock) for _ in range(repeats))
-    return {"seconds": median, "bytes": speed_scaling.peak_bytes(job, device)}
+    return {"seconds": median, "bytes": scaling.peak_bytes(job, device)}
 
 
 def compare_with_dense(classes: int, device: torch.device, seconds: float) -> dict[str, float]:
-    model, _ = speed_scaling.classifier(classes, device)
-    x = torch.randn(speed_scaling.ROWS, speed_scaling.FEATURES, device=device)
-    dense = _seconds(partial(speed_scaling.dense_kl, model, x), _clock(device))
+    model, _ = scaling.classifier(classes, device)
+    x = torch.randn(scaling.ROWS, scaling.FEATURES, device=device)
+    dense = _seconds(partial(scaling.dense_kl, model, x), _clock(device))
     return {"dense": dense, "ours": measure_job("KL", classes, len(x), device, seconds)["seconds"]}
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = benchmark_parser(__doc__, "speed", device=True)
     parts = ("steps", "tuned", "scaling", "dense")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
@@ -99,15 +100,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--rows", nargs="+", type=int, default=[1000, 10_000, 100_000], help="to predict")
     parser.add_argument("--dense-classes", type=int, default=100, help="at 100 the dense KL needs about 4 GB")
     parser.add_argument("--seconds", type=float, default=3.0, help="to time each loop for, in at least 3 turns")
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--results", type=Path, default=Path("results/speed.jsonl"), help="delete it to measure again")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
-    use_one_core()
-    results, options = Results(arguments.results), (arguments.device, arguments.seconds)
+    results, options = start(arguments), (arguments.device, arguments.seconds)
 
     def get(measure: Callable[[], dict[str, float]], **key: object) -> dict[str, float]:
         return results.get({**key, "device": str(arguments.device), "budget": arguments.seconds}, measure)
@@ -130,8 +128,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return f"{1e3 * found['seconds']:,.1f} ms, {found['bytes'] / 1e6:,.1f} MB"
 
     if "scaling" in arguments.parts:
-        table = [[name, *(cost(name, classes, speed_scaling.ROWS) for classes in arguments.classes)] for name in _JOBS]
-        print(markdown_table([f"{speed_scaling.ROWS} rows", *(f"C = {c:,}" for c in arguments.classes)], table))
+        table = [[name, *(cost(name, classes, scaling.ROWS) for classes in arguments.classes)] for name in _JOBS]
+        print(markdown_table([f"{scaling.ROWS} rows", *(f"C = {c:,}" for c in arguments.classes)], table))
         table = [["Prediction", *(cost("Prediction", 10, rows) for rows in arguments.rows)]]
         print("\n" + markdown_table(["C = 10", *(f"{rows:,} rows" for rows in arguments.rows)], table), end="\n\n")
     if "dense" in arguments.parts:

@@ -1,10 +1,10 @@
 """The paper's ablations: one setting takes several values, and the others stay as they are.
 
-python -m examples.benchmarks.ablations kl-weight --device cuda --data-dir DIR        # α
-python -m examples.benchmarks.ablations weight-penalty --device cuda --data-dir DIR   # β
-python -m examples.benchmarks.ablations prior-depth --device cuda --data-dir DIR
-python -m examples.benchmarks.ablations members
-python -m examples.benchmarks.ablations members --preset cpu                          # As in docs/images.md.
+python -m examples.benchmarks.images.ablations kl-weight --device cuda --data-dir DIR        # α
+python -m examples.benchmarks.images.ablations weight-penalty --device cuda --data-dir DIR   # β
+python -m examples.benchmarks.images.ablations prior-depth --device cuda --data-dir DIR
+python -m examples.benchmarks.images.ablations members
+python -m examples.benchmarks.images.ablations members --preset cpu   # As in docs/benchmarks/images.md.
 """
 
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .fashion_mnist import CPU
-from .image_report import report_sweep
-from .image_runs import compare
-from .image_settings import CIFAR, FASHION_MNIST, chosen_settings, image_parser
+from .report import report_sweep
+from .runs import compare
+from .settings import CIFAR, FASHION_MNIST, chosen_settings, image_parser
 
 
 class Ablation(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import gpytorch_degp as degp
 
-from . import networks
+from ..images import networks
 
 NUM_CLASSES = 10
 Step = Callable[[], None]

@@ -1,15 +1,15 @@
 """M heads on one trunk. The anchored ensemble is left out, as its members have to be independent.
 
-python -m examples.benchmarks.weight_sharing --device cuda --data-dir DIR   # The paper's ResNet-20 on CIFAR-10.
-python -m examples.benchmarks.weight_sharing --preset cpu                   # Fashion-MNIST, as in docs/images.md.
+python -m examples.benchmarks.images.weight_sharing --device cuda --data-dir DIR   # The paper's ResNet-20 on CIFAR-10.
+python -m examples.benchmarks.images.weight_sharing --preset cpu                   # Fashion-MNIST, on a CPU.
 """
 
 from dataclasses import replace
 from functools import partial
 
 from .fashion_mnist import CPU
-from .image_report import run_comparison
-from .image_settings import CIFAR
+from .report import run_comparison
+from .settings import CIFAR
 
 PRESETS = {
     # The paper says only that α is larger here than its usual 0.1.

@@ -1,16 +1,14 @@
 """The time to fit a surrogate and propose a batch, from 500 to 50,000 observations.
 
-    python -m examples.benchmarks.surrogate_scale
+    python -m examples.benchmarks.decisions.surrogate_scale
 
 The observations are uniform points of Hartmann-6 with noise. Held-out error is reported too, as a fit is only
 fast if it is also good.
 """
 
-import argparse
 import math
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import torch
 from botorch.models import SingleTaskGP, SingleTaskVariationalGP
@@ -18,8 +16,8 @@ from botorch.models.transforms import Standardize
 from botorch.test_functions import Hartmann
 from gpytorch.mlls import VariationalELBO
 
+from ..common import benchmark_parser, markdown_table, start, summarize, timed
 from .bayesian_optimization import fit_ensemble, fit_exact_gp, propose
-from .common import Results, markdown_table, summarize, timed, use_one_core
 
 NOISE = 0.1
 SUBSET_ROWS = 300
@@ -99,16 +97,12 @@ def measure(fit_surrogate, rows: int, steps: int, seed: int) -> dict[str, float]
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = benchmark_parser(__doc__, "surrogate_scale", methods=METHODS, seeds=5)
     parser.add_argument("--rows", type=int, nargs="+", default=[500, 5000, 50_000])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--slow-seeds", type=int, default=1, help="for SingleTaskGP's own fit above 1,000 rows")
     parser.add_argument("--steps", type=int, help="for the minibatch methods; by default 600 to 2,400")
-    parser.add_argument("--out", type=Path, default=Path("results/surrogate_scale"))
     args = parser.parse_args(argv)
-    use_one_core()
-    results = Results(args.out / "runs.jsonl")
+    results = start(args)
     for method in args.methods:  # A first call pays for imports.
         measure(METHODS[method], 20, 1, 0)
 

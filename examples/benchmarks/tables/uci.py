@@ -1,14 +1,14 @@
 """`DEGPRegressor` with its defaults on nine UCI sets: the standard splits, gaps in the data, and scale.
 
-    python -m examples.benchmarks.uci --data-dir DIR
+    python -m examples.benchmarks.tables.uci --data-dir DIR
 
-It resumes where it stopped. Several copies with different --sets can run at once.
+uci_data.py gives the layout of DIR. It resumes where it stopped. Several copies with different --sets can run at once.
 """
 
 import argparse
 import multiprocessing
-import resource
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -16,7 +16,17 @@ from sklearn.datasets import make_friedman1
 
 from gpytorch_degp.sklearn import DEGPRegressor
 
-from .common import Results, markdown_table, mean_and_error, summarize, timed, use_one_core
+from ..common import (
+    Results,
+    added_memory,
+    benchmark_parser,
+    markdown_table,
+    mean_and_error,
+    start,
+    summarize,
+    timed,
+    use_one_core,
+)
 from .uci_data import LARGE, SMALL, load, split_rows
 from .uci_peers import GaussianProcess, NGBoost
 
@@ -68,22 +78,21 @@ def gaps(x: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def measure_scale(smoke: bool) -> dict[str, float]:
-    """Runs in a process of its own, whose peak memory so far is little more than a small fit's."""
+    """Runs in a process of its own, so that memory freed by earlier fits hides nothing."""
     use_one_core()
     x, y = make_friedman1(1000, noise=1.0, random_state=0)
     estimator, seconds = timed(lambda: build("DE-GP", 0, smoke).fit(x, y))
     rows = np.random.default_rng(0).random((1000 if smoke else 1_000_000, x.shape[1]))
-    with open("/proc/self/statm") as file:
-        before = int(file.read().split()[1]) * resource.getpagesize()
-    _, tenth = timed(lambda: estimator.predict(rows[: len(rows) // 10], return_std=True))
-    _, whole = timed(lambda: estimator.predict(rows, return_std=True))
-    with open("/proc/self/status") as file:
-        peak = next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM"))
+    (tenth, whole), added = added_memory(
+        lambda: [
+            timed(partial(estimator.predict, part, return_std=True))[1] for part in (rows[: len(rows) // 10], rows)
+        ]
+    )
     return {
         "fit 1,000 rows (s)": seconds,
         "predict 100,000 rows (s)": tenth,
         "predict 1,000,000 rows (s)": whole,
-        "memory added by that (MB)": (peak - before) / 1e6,
+        "memory added by that (MB)": added / 1e6,
     }
 
 
@@ -150,17 +159,12 @@ def report(results: Results, smoke: bool) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data-dir", required=True, help="see uci_data.py for its layout")
-    parser.add_argument("--results", default="results/uci.jsonl")
+    parser = benchmark_parser(__doc__, "uci", data=True, methods=METHODS, smoke=True)
     parser.add_argument("--sets", nargs="*", choices=list(PUBLISHED), default=list(PUBLISHED))
     parser.add_argument("--splits", type=int, default=20, help="the most splits of each set")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--parts", nargs="*", choices=("splits", "gaps", "scale"), default=("splits", "gaps", "scale"))
-    parser.add_argument("--smoke", action="store_true", help="train for a moment only, to check that it runs")
     args = parser.parse_args(argv)
-    use_one_core()
-    results = Results(args.results)
+    results = start(args)
     run(results, args)
     print(report(results, args.smoke))
 

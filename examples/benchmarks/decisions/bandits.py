@@ -1,13 +1,12 @@
 """Thompson sampling on Mushroom and Covertype with DE-GP and its baselines (Section 5.4 of the paper).
 
-    python -m examples.benchmarks.bandits --data-dir DATA/bandits
+    python -m examples.benchmarks.decisions.bandits --data-dir DATA/bandits
 
 All neural agents are `ThompsonSampling` with the same networks and training, and differ in its model. Each method
 first chooses its main setting and then its learning rate, the same for both tasks, from runs of half the length on
 two seeds that are not reported.
 """
 
-import argparse
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -20,9 +19,9 @@ from gpytorch_degp import MLPEnsemble
 from gpytorch_degp.bandits import ThompsonSampling
 from gpytorch_degp.baselines import AnchoredEnsemble, DeepEnsemble, MCDropout, WeightPrior
 
+from ..common import benchmark_parser, markdown_table, start, summarize, timed
 from .bandit_tasks import TASKS, Task, play
-from .common import Results, markdown_table, summarize, timed, use_one_core
-from .decision_plots import plot_curves
+from .plots import plot_curves
 
 REFIT_EVERY = 50
 TUNING_SEEDS = (1000, 1001)
@@ -104,18 +103,13 @@ def make_agent(method: str, task: Task, seed: int, options: dict, *, width: int,
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data-dir", type=Path, required=True)
-    parser.add_argument("--methods", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
-    parser.add_argument("--seeds", type=int, default=5)
+    parser = benchmark_parser(__doc__, "bandits", data=True, methods=CANDIDATES, seeds=5)
     parser.add_argument("--rounds", type=int, default=2000)
     parser.add_argument("--width", type=int, default=64, help="the paper has 256")
     parser.add_argument("--steps", type=int, default=32, help="in a refit; the paper has 100 epochs")
     parser.add_argument("--batch-size", type=int, default=128, help="the paper has 512")
-    parser.add_argument("--out", type=Path, default=Path("results/bandits"))
     args = parser.parse_args(argv)
-    use_one_core()
-    results = Results(args.out / "runs.jsonl")
+    results = start(args)
     size = {"width": args.width, "steps": args.steps, "batch_size": args.batch_size}
 
     def run(name: str, method: str, options: dict, seed: int, rounds: int) -> dict:

@@ -1,11 +1,10 @@
 """Every method on the paper's two toy problems and on three UCI sets, in one table.
 
-    python -m examples.benchmarks.methods --data-dir DIR
+    python -m examples.benchmarks.methods.compare --data-dir DIR
 
-It resumes where it stopped. method_folds.py describes how the UCI sets are split and each method is tuned.
+It resumes where it stopped. folds.py describes how the UCI sets are split and each method is tuned.
 """
 
-import argparse
 import warnings
 from dataclasses import asdict, replace
 from statistics import fmean
@@ -14,11 +13,11 @@ import torch
 
 import gpytorch_degp as degp
 
-from .common import Results, markdown_table, summarize, timed, use_one_core
-from .method_folds import NUM_FOLDS, cross_validate
-from .method_setups import METHODS, Setup, diagnostics, train
-from .toys import Toy, cubic, sinusoid
-from .uci_data import LARGE, SMALL, load
+from ..common import Results, benchmark_parser, markdown_table, start, summarize, timed
+from ..tables.uci_data import LARGE, SMALL, load
+from ..toys import Toy, cubic, sinusoid
+from .folds import NUM_FOLDS, cross_validate
+from .setups import METHODS, Setup, diagnostics, train
 
 TOY_SETUP = Setup(hidden=(64, 64), members=50, epochs=500, lr=0.01, learn_prior=False, chain=(40, 80, 7))
 UCI_SETUP = Setup(
@@ -52,16 +51,11 @@ def score_toy(results: Results, method: str, setup: Setup, toy: Toy) -> dict[str
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data-dir", required=True, help="see uci_data.py for its layout")
-    parser.add_argument("--results", default="results/methods.jsonl")
+    parser = benchmark_parser(__doc__, "methods", data=True, methods=METHODS, smoke=True)
     parser.add_argument("--sets", nargs="*", choices=(*SMALL, *LARGE), default=("boston", "concrete", "yacht"))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, metavar="METHOD")
     parser.add_argument("--folds", type=int, choices=range(1, NUM_FOLDS + 1), default=NUM_FOLDS)
-    parser.add_argument("--smoke", action="store_true", help="train for a moment only, to check that it runs")
     args = parser.parse_args(argv)
-    use_one_core()
-    results, toys = Results(args.results), (cubic(), sinusoid())
+    results, toys = start(args), (cubic(), sinusoid())
     tables = {name: load(args.data_dir, name)[:2] for name in args.sets}
     toy_setup, uci_setup = (replace(setup, **SMOKE) if args.smoke else setup for setup in (TOY_SETUP, UCI_SETUP))
 

@@ -13,9 +13,9 @@ import gpytorch_degp as degp
 from gpytorch_degp.baselines import AnchoredEnsemble, DeepEnsemble
 
 from . import networks
-from .image_settings import Settings
-from .image_shifts import BlendSampler
-from .image_task import Task
+from .settings import Settings
+from .shifts import BlendSampler
+from .task import Task
 
 HEAD_WIDTH = 128
 """Of the hidden layer in each head on a pretrained network."""

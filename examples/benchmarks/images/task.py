@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from .image_data import Images, find_cifar_c, load, read_cifar_c
-from .image_settings import Settings
-from .image_shifts import corrupt, letters
+from .data import Images, find_cifar_c, load, read_cifar_c
 from .networks import pretrained_trunk
+from .settings import Settings
+from .shifts import corrupt, letters
 
 IMAGENET_MEAN, IMAGENET_STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 HELD_OUT_SHARE = 0.2

@@ -2,18 +2,18 @@
 
 The paper's runs, with SVHN as the unfamiliar data and CIFAR-C for the corruptions:
 
-python -m examples.benchmarks.cifar --device cuda --data-dir DIR
-python -m examples.benchmarks.cifar --device cuda --data-dir DIR --dataset cifar100 --network resnet56
-python -m examples.benchmarks.cifar --device cuda --data-dir DIR --preset resnet110
+python -m examples.benchmarks.images.cifar --device cuda --data-dir DIR
+python -m examples.benchmarks.images.cifar --device cuda --data-dir DIR --dataset cifar100 --network resnet56
+python -m examples.benchmarks.images.cifar --device cuda --data-dir DIR --preset resnet110
 
-The presets frozen, fine-tuned and short are the small runs of docs/images.md.
+The presets frozen, fine-tuned and short are the small runs of docs/benchmarks/images.md.
 """
 
 from dataclasses import replace
 from functools import partial
 
-from .image_report import run_comparison
-from .image_settings import CIFAR
+from .report import run_comparison
+from .settings import CIFAR
 
 _SUBSET = replace(
     CIFAR, dataset="cifar10-subset", validation_size=500, unfamiliar="held-out", corruptions="generated",

@@ -1,17 +1,15 @@
 """Bayesian optimisation with DE-GP, an exact GP and a plain ensemble, beside random search.
 
-    python -m examples.benchmarks.bayesian_optimization
+    python -m examples.benchmarks.decisions.bayesian_optimization
 
 All surrogates start from the same points and propose batches with `qLogExpectedImprovement`.
 """
 
-import argparse
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,8 +24,8 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 
 from gpytorch_degp.botorch import DEGPModel, fit_degp_model
 
-from .common import Results, markdown_table, summarize, timed, use_one_core
-from .decision_plots import plot_curves
+from ..common import benchmark_parser, markdown_table, start, summarize, timed
+from .plots import plot_curves
 
 
 @dataclass(frozen=True)
@@ -99,16 +97,12 @@ def optimise(problem: Problem, fit_surrogate, seed: int) -> list[float]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = benchmark_parser(__doc__, "bayesian_optimization", methods=METHODS, seeds=5)
     problems = PROBLEMS | TUNING_PROBLEMS
     parser.add_argument("--problems", nargs="+", choices=problems, default=list(PROBLEMS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--batches", type=int, help="batches of proposals; by default, each problem's own number")
-    parser.add_argument("--out", type=Path, default=Path("results/bayesian_optimization"))
     args = parser.parse_args(argv)
-    use_one_core()
-    results = Results(args.out / "runs.jsonl")
+    results = start(args)
 
     def run(name: str, method: str, seed: int) -> dict:
         problem = replace(problems[name], batches=args.batches or problems[name].batches)

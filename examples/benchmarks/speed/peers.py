@@ -10,7 +10,7 @@ import torch
 from gpytorch import variational
 from torch import Tensor
 
-from .speed_steps import NUM_CLASSES, Step, Work, descend
+from .steps import NUM_CLASSES, Step, Work, descend
 
 _FEATURES, _INDUCING_POINTS = 10, 128
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
-from .image_data import Images
+from .data import Images
 
 
 def _add_noise(x: Tensor, deviation: float) -> Tensor:

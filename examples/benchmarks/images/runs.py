@@ -18,10 +18,10 @@ from gpytorch_degp import metrics
 from gpytorch_degp.models import Batch, as_method
 from gpytorch_degp.prediction.calibration import held_out_losses, hold_out
 
-from .common import Results, timed
-from .image_models import build_model, build_optimizer, build_schedule
-from .image_settings import Settings
-from .image_task import Task
+from ..common import Results, timed
+from .models import build_model, build_optimizer, build_schedule
+from .settings import Settings
+from .task import Task
 
 Run = dict[str, Any]
 """A method's name, its settings and its scores."""
@@ -32,10 +32,10 @@ _SCORING_SETTINGS = ("tune", "calibrate", "keep_spread", "test_size", "corruptio
 
 
 def compare(settings: Settings, arguments: argparse.Namespace) -> list[Run]:
-    """Each of the command line's methods and trials under these settings."""
-    results, runs = Results(arguments.out / "results.jsonl"), []
-    task = Task(settings, arguments.data_dir, torch.device(arguments.device))
-    for trial in range(arguments.trials):
+    """Each of the command line's methods and seeds under these settings."""
+    results, runs = Results(arguments.out / "runs.jsonl"), []
+    task = Task(settings, arguments.data_dir, arguments.device)
+    for trial in range(arguments.seeds):
         for method in arguments.methods:
             if method == "anchored" and (settings.shared or settings.network == "fine-tuned"):
                 continue  # Anchors are independent draws of whole networks, as the paper notes.

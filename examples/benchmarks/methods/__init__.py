@@ -1,0 +1,1 @@
+"""DE-GP beside the other ways to get uncertainty from a network."""
