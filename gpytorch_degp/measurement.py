@@ -1,7 +1,7 @@
 """Samplers of extra measurement points: where the posterior is held to the prior away from the data."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,46 @@ class UniformSampler(nn.Module):
         dtype = x.dtype if x.is_floating_point() else self.low.dtype
         unit = torch.rand(self.num_points, *row, dtype=dtype, device=x.device)
         return torch.lerp(self.low.to(unit), self.high.to(unit), unit)
+
+
+class NearDataSampler(UniformSampler):
+    """Draws points between the rows of the batch and uniform points of a box.
+
+    In many dimensions a uniform point is far from all data, and teaches the members nothing about how their
+    spread should grow beside an observation. These points lie at every distance from the data.
+
+    Args:
+        low: The lower corner, broadcastable to one row of the inputs.
+        high: The upper corner.
+        num_points: Points per training step.
+        move: With ``"features"``, a random share of a row's features is redrawn, which fills the gaps of a table.
+            With ``"line"``, a row moves part of the way to a uniform point, and three in ten all the way.
+
+    Example:
+        >>> NearDataSampler(-1.0, 1.0, num_points=16)(torch.zeros(5, 3)).shape
+        torch.Size([16, 3])
+    """
+
+    def __init__(
+        self,
+        low: Tensor | float,
+        high: Tensor | float,
+        *,
+        num_points: int,
+        move: Literal["features", "line"] = "features",
+    ) -> None:
+        super().__init__(low, high, num_points=num_points)
+        if move not in ("features", "line"):
+            raise ValueError(f"Expected move to be 'features' or 'line', got {move!r}.")
+        self.move = move
+
+    def forward(self, x: Tensor) -> Tensor:
+        far = super().forward(x)
+        near = x[torch.randint(len(x), (self.num_points,), device=x.device)].to(far)
+        share = torch.rand(self.num_points, *[1] * (x.dim() - 1), dtype=far.dtype, device=far.device)
+        if self.move == "line":
+            return torch.lerp(near, far, (share / 0.7).clamp_max(1))
+        return torch.where(torch.rand_like(far) < share, far, near)
 
 
 class DatasetSampler(nn.Module):

@@ -3,6 +3,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.measurement import NearDataSampler
 
 
 def test_uniform_sampler_fills_its_box():
@@ -30,3 +31,18 @@ def test_dataset_sampler_draws_every_row(wrap):
 def test_bad_samplers(build, message):
     with pytest.raises(ValueError, match=message):
         build()(torch.zeros(4, 2))
+
+
+def test_near_data_sampler_redraws_a_uniform_share_of_the_features():
+    points = NearDataSampler(1.0, 2.0, num_points=4000)(torch.zeros(3, 50))
+    assert ((points == 0) | ((points >= 1) & (points <= 2))).all()
+    shares = (points > 0).double().mean(1)
+    assert (shares.mean(), shares.var()) == pytest.approx((1 / 2, 1 / 12), abs=0.015)
+
+
+def test_near_data_sampler_moves_rows_along_a_line():
+    points = NearDataSampler(1.0, 1.0, num_points=4000, move="line")(torch.zeros(3, 2, 2)).flatten(1)
+    assert (points == points[:, :1]).all()
+    assert ((points == 1).double().mean(), points[points < 1].mean()) == pytest.approx((0.3, 0.5), abs=0.03)
+    with pytest.raises(ValueError, match="'features' or 'line'"):
+        NearDataSampler(0.0, 1.0, num_points=1, move="far")

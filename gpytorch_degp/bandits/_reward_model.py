@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from .._modes import evaluating
+from .._scaling import Scaling
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
@@ -54,8 +56,8 @@ class RewardModel(nn.Module):
         """Take ``steps`` gradient steps from the current weights. If that fails, nothing has changed."""
         before = {name: value.clone() for name, value in self.state_dict().items()}
         try:
-            self.center, self.scale = _context_scaling(contexts)
-            self.reward_center, self.reward_scale = rewards.mean(), _spread(rewards)
+            self.center, self.scale = map(torch.tensor, _context_scaling(contexts.numpy()))
+            self.reward_center, self.reward_scale = (torch.tensor(part[0]) for part in _reward_scaling(rewards.numpy()))
             x = self._standardise(contexts)
             y = torch.stack([actions.double(), (rewards - self.reward_center) / self.reward_scale], -1)
             table = _Table(x, y.to(x.dtype))
@@ -101,19 +103,20 @@ class RewardModel(nn.Module):
         return self.reward_center + self.reward_scale * mean, self.reward_scale * deviation
 
 
-def _spread(values: Tensor) -> Tensor:
-    """Each column's standard deviation, or 1 where it is only rounding error."""
-    deviation = values.std(0, correction=0)
-    return deviation.where(deviation > 1e-12 * values.abs().amax(0), 1.0)
+def _reward_scaling(rewards: np.ndarray) -> Scaling:
+    """A rare large reward is what the agent is after, so it counts in full. Equal ones get a scale of at most 1."""
+    center, scale = Scaling.of(rewards[:, None], constant_spread=0.0, robust=False)
+    return Scaling(center, scale if scale.all() else np.array([min(abs(center[0]), 1.0) or 1.0]))
 
 
-def _context_scaling(contexts: Tensor) -> tuple[Tensor, Tensor]:
+def _context_scaling(contexts: np.ndarray) -> Scaling:
     """A centre and a scale for each feature that give the contexts a mean square of 1.
 
     A two-valued feature is scaled by its range. By its standard deviation, a rare category would outweigh all else.
     """
-    center, low, high = contexts.mean(0), contexts.amin(0), contexts.amax(0)
+    center, spread = Scaling.of(contexts, constant_spread=0.0, robust=False)
+    low, high = contexts.min(0), contexts.max(0)
     two_valued = ((contexts == low) | (contexts == high)).all(0)
-    scale = torch.where(two_valued, _spread(torch.stack([low, high])), _spread(contexts))
-    overall = ((contexts - center) / scale).square().mean().sqrt()
-    return center, scale * overall if overall > 1e-6 else scale
+    scale = np.where(spread > 0, np.where(two_valued, (high - low) / 2, spread), 1.0)
+    overall = np.sqrt(np.mean((spread / scale) ** 2))
+    return Scaling(center, scale * (overall or 1.0))

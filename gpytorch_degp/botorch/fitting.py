@@ -1,23 +1,20 @@
 """Fitting a `DEGPModel`: first each outcome's prior and noise, then its members."""
 
 import math
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
 import torch
-from botorch.exceptions import OptimizationWarning
-from botorch.models import SingleTaskGP
-from botorch.optim.fit import fit_gpytorch_mll_scipy
-from botorch.settings import validate_input_scaling
 from gpytorch.constraints import GreaterThan
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
-from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
 from .._checks import check_count, check_number
 from .._random import seeded
+from ..measurement import NearDataSampler
+from ..models.prior_fitting import fit_prior
 from ..training import fit
 from ._output import OutputGP
 from .model import DEGPModel
@@ -27,7 +24,6 @@ _PRIOR_ROWS = 300
 _MIN_TRAINING_NOISE = 1e-2
 """Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
 _EXTRA_POINTS = 32
-_NEAR_FRACTION = 0.7
 
 
 def fit_degp_model(
@@ -107,42 +103,21 @@ def _copy_weights(source: DEGPModel, target: DEGPModel) -> None:
             parameter.data.copy_(given[name])
 
 
-def _measurement_sampler(model: DEGPModel) -> Callable[[Tensor], Tensor]:
-    """Extra points: uniform ones, most of them moved part of the way to a training input.
-
-    In many dimensions a uniform point is far from all data, and teaches the members nothing about how their
-    spread should grow around an observation. That is where the next proposals fall.
-    """
+def _measurement_sampler(model: DEGPModel) -> NearDataSampler:
+    """Extra points throughout the bounds and around the observations, which is where the next proposals fall."""
     lower, upper = model.bounds
-    pool = torch.lerp(lower, upper, torch.rand(16384, len(lower)).to(lower))
+    pool = torch.cat([model.bounds, torch.lerp(lower, upper, torch.rand(1024, len(lower)).to(lower))])
     if hasattr(model, "input_transform"):
         pool = model.input_transform.preprocess_transform(pool)
-
-    def sample(x: Tensor) -> Tensor:
-        far = pool[torch.randint(len(pool), (_EXTRA_POINTS,))].to(x)
-        near = x[torch.randint(len(x), (_EXTRA_POINTS,))]
-        return torch.lerp(near, far, (torch.rand(_EXTRA_POINTS, 1).to(x) / _NEAR_FRACTION).clamp_max(1))
-
-    return sample
+    return NearDataSampler(*pool.aminmax(dim=0), num_points=_EXTRA_POINTS, move="line")
 
 
 def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, known_noise: Tensor | None) -> None:
-    rows = torch.randperm(len(X))[:_PRIOR_ROWS]
-    output.double().unfreeze("covar_module", "mean_module")
-    with validate_input_scaling(False), warnings.catch_warnings():
-        warnings.simplefilter("ignore", OptimizationWarning)  # A line search that stalls still keeps its best point.
-        exact = SingleTaskGP(
-            X[rows].double(),
-            y[rows, None].double(),
-            None if known_noise is None else known_noise[rows, None].double().clamp_min(1e-6),
-            covar_module=output.covar_module,
-            mean_module=output.mean_module,
-            outcome_transform=None,
-        )
-        fit_gpytorch_mll_scipy(ExactMarginalLogLikelihood(exact.likelihood, exact).train(), options={"maxiter": 50})
-    output.noise = (exact.likelihood.noise.detach() if known_noise is None else known_noise).mean()
-    output.zero_grad()
-    output.requires_grad_(False).to(X)
+    output.unfreeze("covar_module", "mean_module")
+    options: dict[str, Any] = {"noise": known_noise, "noise_prior": LogNormalPrior(-4.0, 1.0), "max_rows": _PRIOR_ROWS}
+    found = fit_prior(output.covar_module, X, y, mean_module=output.mean_module, **options)
+    output.noise = X.new_tensor(found.noise) if known_noise is None else known_noise.mean()
+    output.requires_grad_(False)
 
 
 def _fit_members(
