@@ -5,7 +5,7 @@ from types import ModuleType
 
 from ._version import __version__
 from .distributions import Marginals
-from .ensembles import BaseEnsemble, Ensemble, MLPEnsemble, MultiHeadEnsemble
+from .ensembles import BaseEnsemble, Ensemble, FourierEnsemble, MLPEnsemble, MultiHeadEnsemble
 from .kernels import (
     ConvNNGPKernel,
     EmpiricalNTKKernel,
@@ -42,6 +42,7 @@ __all__ = [
     "Ensemble",
     "EnsembleVariationalStrategy",
     "FeatureKernel",
+    "FourierEnsemble",
     "FunctionalELBO",
     "HeteroscedasticLikelihood",
     "History",

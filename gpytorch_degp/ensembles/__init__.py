@@ -1,7 +1,8 @@
 """Ensembles: modules that map n inputs to the M×n×C outputs of M members."""
 
 from .base import BaseEnsemble
+from .fourier import FourierEnsemble
 from .mlp import MLPEnsemble
 from .modules import Ensemble, MultiHeadEnsemble
 
-__all__ = ["BaseEnsemble", "Ensemble", "MLPEnsemble", "MultiHeadEnsemble"]
+__all__ = ["BaseEnsemble", "Ensemble", "FourierEnsemble", "MLPEnsemble", "MultiHeadEnsemble"]
