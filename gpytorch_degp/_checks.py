@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gpytorch import settings
 from torch import Tensor
 
 
@@ -35,10 +36,21 @@ def check_fraction(name: str, value: Any) -> float:
 
 def as_tensor(name: str, value: Any) -> Tensor:
     """Convert arrays, lists and data frames; tensors pass through."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         return value
+    if isinstance(value, Tensor) and value.is_nested:
+        raise TypeError(f"Expected {name} of one length, got a nested tensor. Pad it, and pass a mask beside it.")
+    if isinstance(value, Tensor) or hasattr(value, "toarray"):
+        remedy = "to_dense()" if isinstance(value, Tensor) else "toarray()"
+        raise TypeError(
+            f"Expected dense {name}, got a sparse {type(value).__name__}. Call its {remedy}, or if that is too "
+            "large, do so for each batch in a DataLoader's collate_fn."
+        )
     try:
-        return torch.from_numpy(np.array(value, order="C"))
+        array = np.array(value, order="C")
+        if array.dtype == object and hasattr(value, "iloc"):  # Columns of several types, or pandas' nullable ones.
+            array = np.array(value.astype("Float64").to_numpy(np.float64, na_value=np.nan), order="C")
+        return torch.from_numpy(array)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"Expected {name} to be a tensor or an array of numbers, got {type(value).__name__}: {error}"
@@ -60,14 +72,22 @@ def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
         )
 
 
-def check_rows(name: str, values: Any) -> Tensor:
-    """Return ``values`` as a tensor of finite rows, of which there is at least one."""
+def nan_is_missing() -> bool:
+    """Whether the user has asked GPyTorch to take a target of NaN for a missing one."""
+    return settings.observation_nan_policy.value() != "ignore"
+
+
+def check_rows(name: str, values: Any, *, missing: bool = False) -> Tensor:
+    """Return ``values`` as a tensor of finite rows, of which there is at least one.
+
+    With ``missing``, NaN passes while GPyTorch's ``observation_nan_policy`` allows it.
+    """
     values = as_tensor(name, values)
     if values.dim() == 0 or values.numel() == 0:
         raise ValueError(f"Expected at least one row of {name}, got an empty shape {tuple(values.shape)}.")
     if values.is_complex():
         raise TypeError(f"Expected real {name}, got {values.dtype}.")
-    check_finite(name, values)
+    check_finite(name, values.where(values == values, 0) if missing and nan_is_missing() else values)
     return values
 
 
@@ -76,33 +96,43 @@ def match_targets(targets: Any, like: Tensor) -> Tensor:
 
     One trailing dimension of size 1 may be added or dropped. Any other mismatch is an error.
     """
-    targets = check_rows("targets", targets)
-    if targets.shape != like.shape:
-        if targets.shape != (*like.shape, 1) and (*targets.shape, 1) != like.shape:
-            raise ValueError(
-                f"Expected targets of shape {tuple(like.shape)}, one for each row and output of the model, "
-                f"got {tuple(targets.shape)}."
-            )
-        targets = targets.reshape(like.shape)
-    return targets.to(like)
+    targets = check_rows("targets", targets, missing=True)
+    if not same_but_for_a_column(targets.shape, like.shape):
+        raise ValueError(
+            f"Expected targets of shape {tuple(like.shape)}, one for each row and output of the model, "
+            f"got {tuple(targets.shape)}."
+        )
+    return targets.reshape(like.shape).to(like)
 
 
-def match_labels(labels: Any, shape: torch.Size, num_classes: int) -> Tensor:
-    """Return class labels as int64 of the given shape, each in ``range(num_classes)``."""
-    labels = check_rows("labels", labels)
+def same_but_for_a_column(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return first in (second, (*second, 1)) or (*first, 1) == second
+
+
+def match_labels(labels: Any, shape: torch.Size, num_classes: int, ignored: int | None = None) -> Tensor:
+    """Return class labels as int64 of the given shape, each in ``range(num_classes)``, or -1 if it is missing."""
+    labels = check_rows("labels", labels, missing=True)
     if labels.shape not in (shape, (*shape, 1)):
+        advice = ""
+        if labels.shape == (*shape, num_classes) and ((labels == 0) | (labels == 1)).all():
+            one_hot = (labels.sum(-1) == 1).all()
+            advice = " For one-hot labels, pass labels.argmax(-1)."
+            advice = advice if one_hot else " For any number of labels a row, use MultiLabelLikelihood."
         raise ValueError(
-            f"Expected labels of shape {tuple(shape)}, one class index for each row, got "
-            f"{tuple(labels.shape)}. For one-hot labels, pass labels.argmax(-1)."
+            f"Expected labels of shape {tuple(shape)}, one class index for each row, got {tuple(labels.shape)}.{advice}"
         )
-    indices = labels.long()
-    bad = (indices != labels) | (indices < 0) | (indices >= num_classes)
+    indices, absent = labels.long(), labels != labels
+    if ignored is not None:
+        absent = absent | (indices == ignored)
+    bad = ((indices != labels) | (indices < 0) | (indices >= num_classes)) & ~absent
     if bad.any():
+        value = labels[bad][0].item()
+        advice = "Number the classes from 0, and mark rows to skip with the likelihood's ignore_index."
         raise ValueError(
-            f"Expected labels to be whole numbers in the range 0 to {num_classes - 1}, got "
-            f"{labels[bad][0].item()}. Number the classes from 0."
+            f"Expected labels to be whole numbers in the range 0 to {num_classes - 1}, got {value}. "
+            + (advice if value == int(value) else "Real targets need a likelihood for regression.")
         )
-    return indices.reshape(shape)
+    return indices.masked_fill(absent, -1).reshape(shape)
 
 
 def require(module: str, extra: str) -> ModuleType:

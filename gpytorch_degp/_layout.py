@@ -1,6 +1,7 @@
 """Running convolutional networks in the memory layout that is fastest on a CPU."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,10 @@ class ChannelsLast:
     def __init__(self) -> None:
         self._works: bool | None = None
 
-    def __call__(self, function: Callable[[Tensor], Tensor], x: Tensor, networks: nn.Module) -> Tensor:
+    def __call__(self, function: Callable[[Any], Tensor], x: Any, networks: nn.Module) -> Tensor:
         """``function(x)``, where ``function`` runs ``networks``."""
-        applies = x.dim() == 4 and x.dtype == torch.float32 and x.is_cpu and not torch.compiler.is_compiling()
-        if self._works is False or not applies:
+        applies = isinstance(x, Tensor) and x.dim() == 4 and x.dtype == torch.float32 and x.is_cpu
+        if self._works is False or not applies or torch.compiler.is_compiling():
             return function(x)
         # A failed first attempt should leave no trace in dropout's random state or batch norm's statistics.
         random_state = torch.get_rng_state()

@@ -1,9 +1,20 @@
-"""Temporary changes to the mode of torch modules."""
+"""Temporary changes to the mode of torch modules and to GPyTorch's settings, and copies of modules."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from itertools import chain
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+
+SETTINGS = threading.RLock()
+"""Take this before building a context of GPyTorch's settings. Each belongs to the process and puts back the value
+that it saw, so two threads that overlap would leave it changed."""
 
 
 @contextmanager
@@ -34,3 +45,27 @@ def evaluating(*roots: nn.Module) -> Iterator[None]:
 
 def batch_norm_layers(root: nn.Module) -> list[nn.Module]:
     return [module for module in root.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
+def reads_integers(root: nn.Module) -> bool:
+    return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in root.modules())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def uncompiled(model: Any) -> Any:
+    """The module behind the result of `torch.compile`, which shares its weights."""
+    return getattr(model, "_modules", {}).get("_orig_mod", model)
+
+
+def copy_module(root: Module) -> Module:
+    """A deep copy, also of layers that keep a computed weight, as weight norm does. Samplers share their data."""
+    memo: dict[int, Any] = {}
+    for module in root.modules():
+        computed = (value for value in vars(module).values() if isinstance(value, Tensor) and not value.is_leaf)
+        memo.update({id(value): value.detach().clone() for value in computed})
+        if (data := getattr(getattr(module, "measurement_sampler", None), "inputs", None)) is not None:
+            memo[id(data)] = data
+    return deepcopy(root, memo)

@@ -1,11 +1,15 @@
 """Seeded randomness that leaves the caller's random state alone."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+GENERATORS = threading.RLock()
+"""The global generators belong to the process, so threads take turns with them."""
 
 
 def derive_seed(*keys: int) -> int:
@@ -24,10 +28,10 @@ def reseed(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Run a block from ``seed``, then put the global generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Run a block from ``seed``, then put the global generators back as they were. Other threads' blocks wait."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=devices):
+    with GENERATORS, torch.random.fork_rng(devices=devices):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
         reseed(seed)
         try:
             yield

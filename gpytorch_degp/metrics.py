@@ -1,14 +1,14 @@
 """Scores for what `predict` returns, whatever the method. Scores are floats; curves are pairs of tensors."""
 
-from typing import Any
+from dataclasses import replace
 
-import gpytorch
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import check_count, check_rows, match_labels, match_targets, require
-from .prediction import ClassificationPrediction, RegressionPrediction
+from ._checks import check_count, check_rows, require
+from .prediction import ClassificationPrediction, OrdinalPrediction, RegressionPrediction
+from .prediction.checks import check_kind, per_row
 
 __all__ = [
     "accuracy",
@@ -24,55 +24,78 @@ __all__ = [
     "rmse",
 ]
 
-_CRPS_NODES = 128
+Numeric = RegressionPrediction | OrdinalPrediction
+
+_GOLDEN = (5**0.5 - 1) / 2
+_CRPS_NODES, _CRPS_STEPS = 128, 256
 _CRPS_REACH = 6.0  # sinh 6 is 200 standard deviations.
 
 
 def nll(prediction: RegressionPrediction | ClassificationPrediction, y: Tensor) -> float:
-    """The mean negative log predictive density of a row, in nats."""
-    _check_kind(prediction, RegressionPrediction, ClassificationPrediction)
-    return -prediction.log_prob(y).double().mean().item()
+    """The mean negative log predictive density of a row, or of a position of dense outputs, in nats."""
+    check_kind(prediction, RegressionPrediction, ClassificationPrediction)
+    log_probs = prediction.log_prob(y).double()
+    return -log_probs[prediction.has_targets(y)].mean().item()
 
 
-def rmse(prediction: RegressionPrediction, y: Tensor) -> float:
+def rmse(prediction: Numeric, y: Tensor) -> float:
     """The root mean squared error of the predictive mean, over all rows and targets."""
-    return gpytorch.metrics.mean_squared_error(prediction, _targets(prediction, y)).mean().sqrt().item()
+    y, present = _targets(prediction, y)
+    return (y - prediction.mean)[present].square().mean().sqrt().item()
 
 
-def crps(prediction: RegressionPrediction, y: Tensor) -> float:
+def crps(prediction: Numeric, y: Tensor) -> float:
     """The mean continuous ranked probability score, ∫ (F(z) − [z ≥ y])² dz, in the targets' units.
 
-    It integrates the predictive distribution itself, not a normal with the same moments.
+    It integrates the predictive distribution itself, not a normal with the same moments. A prediction that has its
+    own ``crps(y)`` supplies the score of each target.
     """
-    y, mean, stddev = _targets(prediction, y), prediction.mean.double(), prediction.stddev.double()
-    # With z = mean + stddev·sinh t, a few nodes cover both the centre and heavy tails.
-    jump = ((y - mean) / stddev).asinh()
+    given, (y, present) = y, _targets(prediction, y)
+    if (own := getattr(prediction, "crps", None)) is not None:
+        return torch.as_tensor(own(given)).double().expand(y.shape)[present].mean().item()
+    support = prediction.support
+    mean, stddev = prediction.mean.double().nan_to_num(0), prediction.stddev.double().nan_to_num(1)
     total = torch.zeros_like(y)
-    for step, end in ((0.0, jump.clamp_max(-_CRPS_REACH)), (1.0, jump.clamp_min(_CRPS_REACH))):
+    if support.whole:  # F is a staircase, so the first steps are summed exactly.
+        start = torch.minimum(prediction.quantile(1e-6).double().nan_to_num(0), y.floor())
+        end = torch.maximum(prediction.quantile(1 - 1e-6).double().nan_to_num(0), y.ceil())
+        for offset in range(int(min((end - start).max().item(), _CRPS_STEPS))):
+            total += (prediction.cdf(start + offset) - (start + offset >= y).double()).square()
+        if (end - start).max() <= _CRPS_STEPS:
+            return total[present].mean().item()
+        support = replace(support, lower=start + _CRPS_STEPS)  # type: ignore[arg-type]
+    # With z = mean + stddev·sinh t, a few nodes cover both the centre and heavy tails.
+    lower, upper = (((end - mean) / stddev).asinh() for end in (support.lower, support.upper))
+    jump = ((y - mean) / stddev).asinh()
+    jump = torch.maximum(jump, lower) if support.whole else jump
+    ends = torch.maximum(lower, jump.clamp_max(-_CRPS_REACH)), torch.minimum(upper, jump.clamp_min(_CRPS_REACH))
+    for step, end in enumerate((torch.minimum(ends[0], jump), torch.maximum(ends[1], jump))):
         half = (end - jump) / 2
         for node, weight in zip(*np.polynomial.legendre.leggauss(_CRPS_NODES), strict=True):
             t = jump + half * (1 + node)
-            total += weight * half.abs() * t.cosh() * (prediction.cdf(mean + stddev * t.sinh()) - step).square()
-    return (total * stddev).mean().item()
+            gap = prediction.cdf(mean + stddev * t.sinh()) - step
+            total += weight * half.abs() * stddev * t.cosh() * gap.square()
+    return total[present].mean().item()
 
 
-def coverage(prediction: RegressionPrediction, y: Tensor, level: float = 0.95) -> float:
+def coverage(prediction: Numeric, y: Tensor, level: float = 0.95) -> float:
     """The share of targets inside the central interval of this level."""
-    y = _targets(prediction, y)
+    y, present = _targets(prediction, y)
     lower, upper = prediction.interval(level)
-    return ((lower <= y) & (y <= upper)).double().mean().item()
+    return ((lower <= y) & (y <= upper))[present].double().mean().item()
 
 
 def accuracy(prediction: ClassificationPrediction, y: Tensor) -> float:
-    """The share of rows whose most probable class is right."""
-    return (_labels(prediction, y) == prediction.log_probs.argmax(-1)).double().mean().item()
+    """The share of rows, positions or single labels whose most probable class is right."""
+    return _top_class(prediction, y)[1].mean().item()
 
 
 def brier_score(prediction: ClassificationPrediction, y: Tensor) -> float:
-    """The mean squared distance from the one-hot label, summed over classes: 0 to 2. Needs scikit-learn."""
-    labels, probs = _labels(prediction, y).cpu(), prediction.probs.detach().double().cpu()
-    one_hot = torch.nn.functional.one_hot(labels, probs.shape[-1])
-    return probs.shape[-1] * float(require("sklearn.metrics", "sklearn").mean_squared_error(one_hot, probs))
+    """The mean squared distance from the one-hot label, summed over classes: 0 to 2."""
+    check_kind(prediction, ClassificationPrediction)
+    log_probs, labels = prediction.outcomes(y)
+    shares = labels if labels.is_floating_point() else torch.nn.functional.one_hot(labels, log_probs.shape[-1])
+    return (log_probs.detach().double().exp() - shares).square().sum(-1).mean().item()
 
 
 def expected_calibration_error(prediction: ClassificationPrediction, y: Tensor, *, num_bins: int = 15) -> float:
@@ -89,10 +112,16 @@ def reliability_curve(
     For regression: ``num_bins`` + 1 levels from 0 to 1, and the coverage of each central interval.
     For classification: the mean confidence and the accuracy in each bin that is not empty.
     """
-    _check_kind(prediction, RegressionPrediction, ClassificationPrediction)
+    check_kind(prediction, RegressionPrediction, ClassificationPrediction)
     if isinstance(prediction, ClassificationPrediction):
         return _confidence_bins(prediction, y, num_bins)[:2]
-    smallest_level = (2 * prediction.cdf(y).double().flatten().cpu() - 1).abs()
+    y, present = _targets(prediction, y)
+    below = prediction.cdf(y).double()
+    if prediction.support.whole or not prediction.support.is_real_line:
+        # A value with a probability of its own covers a range of levels. Spread the rows evenly over it.
+        before = prediction.cdf(y - 0.5 if prediction.support.whole else y.nextafter(y - 1)).double()
+        below = torch.lerp(before, below, (torch.arange(y.numel()).to(y).view(y.shape) + 0.5) * _GOLDEN % 1)
+    smallest_level = (2 * below[present].cpu() - 1).abs()
     levels = torch.linspace(0, 1, check_count("num_bins", num_bins) + 1, dtype=torch.float64)
     return levels, (smallest_level <= levels.unsqueeze(-1)).double().mean(-1)
 
@@ -104,7 +133,7 @@ def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
         familiar: Each familiar row's uncertainty, such as ``mutual_information`` or ``epistemic_variance``.
         unfamiliar: The same for rows unlike the training data.
     """
-    familiar, unfamiliar = _per_row("familiar", familiar), _per_row("unfamiliar", unfamiliar)
+    familiar, unfamiliar = per_row("familiar", familiar), per_row("unfamiliar", unfamiliar)
     labels = torch.cat([torch.zeros_like(familiar), torch.ones_like(unfamiliar)])
     return float(require("sklearn.metrics", "sklearn").roc_auc_score(labels, torch.cat([familiar, unfamiliar])))
 
@@ -131,7 +160,7 @@ def error_vs_uncertainty(errors: Tensor, uncertainty: Tensor, *, num_thresholds:
         uncertainty: Each row's uncertainty. It is rescaled to span 0 to 1.
         num_thresholds: Points on the curve.
     """
-    errors, uncertainty = _per_row("errors", errors), _per_row("uncertainty", uncertainty)
+    errors, uncertainty = per_row("errors", errors), per_row("uncertainty", uncertainty)
     if len(errors) != len(uncertainty):
         raise ValueError(f"Expected an uncertainty for each of {len(errors)} errors, got {len(uncertainty)}.")
     uncertainty, order = (uncertainty - uncertainty.min()).sort()
@@ -144,33 +173,23 @@ def error_vs_uncertainty(errors: Tensor, uncertainty: Tensor, *, num_thresholds:
 
 def _confidence_bins(prediction: ClassificationPrediction, y: Tensor, num_bins: int) -> tuple[Tensor, Tensor, Tensor]:
     """The mean confidence, the accuracy and the share of rows in each bin that is not empty."""
-    labels = _labels(prediction, y).cpu()
-    confidence, guess = prediction.probs.detach().double().cpu().max(-1)
+    confidence, correct = _top_class(prediction, y)
     bins = (confidence * check_count("num_bins", num_bins)).long().clamp_max(num_bins - 1)
     _, bins, counts = bins.unique(return_inverse=True, return_counts=True)
-    correct = (guess == labels).double()
-    return bins.bincount(confidence) / counts, bins.bincount(correct) / counts, counts.double() / len(labels)
+    return bins.bincount(confidence) / counts, bins.bincount(correct) / counts, counts.double() / len(correct)
 
 
-def _check_kind(prediction: Any, *kinds: type) -> None:
-    if not isinstance(prediction, kinds):
-        names = " or ".join(kind.__name__ for kind in kinds)
-        raise TypeError(f"Expected a {names}, as returned by predict, got {type(prediction).__name__}.")
+def _top_class(prediction: ClassificationPrediction, y: Tensor) -> tuple[Tensor, Tensor]:
+    """For each target, the probability of the most probable class and how far that class is right."""
+    check_kind(prediction, ClassificationPrediction)
+    log_probs, labels = (part.detach().cpu() for part in prediction.outcomes(y))
+    confidence, guess = log_probs.exp().double().max(-1)
+    correct = labels.gather(-1, guess.unsqueeze(-1)).squeeze(-1) if labels.is_floating_point() else labels == guess
+    return confidence, correct.double()
 
 
-def _targets(prediction: RegressionPrediction, y: Tensor) -> Tensor:
-    _check_kind(prediction, RegressionPrediction)
-    return match_targets(y, prediction.mean.double())
-
-
-def _labels(prediction: ClassificationPrediction, y: Tensor) -> Tensor:
-    _check_kind(prediction, ClassificationPrediction)
-    log_probs = prediction.log_probs
-    return match_labels(y, log_probs.shape[:1], log_probs.shape[1]).to(log_probs.device)
-
-
-def _per_row(name: str, values: Tensor) -> Tensor:
-    values = check_rows(name, values)
-    if values.numel() != len(values):
-        raise ValueError(f"Expected {name} to hold one number for each row, got shape {tuple(values.shape)}.")
-    return values.detach().double().flatten().cpu()
+def _targets(prediction: Numeric, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets with 0 for the missing ones, and a mask of the others."""
+    check_kind(prediction, RegressionPrediction, OrdinalPrediction)
+    y = prediction.targets(y)
+    return y.nan_to_num(0), ~y.isnan()

@@ -12,14 +12,30 @@ from linear_operator.operators import (
     RootLinearOperator,
     SumLinearOperator,
 )
+from linear_operator.settings import trace_mode
 from torch import Tensor
+
+from ._modes import SETTINGS
+
+
+def factorized(root: Tensor, diag: Tensor) -> LowRankRootAddedDiagLinearOperator:
+    """RRᵀ + D in float64, with the Cholesky factor of I + RᵀD⁻¹R in its cache."""
+    operator = LowRankRootAddedDiagLinearOperator(
+        LowRankRootLinearOperator(root.double()), DiagLinearOperator(diag.double())
+    )
+    # The matrix is positive definite unless R has NaNs, and those should reach the caller's result. In this
+    # mode the factorisation's status is not read back, which would also stall a GPU.
+    with SETTINGS, trace_mode(True):
+        operator.chol_cap_mat  # noqa: B018
+    return operator
 
 
 class EnsembleCovariance(LowRankRootAddedDiagLinearOperator):
     """The matrix RRᵀ + D, with R of shape N×K and D diagonal. Every operation is linear in N.
 
     The base class estimates roots and samples by Lanczos iteration once N passes 800, and
-    solves in the operator's own precision. This one is exact at every size and solves in float64.
+    solves in the operator's own precision. This one is exact at every size, and hands the base class
+    float64 factors for its Woodbury solve and its determinant.
     """
 
     @classmethod
@@ -32,25 +48,11 @@ class EnsembleCovariance(LowRankRootAddedDiagLinearOperator):
         """R (…×N×K) and the diagonal of D (…×N)."""
         return self._linear_op.root.to_dense(), self._diag_tensor._diagonal()
 
-    def _whitened(self) -> tuple[Tensor, Tensor, Tensor]:
-        """In float64: √D as a column, U = R/√D, and the Cholesky factor of I + UᵀU."""
-        root, diag = self.factors
-        scale = diag.double().sqrt().unsqueeze(-1)
-        whitened = root.double() / scale
-        identity = torch.eye(root.shape[-1], dtype=torch.float64, device=root.device)
-        # I + UᵀU is positive definite unless R has NaNs, and those should reach the caller's result.
-        return scale, whitened, torch.linalg.cholesky_ex(whitened.mT @ whitened + identity).L
-
     def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int | None = 0) -> Tensor:
-        scale, whitened, cholesky = self._whitened()
-        scaled = rhs.double() / scale
-        correction = whitened @ torch.cholesky_solve(whitened.mT @ scaled, cholesky)
-        return ((scaled - correction) / scale).to(rhs.dtype)
+        return factorized(*self.factors)._solve(rhs.double()).to(rhs.dtype)
 
     def _logdet(self) -> Tensor:
-        scale, _, cholesky = self._whitened()
-        half = cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1) + scale.log().sum((-2, -1))
-        return (2 * half).to(self.dtype)
+        return factorized(*self.factors)._logdet().to(self.dtype)
 
     def inv_quad_logdet(
         self,
@@ -71,15 +73,16 @@ class EnsembleCovariance(LowRankRootAddedDiagLinearOperator):
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         """A square root of the form diagonal plus low rank.
 
-        With LLᵀ = I + UᵀU, the matrix √D + R(I + L)⁻¹Uᵀ times its transpose is RRᵀ + D. It is square,
-        so base samples have the event's shape, which the obvious wide root [R, √D] would break.
+        With U = R/√D and LLᵀ = I + UᵀU, the matrix √D + R(I + L)⁻¹Uᵀ times its transpose is RRᵀ + D. It is
+        square, so base samples have the event's shape, which the obvious wide root [R, √D] would break.
         """
         if method is not None:
             return super().root_decomposition(method)
-        scale, whitened, cholesky = self._whitened()
+        root, diag = self.factors
+        scale, cholesky = diag.double().sqrt().unsqueeze(-1), factorized(root, diag).chol_cap_mat
         identity = torch.eye(cholesky.shape[-1], dtype=torch.float64, device=self.device)
-        right = torch.linalg.solve_triangular(cholesky + identity, whitened.mT, upper=False)
-        low_rank = MatmulLinearOperator(self.factors[0], right.to(self.dtype))
+        right = torch.linalg.solve_triangular(cholesky + identity, (root / scale).mT, upper=False)
+        low_rank = MatmulLinearOperator(root, right.to(self.dtype))
         diagonal = DiagLinearOperator(scale.squeeze(-1).to(self.dtype))
         return RootLinearOperator(SumLinearOperator(low_rank, diagonal))
 

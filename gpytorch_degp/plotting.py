@@ -12,8 +12,8 @@ from torch import Tensor
 
 from . import metrics
 from ._checks import check_count, check_fraction, require
-from .metrics import _check_kind, _per_row
 from .prediction import ClassificationPrediction, RegressionPrediction
+from .prediction.checks import check_kind, per_row
 from .training import History
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ def plot_bands(
         ax: Where to draw.
         **style: For the mean's line, such as ``label`` and ``color``.
     """
-    _check_kind(prediction, RegressionPrediction)
-    x, mean = _per_row("x", x), _per_row("the prediction", prediction.mean)
+    check_kind(prediction, RegressionPrediction)
+    x, mean = per_row("x", x), per_row("the prediction", prediction.mean)
     if len(x) != len(mean):
         raise ValueError(f"Expected an x for each of the prediction's {len(mean)} rows, got {len(x)}.")
     bands = [_epistemic_interval(prediction, level) if epistemic else prediction.interval(level) for level in levels]
@@ -62,7 +62,7 @@ def plot_bands(
         lower, upper = (end.detach().cpu()[order] for end in band)
         ax.fill_between(x[order], lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
     if data is not None:
-        ax.scatter(_per_row("the data's x", data[0]), _per_row("the data's y", data[1]), s=12, c="black", zorder=3)
+        ax.scatter(per_row("the data's x", data[0]), per_row("the data's y", data[1]), s=12, c="black", zorder=3)
     return _finish(ax, "x", "f(x)" if epistemic else "y")
 
 
@@ -97,7 +97,7 @@ def plot_uncertainty_histogram(
     """Histograms on shared bins, from each group's name to its rows' uncertainties."""
     if not isinstance(groups, Mapping) or not groups:
         raise TypeError(f"Expected groups such as {{'test': a, 'unfamiliar': b}}, got {type(groups).__name__}.")
-    values = {name: _per_row(name, group).numpy() for name, group in groups.items()}
+    values = {name: per_row(name, group).numpy() for name, group in groups.items()}
     edges = np.histogram_bin_edges(np.concatenate(list(values.values())), check_count("num_bins", num_bins))
     ax = _axes(ax)
     for name, group in values.items():

@@ -6,16 +6,21 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
+from .._rows import Inputs
 from ..distributions import Marginals
 from ..ensembles import BaseEnsemble, Ensemble, MultiHeadEnsemble
+from ..likelihoods import ObservationModel, as_observation_model
 from ..mlls import PosteriorConstraint, Regularizer
 from ..models import Batch, Method, Objective, TrainingSet
-from .observations import log_likelihood, split_noise
+from .observations import as_marginals, log_likelihood, split_noise
 from .prior import WeightPrior, prior_variances
 
 
 class NetworkMethod(Method):
     """Maximises the members' mean of log p(y | w) + α·log p(w), and predicts with their mixture (Eq. 3)."""
+
+    takes_sample_weight = True
+    _checked_settings: tuple[str, ...] = ("noise_outputs",)
 
     def __init__(self, ensemble: BaseEnsemble, prior: WeightPrior | None, noise_outputs: bool) -> None:
         super().__init__()
@@ -32,7 +37,7 @@ class NetworkMethod(Method):
     ) -> Objective:
         if any(isinstance(regularizer, PosteriorConstraint) for regularizer in regularizers):
             raise ValueError(f"PosteriorConstraint needs a DE-GP model, got {type(self).__name__}.")
-        data_term = self._data_term(likelihood, data)
+        data_term, self._values_checked = self._data_term(likelihood, data), False
         prior_term = self._prior_term() if self._variances and kl_weight else None
 
         def terms(batch: Batch) -> dict[str, Tensor]:
@@ -40,27 +45,50 @@ class NetworkMethod(Method):
             if prior_term is not None:
                 result["prior"] = prior_term() * (kl_weight / data.num_rows)
             if regularizers:
-                penalties = torch.stack([penalty(self, len(batch.x)) for penalty in regularizers])
-                result["penalty"] = -penalties.sum() / len(batch.x)
+                penalties = torch.stack([penalty(self, len(batch.y)) for penalty in regularizers])
+                result["penalty"] = -penalties.sum() / len(batch.y)
             return result
 
         return terms
 
-    def marginals(self, x: Tensor) -> Marginals:
-        values, log_noise = split_noise(self._predictive_outputs(x), self.noise_outputs)
-        return Marginals(values, log_noise=log_noise)
+    def marginals(self, x: Inputs) -> Marginals:
+        return as_marginals(*split_noise(self._predictive_outputs(x), self.noise_outputs))
 
-    def _predictive_outputs(self, x: Tensor) -> Tensor:
+    def _predictive_outputs(self, x: Inputs) -> Tensor:
         """The outputs of the functions that predictions average over, S×n×C."""
         return self._outputs(x)
 
-    def _outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Inputs) -> Tensor:
         """The outputs of the functions that are trained, S×n×C."""
-        return checked_outputs(self.ensemble(x))
+        return self._checked(self.ensemble(x), x)
+
+    def _outputs_with(self, weights: dict[str, Tensor], x: Inputs) -> Tensor:
+        """The members' outputs with these weights in place of their own."""
+        return self._checked(torch.func.functional_call(self.ensemble, weights, (x,)), x)
+
+    def _checked(self, outputs: Tensor, x: Inputs) -> Tensor:
+        if outputs.dim() > 3 and isinstance(x, Tensor) and self.ensemble.row_dim(x):
+            shape = tuple(outputs.shape[1:])
+            raise ValueError(f"Expected one output vector for each row, got {shape}. Pass n×d inputs.")
+        return outputs
 
     def _data_term(self, likelihood: Likelihood, data: TrainingSet) -> Callable[[Batch], Tensor]:
         """From a batch to each function's log likelihood of each row."""
-        return lambda batch: log_likelihood(likelihood, batch, *split_noise(self._outputs(batch.x), self.noise_outputs))
+        observations = as_observation_model(likelihood)
+
+        def term(batch: Batch) -> Tensor:
+            return log_likelihood(observations, batch, *self._training_values(observations, batch.x))
+
+        return term
+
+    def _training_values(self, observations: ObservationModel, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """The function values and any noise outputs. The likelihood gets to look at a run's first."""
+        values, log_noise = split_noise(self._outputs(x), self.noise_outputs)
+        if not self._values_checked:
+            self._values_checked, first = True, as_marginals(values[:1].detach(), None)
+            layout = first.output_shape and observations.layout(first.output_shape)
+            observations.check_values((first.by_position(layout) if layout else first).loc[0])
+        return values, log_noise
 
     def _prior_term(self) -> Callable[[], Tensor]:
         """The members' mean log prior, up to a constant."""
@@ -86,12 +114,6 @@ class NetworkMethod(Method):
     def _centres(self) -> dict[str, Tensor]:
         """Where the prior pulls each of them."""
         return {name: weight.new_zeros(()).expand(weight.shape) for name, weight in self._weights().items()}
-
-
-def checked_outputs(outputs: Tensor) -> Tensor:
-    if outputs.dim() != 3:
-        raise ValueError(f"Expected one output vector for each row, got {tuple(outputs.shape[1:])}. Pass n×d inputs.")
-    return outputs
 
 
 def single(network: nn.Module) -> Ensemble:

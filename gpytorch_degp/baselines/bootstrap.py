@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 import torch
-from gpytorch import likelihoods
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from .._modes import batch_norm_layers, evaluating
+from .._rows import Inputs
 from ..ensembles import BaseEnsemble
-from ..models.method import Batch, TrainingSet, batch_noise
+from ..likelihoods import as_observation_model
+from ..models import Batch, TrainingSet
 from .anchored import AnchoredEnsemble, PriorDraw
-from .base import checked_outputs
-from .observations import log_likelihood, split_noise
+from .observations import known_noise, log_likelihood
 from .prior import DEFAULT_PRIOR, WeightPrior
 
 
@@ -20,8 +20,8 @@ class BootstrapEnsemble(AnchoredEnsemble):
     """An `AnchoredEnsemble`, with the same arguments, whose members also see their own version of the data.
 
     With Gaussian noise σ², each member fits targets y + σε, for fixed standard normal ε. For a linear model
-    the members are then exact posterior samples. With any other likelihood, each member gives each row a
-    fixed Exp(1) weight: the weighted likelihood bootstrap (Newton and Raftery, 1994).
+    the members are then exact posterior samples. With any other likelihood, or dense outputs, each member gives
+    each row a fixed Exp(1) weight: the weighted likelihood bootstrap (Newton and Raftery, 1994).
     """
 
     perturbation_seed: Tensor
@@ -39,21 +39,26 @@ class BootstrapEnsemble(AnchoredEnsemble):
                     "Pass (x, y) or a Dataset, not a DataLoader."
                 )
             num_positions, num_targets = max(num_positions, int(batch.index.max()) + 1), batch.y[0].numel()
-        gaussian = isinstance(likelihood, likelihoods._GaussianLikelihoodBase)
+        observations = as_observation_model(likelihood)
+        plain = not observations.reads_log_noise and observations.num_outputs == num_targets
+        gaussian = plain and observations.gaussian_noise(None) is not None
         generator = torch.Generator().manual_seed(int(self.perturbation_seed))
         draws = torch.empty(self.ensemble.num_members, num_positions, num_targets if gaussian else 1)
         draws = draws.normal_(generator=generator) if gaussian else draws.exponential_(generator=generator)
 
         def term(batch: Batch) -> Tensor:
-            values, log_noise = split_noise(self._outputs(batch.x), self.noise_outputs)
-            log_probs, own = log_likelihood(likelihood, batch, values, log_noise), draws[:, batch.index].to(values)
+            values, log_noise = self._training_values(observations, batch.x)
+            log_probs, own = log_likelihood(observations, batch, values, log_noise), draws[:, batch.index].to(values)
             if not gaussian:
                 return log_probs * own.squeeze(-1)
             with torch.no_grad():
-                stddev = likelihood.forward(values[0].squeeze(-1), **batch_noise(likelihood, batch)).stddev
+                stddev = observations.conditional(values[0], **known_noise(batch)).stddev.reshape(values.shape[1:])
+                slope = own / stddev * (batch.y == batch.y).reshape(stddev.shape)
+                if batch.weight is not None:  # A weight of w is a noise of σ/√w.
+                    slope = slope * batch.weight.to(slope).sqrt().unsqueeze(-1)
             # Moving y by σε adds ε/σ to the slope in f. Adding only that slope keeps the perturbation out of
             # the noise's own gradient, where it would make σ grow without end.
-            return log_probs + (own / stddev.reshape(values.shape[1:]) * (values - values.detach())).sum(-1)
+            return log_probs + (slope * (values - values.detach())).sum(-1)
 
         return term
 
@@ -84,11 +89,11 @@ class NTKGPEnsemble(BootstrapEnsemble):
         for position, name in enumerate(self._unanchored):
             self.register_buffer(f"initial_{position}", ensemble.get_parameter(name).detach().clone())
 
-    def _outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Inputs) -> Tensor:
         initial = {name: self.get_buffer(f"initial_{position}") for position, name in enumerate(self._unanchored)}
 
         def members(weights: dict[str, Tensor]) -> Tensor:
-            return torch.func.functional_call(self.ensemble, (weights, initial), (x,))
+            return self._outputs_with({**weights, **initial}, x)
 
         with evaluating(self.ensemble):
             try:
@@ -98,4 +103,4 @@ class NTKGPEnsemble(BootstrapEnsemble):
                     "NTKGPEnsemble needs forward-mode derivatives, which a layer of this network lacks. Use "
                     "BootstrapEnsemble."
                 ) from error
-        return checked_outputs(self.ensemble(x) - start + sample)
+        return super()._outputs(x) - start + sample

@@ -6,14 +6,17 @@ from itertools import pairwise
 from typing import Literal
 
 import torch
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
+from .. import _rows
 from .._checks import check_count
+from .._rows import Inputs
 from ..distributions import Marginals
+from ..likelihoods import as_observation_model
 from ..mlls import Regularizer
 from ..models import Batch, Method, Objective, TrainingSet
-from .observations import log_likelihood
+from .observations import log_likelihood, observed_weights
 
 _MAX_COVARIANCE_SIZE = 10**8
 _CHUNK_ELEMENTS = 2**21
@@ -76,7 +79,7 @@ class RandomFeatureDeepGP(Method):
     features are added. Layers after the first also read the inputs.
 
     Args:
-        in_features: d. Inputs are flattened.
+        in_features: d. Inputs are flattened, and the tensors of a dict or tuple are joined.
         hidden_features: The number of GPs in each hidden layer. Empty gives a single layer.
         out_features: C.
         kernel: ``"rbf"``, or ``"arccos"``: the first-order arc-cosine kernel, with a bias.
@@ -85,6 +88,9 @@ class RandomFeatureDeepGP(Method):
         num_training_samples: Draws in each step.
         learn_kernel: Whether to train the scales. They start at 1, and the lengthscales at √(a layer's inputs).
     """
+
+    takes_sample_weight = True
+    _adopted_settings = (*Method._adopted_settings, "num_samples")
 
     def __init__(
         self,
@@ -126,7 +132,7 @@ class RandomFeatureDeepGP(Method):
     ) -> Objective:
         if kl_weight == 0 or regularizers:
             raise ValueError("RandomFeatureDeepGP needs a kl_weight above 0, and takes no regularizers.")
-        self._kl_weight = kl_weight
+        self._kl_weight, observations = kl_weight, as_observation_model(likelihood)
 
         def terms(batch: Batch) -> dict[str, Tensor]:
             # Each row draws its own layer outputs rather than sharing weights, which lowers the variance.
@@ -137,7 +143,7 @@ class RandomFeatureDeepGP(Method):
                 values = mean + (variance + 1e-12).sqrt() * torch.randn_like(mean)
                 hidden = torch.cat([values, x.expand(shape)], -1)
             kl = torch.stack([layer.kl_divergence() for layer in self._layers()]).sum()
-            fit = log_likelihood(likelihood, batch, values).mean()
+            fit = log_likelihood(observations, batch, values).mean()
             return {"log likelihood": fit, "KL": -kl_weight * kl / data.num_rows}
 
         return terms
@@ -145,7 +151,7 @@ class RandomFeatureDeepGP(Method):
     @torch.no_grad()
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         """Given the hidden layers, the last one's best q is a Bayesian linear regression on the features' moments."""
-        if type(likelihood) is not GaussianLikelihood:
+        if (noise := as_observation_model(likelihood).free_noise()) is None:
             return
         last, size = self.last, len(self.last.mean)
         assert last.lower is not None
@@ -153,24 +159,25 @@ class RandomFeatureDeepGP(Method):
         precision, shift = identity.clone(), torch.zeros_like(identity[0])
         for batch in data:
             features = last.features(self._hidden_samples(batch.x)).double()
-            weight = 1 / (self._kl_weight * likelihood.noise.item() * len(features))
-            precision += weight * features.flatten(0, 1).T @ features.flatten(0, 1)
-            shift += weight * features.sum(0).T @ batch.y.flatten().double()
+            y, weight = observed_weights(batch, features)
+            weighted = features * weight.unsqueeze(-1) / (self._kl_weight * noise.noise.item() * len(features))
+            precision += weighted.flatten(0, 1).T @ features.flatten(0, 1)
+            shift += weighted.sum(0).T @ y
         covariance = torch.cholesky_inverse(torch.linalg.cholesky(precision))
         root = torch.linalg.cholesky(covariance)
         last.mean.copy_((covariance @ shift).unsqueeze(-1))
         last.log_stddev.copy_(root.diagonal().log().unsqueeze(-1))
         last.lower.copy_((root / root.diagonal().unsqueeze(-1)).tril(-1) * math.sqrt(size))
 
-    def marginals(self, x: Tensor) -> Marginals:
+    def marginals(self, x: Inputs) -> Marginals:
         step = max(1, _CHUNK_ELEMENTS // (self.last.mean.numel() * (self.num_samples if self.hidden else 1)))
-        parts = (self.last.moments(self._hidden_samples(rows)) for rows in x.split(step))
+        parts = (self.last.moments(self._hidden_samples(rows)) for rows in _rows.chunks(x, step))
         return Marginals.concatenate([Marginals(mean, diag=variance.mean(0)) for mean, variance in parts])
 
-    def _hidden_samples(self, x: Tensor) -> Tensor:
+    def _hidden_samples(self, inputs: Inputs) -> Tensor:
         """What the last layer reads, S×n×d′, under fixed draws of the hidden weights that all rows share."""
         generator = torch.Generator().manual_seed(0)
-        x = hidden = self._cast(x).unsqueeze(0)
+        x = hidden = self._cast(inputs).unsqueeze(0)
         for layer in self._layers()[:-1]:
             draws = torch.randn(self.num_samples, *layer.mean.shape, generator=generator).to(layer.mean)
             values = layer.features(hidden) @ (layer.mean + layer.log_stddev.exp() * draws)
@@ -180,7 +187,12 @@ class RandomFeatureDeepGP(Method):
     def _layers(self) -> list[_Layer]:
         return [module for module in self.modules() if isinstance(module, _Layer)]
 
-    def _cast(self, x: Tensor) -> Tensor:
-        if x[0].numel() != self.in_features:
-            raise ValueError(f"Expected inputs with {self.in_features} features, got shape {tuple(x.shape)}.")
-        return x.reshape(len(x), -1).to(self.last.mean.dtype)
+    def _cast(self, inputs: Inputs) -> Tensor:
+        # Keywords in their alphabetical order, so that the order of a dict does not matter.
+        parts = sorted(_rows.items(inputs), key=lambda pair: (isinstance(pair[0], str), pair[0]))
+        x = torch.cat([part.reshape(len(part), -1).to(self.last.mean.dtype) for _, part in parts], 1)
+        if x.shape[1] != self.in_features:
+            raise ValueError(
+                f"Expected inputs with {self.in_features} features, got rows of shape {_rows.row_shapes(inputs)}."
+            )
+        return x

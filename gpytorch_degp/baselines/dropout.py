@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from .. import _rows
 from .._checks import check_count
+from .._random import GENERATORS
+from .._rows import Inputs
 from .base import NetworkMethod, single
 from .prior import WeightPrior
 
@@ -28,6 +31,9 @@ class MCDropout(NetworkMethod):
         noise_outputs: As for `DeepEnsemble`.
     """
 
+    _adopted_settings = (*NetworkMethod._adopted_settings, "num_samples")
+    _checked_settings = (*NetworkMethod._checked_settings, "_dropout_rates")
+
     def __init__(
         self,
         network: nn.Module,
@@ -44,19 +50,25 @@ class MCDropout(NetworkMethod):
                 "its activations."
             )
 
+    @property
+    def _dropout_rates(self) -> str:
+        return " ".join(dict.fromkeys(f"{layer.p:g}" for layer in self._dropout_layers()))
+
     def _dropout_layers(self) -> list[_DropoutNd]:
         return [module for module in self.ensemble.modules() if isinstance(module, _DropoutNd) and module.p > 0]
 
-    def _predictive_outputs(self, x: Tensor) -> Tensor:
-        masks, parts = _Masks(self.num_samples, len(x)), []
-        with ExitStack() as hooks:
+    def _predictive_outputs(self, x: Inputs) -> Tensor:
+        num_rows = _rows.count(x)
+        masks, parts = _Masks(self.num_samples, num_rows), []
+        # The masks come from the global generator, and the hooks would act on another thread's pass too.
+        with GENERATORS, ExitStack() as hooks:
             for layer in self._dropout_layers():
                 hooks.enter_context(layer.register_forward_hook(masks.apply))
             # Few rows go through the network under several masks at once.
-            for samples in torch.arange(self.num_samples).split(max(1, _ROWS_A_PASS // len(x))):
+            for samples in torch.arange(self.num_samples).split(max(1, _ROWS_A_PASS // num_rows)):
                 masks.start_pass(samples)
-                outputs = self._outputs(x.expand(len(samples), *x.shape).flatten(0, 1))
-                parts.append(outputs[0].unflatten(0, (len(samples), len(x))))
+                outputs = self._outputs(_rows.join([x] * len(samples)))
+                parts.append(outputs[0].unflatten(0, (len(samples), num_rows)))
         return torch.cat(parts)
 
 

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
+from .. import _rows
 from .._checks import check_count, require
+from .._rows import Inputs
+from ..likelihoods import as_observation_model
 from ..mlls import Regularizer
 from ..models import Batch, Objective, TrainingSet
-from .base import checked_outputs
-from .observations import log_likelihood, split_noise
+from .observations import log_likelihood, observed_weights, split_noise
 from .post_hoc import PostHocMethod
 from .prior import DEFAULT_PRIOR, WeightPrior
 
@@ -85,40 +87,42 @@ class HMC(PostHocMethod):
                 f"Each HMC gradient takes all rows at once: expected at most max_rows={self.max_rows:,}, got "
                 f"{data.num_rows:,}. Use a subset or another method, or raise the limit."
             )
-        if getattr(likelihood, "noise_weighting", 0):
+        if not as_observation_model(likelihood).gradient_is_exact:
             raise ValueError("HMC needs the true gradient of the likelihood. Build it with noise_weighting=0.")
         return super().objective(likelihood, data, kl_weight, regularizers)
 
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
-        x, y, index = zip(*data, strict=True)
-        rows = Batch(torch.cat(x), torch.cat(y), None if index[0] is None else torch.cat(index))
-        stddevs = self._prior_stddevs()
+        observations, parts, stddevs = as_observation_model(likelihood), _joined_by_shape(data), self._prior_stddevs()
         # The chains move in units of the prior's standard deviations.
         start = {"weights": nn.utils.parameters_to_vector(self._weights().values()).detach() / stddevs}
-        typical_noise = None
-        if type(likelihood) is GaussianLikelihood and likelihood.raw_noise.requires_grad:
-            typical_noise = (rows.y.to(stddevs).var(correction=0) / 10).clamp_min(1e-6)
-            start["noise"] = (likelihood.noise.detach() / typical_noise).log().to(stddevs) / _LOG_NOISE_STDDEV
+        typical_noise, free = None, observations.free_noise()
+        if free is not None and free.raw_noise.requires_grad:
+            y = torch.cat([rows.y.flatten() for rows in parts]).to(stddevs)
+            typical_noise = (y[y == y].var(correction=0) / 10).clamp_min(1e-6)
+            start["noise"] = (free.noise.detach() / typical_noise).log().to(stddevs) / _LOG_NOISE_STDDEV
 
         def noise(point: dict[str, Tensor]) -> Tensor:
             assert typical_noise is not None
             return typical_noise * (_LOG_NOISE_STDDEV * point["noise"]).exp()
 
-        def potential(point: dict[str, Tensor]) -> Tensor:
+        def misfit(point: dict[str, Tensor], rows: Batch) -> Tensor:
             values, log_noise = split_noise(self._outputs_at(point["weights"] * stddevs, rows.x), self.noise_outputs)
-            energy = sum(part.square().sum() for part in point.values()) / 2
             if typical_noise is None:
-                return energy - log_likelihood(likelihood, rows, values, log_noise).sum()
-            squared_error = (rows.y.flatten().to(values) - values.flatten()).square().sum()
-            return energy + (squared_error / noise(point) + len(rows.y) * noise(point).log()).sum() / 2
+                return -log_likelihood(observations, rows, values, log_noise).sum()
+            y, weight = observed_weights(rows, values)
+            return (weight * ((y - values.flatten()).square() / noise(point) + noise(point).log())).sum() / 2
+
+        def potential(point: dict[str, Tensor]) -> Tensor:
+            energy = torch.stack([part.square().sum() for part in point.values()]).sum() / 2
+            return sum((misfit(point, rows) for rows in parts), energy)
 
         chains, divergences = zip(*(self._chain(potential, start) for _ in range(self.num_chains)), strict=True)
         samples = {name: torch.cat([chain[name] for chain in chains]) for name in start}
-        if typical_noise is not None:
-            floor = likelihood.noise_covar.raw_noise_constraint.lower_bound
-            likelihood.noise = noise(samples).mean().clamp_min(1.01 * floor)
+        if free is not None and typical_noise is not None:
+            free.noise = noise(samples).mean().clamp_min(1.01 * free.raw_noise_constraint.lower_bound)
         weights = samples["weights"] * stddevs
-        diagnostics = self._diagnose(weights, rows.x[:: -(-len(rows.x) // _DIAGNOSED_ROWS)], sum(divergences))
+        some_rows = _rows.take(parts[0].x, slice(None, None, -(-len(parts[0].y) // _DIAGNOSED_ROWS)))
+        diagnostics = self._diagnose(weights, some_rows, sum(divergences))
         self.set_extra_state({"weights": weights, "diagnostics": diagnostics})
 
     def _chain(self, potential: Callable[[dict[str, Tensor]], Tensor], start: dict[str, Tensor]) -> tuple[Any, int]:
@@ -134,10 +138,10 @@ class HMC(PostHocMethod):
         return mcmc.get_samples(), len(mcmc.diagnostics()["divergences"]["chain 0"])
 
     @torch.no_grad()
-    def _diagnose(self, weights: Tensor, x: Tensor, divergences: int) -> dict[str, float]:
+    def _diagnose(self, weights: Tensor, x: Inputs, divergences: int) -> dict[str, float]:
         stats = require("pyro.ops.stats", "hmc")
         values = torch.cat([self._outputs_at(sample, x) for sample in weights]).double().cpu()
-        values = values.view(self.num_chains, self.num_samples, -1)
+        values = values.reshape(self.num_chains, self.num_samples, -1)
         r_hat = stats.split_gelman_rubin(values).nan_to_num(torch.inf).max().item()
         if r_hat > _MAX_R_HAT or divergences > 0.05 * len(weights):
             warnings.warn(
@@ -148,15 +152,23 @@ class HMC(PostHocMethod):
         effective_samples = stats.effective_sample_size(values).median().item()
         return {"r_hat": r_hat, "effective_samples": effective_samples, "divergences": divergences}
 
-    def _outputs_at(self, vector: Tensor, x: Tensor) -> Tensor:
+    def _outputs_at(self, vector: Tensor, x: Inputs) -> Tensor:
         """The network's outputs, 1×n×C, with these weights."""
         shapes = self._weights()
         parts = vector.split([weight.numel() for weight in shapes.values()])
         weights = {name: part.view_as(weight) for (name, weight), part in zip(shapes.items(), parts, strict=True)}
-        return checked_outputs(torch.func.functional_call(self.ensemble, weights, (x,)))
+        return self._outputs_with(weights, x)
 
-    def _predictive_outputs(self, x: Tensor) -> Tensor:
+    def _predictive_outputs(self, x: Inputs) -> Tensor:
         if self._posterior is None:
             return self._outputs(x)
-        samples = self._posterior["weights"].to(x.device, self.ensemble.dtype)
+        samples = self._posterior["weights"].to(_rows.first(x).device, self.ensemble.dtype)
         return torch.cat([self._outputs_at(sample, x) for sample in samples])
+
+
+def _joined_by_shape(data: TrainingSet) -> list[Batch]:
+    """All rows in as few batches as their shapes allow."""
+    groups: dict[str, list[Batch]] = {}
+    for batch in data:
+        groups.setdefault(repr((_rows.row_shapes(batch.x), batch.y.shape[1:])), []).append(batch)
+    return [Batch.join(group) for group in groups.values()]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_number
-from .base import NetworkMethod, checked_outputs, single
+from .._rows import Inputs
+from .base import NetworkMethod, single
 from .prior import DEFAULT_PRIOR, WeightPrior, prior_variances
 
 
@@ -24,6 +25,9 @@ class MeanFieldVI(NetworkMethod):
         initial_scale: q's first standard deviations, relative to the prior's.
         noise_outputs: As for `DeepEnsemble`.
     """
+
+    _adopted_settings = (*NetworkMethod._adopted_settings, "num_samples")
+    export_advice = "its predictions come from seeded random draws of the weights. Save its state_dict instead."
 
     def __init__(
         self,
@@ -45,22 +49,22 @@ class MeanFieldVI(NetworkMethod):
             for name, weight in self._weights().items()
         )
 
-    def _outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Inputs) -> Tensor:
         return self._sampled_outputs(x, self.num_training_samples, torch.randn_like)
 
-    def _predictive_outputs(self, x: Tensor) -> Tensor:
+    def _predictive_outputs(self, x: Inputs) -> Tensor:
         generator = torch.Generator().manual_seed(0)
         return self._sampled_outputs(x, self.num_samples, lambda w: torch.randn(w.shape, generator=generator).to(w))
 
-    def _sampled_outputs(self, x: Tensor, count: int, normal_like: Callable[[Tensor], Tensor]) -> Tensor:
+    def _sampled_outputs(self, x: Inputs, count: int, normal_like: Callable[[Tensor], Tensor]) -> Tensor:
         """Draws come in opposite pairs, which cancels the first-order noise in their mean."""
         means, stddevs, outputs = self._weights(), [log_stddev.exp() for log_stddev in self.log_stddevs], []
         steps: list[Tensor] = []
         for number in range(count):
             steps = [-step for step in steps] if number % 2 else [stddev * normal_like(stddev) for stddev in stddevs]
             weights = {name: mean + step for (name, mean), step in zip(means.items(), steps, strict=True)}
-            outputs.append(torch.func.functional_call(self.ensemble, weights, (x,)))
-        return checked_outputs(torch.cat(outputs))
+            outputs.append(self._outputs_with(weights, x))
+        return torch.cat(outputs)
 
     def _prior_term(self) -> Callable[[], Tensor]:
         """−KL(q ‖ prior)."""

@@ -7,6 +7,7 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
+from .._rows import Inputs
 from ..distributions import Marginals
 from ..mlls import Regularizer
 from ..models import Objective, TrainingSet
@@ -38,7 +39,7 @@ class PostHocMethod(NetworkMethod):
         self._kl_weight = kl_weight
         return super().objective(likelihood, data, kl_weight, regularizers)
 
-    def scaled_marginals(self, x: Tensor) -> Marginals:
+    def scaled_marginals(self, x: Inputs) -> Marginals:
         self._fitted()
         return super().scaled_marginals(x)
 

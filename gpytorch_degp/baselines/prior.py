@@ -6,8 +6,7 @@ from torch import nn
 
 from .._checks import check_number
 from ..ensembles import BaseEnsemble
-
-_NORMALISATION = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+from ..mlls import penalized_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +38,12 @@ def prior_variances(prior: WeightPrior, ensemble: BaseEnsemble) -> dict[str, flo
         raise TypeError(f"Expected prior to be a WeightPrior, got {prior!r}. Pass prior=WeightPrior(...).")
     if any(nn.parameter.is_lazy(parameter) for parameter in ensemble.parameters()):
         raise ValueError("A weight prior needs every layer's size. Call the lazy network on one batch first.")
-    exempt = {id(p) for module in ensemble.modules() if isinstance(module, _NORMALISATION) for p in module.parameters()}
+    covered = {id(parameter) for parameter in penalized_parameters(ensemble)}
     names = {id(parameter): name for name, parameter in ensemble.named_parameters()}
     variances = {
         names[id(parameter)]: prior.weight_variance / fan_in if fan_in else prior.bias_variance
         for parameter, fan_in in ensemble.parameters_with_fan_in()
-        if parameter.requires_grad and id(parameter) not in exempt
+        if id(parameter) in covered
     }
     if not variances:
         raise ValueError("Expected a network with trainable weights for the prior to cover, got none.")

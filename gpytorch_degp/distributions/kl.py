@@ -16,6 +16,8 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
+from ..operators import factorized
+
 MAX_FACTOR_SIZE = 8192
 """The most rows of a matrix that the KL factors by default: one such matrix takes 512 MB in float64."""
 
@@ -106,11 +108,9 @@ class FactoredPrior:
         root, diag = root.double(), diag.double().expand(mean.shape)
         columns = torch.cat([root, (mean.double() - self.mean).unsqueeze(-1)], -1)
 
-        # The determinant lemma: det(RRᵀ + D) = det(I + RᵀD⁻¹R)·det D.
-        scaled = (root / diag.unsqueeze(-1)).flatten(-3, -2)
-        identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-        capacitance = torch.linalg.cholesky_ex(root.flatten(-3, -2).mT @ scaled + identity).L
-        q_logdet = _logdet(capacitance) + diag.log().sum((-2, -1))
+        q_diag = diag.flatten(-2)
+        q_covariance = factorized(root.flatten(-3, -2), q_diag)
+        q_logdet = q_covariance.logdet()
 
         inverse, logdet = _inverse_cholesky(self.covariance)
         rows = inverse.shape[-1]
@@ -128,7 +128,9 @@ class FactoredPrior:
             solved = (inverse.mT @ whitened).view(columns.shape)
             if output_inverse is not None:
                 solved = output_inverse.mT @ solved
-            spread = torch.cholesky_solve(scaled.mT, capacitance).mT.reshape(root.shape)
+            # (RRᵀ + D)⁻¹R = D⁻¹R(I + RᵀD⁻¹R)⁻¹. A Woodbury solve would lose it to cancellation when D is small.
+            scaled = root.flatten(-3, -2) / q_diag.unsqueeze(-1)
+            spread = torch.cholesky_solve(scaled.mT, q_covariance.chol_cap_mat).mT.reshape(root.shape)
             return solved[..., -1], solved[..., :-1] - spread
 
         return (0.5 * (whitened.square().sum((-2, -1)) + trace - size + p_logdet - q_logdet)).to(dtype), gradients

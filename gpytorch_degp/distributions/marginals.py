@@ -1,8 +1,9 @@
 """Each row's own distribution over function values: all that a prediction needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -10,6 +11,9 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from ..operators import EnsembleCovariance
+from .dense import DenseEnsembleNormal, Layout
+
+_ROW_DIMS = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1}
 
 
 @dataclass(frozen=True)
@@ -23,30 +27,33 @@ class Marginals:
         root: A factor of the covariance between a row's outputs, n×C×K.
         diag: Variance that is independent between outputs, n×C.
         log_noise: Each component's noise output, S×n×C, for `HeteroscedasticLikelihood`.
+        output_shape: For dense outputs, such as an image's, the shape that a row's C values have.
     """
 
     loc: Tensor
     root: Tensor | None = None
     diag: Tensor | None = None
     log_noise: Tensor | None = None
+    output_shape: tuple[int, ...] | None = None
 
     @classmethod
     def from_normal(cls, normal: MultivariateNormal) -> "Marginals":
         """Take the rows of any unbatched GPyTorch normal. Only ours keep covariance between outputs."""
-        loc = normal.mean.reshape(1, normal.event_shape[0], -1)
+        loc = normal.mean.reshape(1, len(normal.mean), -1)
+        shape = tuple(normal.mean.shape[1:]) if isinstance(normal, DenseEnsembleNormal) else None
         log_noise = getattr(normal, "log_noise", None)
         log_noise = None if log_noise is None else log_noise.reshape(loc.shape)
         if isinstance(normal.lazy_covariance_matrix, EnsembleCovariance):
             root, diag = normal.lazy_covariance_matrix.factors
-            return cls(loc, root.unflatten(0, loc.shape[1:]), diag.reshape(loc.shape[1:]), log_noise)
+            return cls(loc, root.unflatten(0, loc.shape[1:]), diag.reshape(loc.shape[1:]), log_noise, shape)
         return cls(loc, None, normal.variance.reshape(loc.shape[1:]), log_noise)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Marginals"]) -> "Marginals":
         """Join along the rows."""
-        row_dims = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1}
-        present = (name for name in row_dims if getattr(parts[0], name) is not None)
-        return cls(**{name: torch.cat([getattr(p, name) for p in parts], row_dims[name]) for name in present})
+        present = (name for name in _ROW_DIMS if getattr(parts[0], name) is not None)
+        joined = {name: torch.cat([getattr(p, name) for p in parts], _ROW_DIMS[name]) for name in present}
+        return cls(**joined, output_shape=parts[0].output_shape)
 
     @property
     def component_variance(self) -> Tensor:
@@ -64,13 +71,18 @@ class Marginals:
             diag=None if self.diag is None else self.diag * factor,
         )
 
-    def __getitem__(self, rows: slice) -> "Marginals":
-        return Marginals(
-            self.loc[:, rows],
-            None if self.root is None else self.root[rows],
-            None if self.diag is None else self.diag[rows],
-            None if self.log_noise is None else self.log_noise[:, rows],
-        )
+    def __getitem__(self, rows: slice | Tensor) -> "Marginals":
+        return self.map_rows(lambda values, dim: values[(slice(None),) * dim + (rows,)])
+
+    def by_position(self, layout: Layout) -> "Marginals":
+        """Dense outputs with each position of each row as a row."""
+        return replace(self.map_rows(layout.to_rows), output_shape=None)
+
+    def map_rows(self, function: Callable[[Tensor, int], Tensor]) -> "Marginals":
+        """Apply ``function`` to each tensor and the dimension that counts its rows."""
+        present = {name: dim for name, dim in _ROW_DIMS.items() if getattr(self, name) is not None}
+        changed: dict[str, Any] = {name: function(getattr(self, name), dim) for name, dim in present.items()}
+        return replace(self, **changed)
 
     def points(self, num_points: int) -> Tensor:
         """About ``num_points`` equally weighted points for integrating over each row, n×C×P.

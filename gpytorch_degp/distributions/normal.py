@@ -1,6 +1,7 @@
 """GPyTorch's normal distributions, with the operations that would go dense kept low-rank."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from gpytorch.settings import fast_computations
 from torch import Tensor
 from torch.distributions.kl import register_kl
 
+from .._modes import SETTINGS
 from ..operators import EnsembleCovariance
 from .kl import FactoredPrior
 
@@ -18,9 +20,22 @@ class EnsembleNormal(MultivariateNormal):
 
     Attributes:
         log_noise: The members' mean noise output, shaped as the mean, if they have one.
+        on_scoring: Set by the strategy, and called when an objective starts to score this distribution.
     """
 
     log_noise: Tensor | None = None
+    on_scoring: Callable[[], None] | None = None
+
+    @property
+    def event_shape(self) -> torch.Size:
+        # GPyTorch's objectives ask the strategy for "the" KL without saying of which output. The first thing
+        # that they read of that output is this, so it is where the strategy learns which one is meant.
+        if self.on_scoring is not None:
+            self.on_scoring()
+        return super().event_shape
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "on_scoring": None}
 
     @property
     def variance(self) -> Tensor:
@@ -35,7 +50,7 @@ class EnsembleNormal(MultivariateNormal):
         if not isinstance(self.lazy_covariance_matrix, EnsembleCovariance):
             return super().log_prob(value)
         # The fast path is exact here, and the other one is dense. Importing BoTorch makes that the default.
-        with fast_computations.log_prob(True):
+        with SETTINGS, fast_computations.log_prob(True):
             return super().log_prob(value)
 
     def entropy(self) -> Tensor:
@@ -45,12 +60,14 @@ class EnsembleNormal(MultivariateNormal):
         covariance = self.lazy_covariance_matrix
         if self.batch_shape or not isinstance(covariance, EnsembleCovariance):
             return super().__getitem__(index)
-        positions = torch.arange(self.loc.numel(), device=self.loc.device).view(self.event_shape)
+        positions = torch.arange(self.loc.numel(), device=self.loc.device).view(self.mean.shape)
         positions = torch.atleast_1d(positions[index])
         flat = positions.flatten()
         if len(flat.unique()) < len(flat):  # Repeats share their diagonal term: no longer low rank + diagonal.
             return super().__getitem__(index)
         root, diag = covariance.factors
+        if positions.dim() > 2:
+            positions = positions.flatten(1)
         kind = EnsembleNormal if positions.dim() == 1 else MultitaskEnsembleNormal
         result = kind(self.loc[positions], EnsembleCovariance.from_factors(root[flat], diag[flat]))
         if self.log_noise is not None:
@@ -88,7 +105,11 @@ def _kl_divergence(q: EnsembleNormal, p: MultivariateNormal) -> Tensor:
     covariance = q.lazy_covariance_matrix
     if not isinstance(covariance, EnsembleCovariance):
         return torch.distributions.kl_divergence(MultivariateNormal(q.loc, covariance), p)
-    shape = q.event_shape if len(q.event_shape) == 2 else torch.Size([*q.event_shape, 1])
+    shape = torch.Size([q.event_shape[0], q.event_shape[1:].numel()])
     root, diag = covariance.factors
-    prior = FactoredPrior.from_distribution(p, q.batch_shape + shape, jitter=0.0)
-    return prior.kl_from(q.loc.unflatten(-1, shape), root.unflatten(-2, shape), diag.unflatten(-1, shape))
+    # A prior with one more batch dimension, of the outputs' size, is one for each output. Any other broadcasts.
+    per_output = not isinstance(p, MultitaskMultivariateNormal) and p.batch_shape[len(q.batch_shape) :] == shape[1:]
+    batch_shape = q.batch_shape if per_output and shape[1] > 1 else torch.broadcast_shapes(q.batch_shape, p.batch_shape)
+    prior = FactoredPrior.from_distribution(p, torch.Size([*batch_shape, *shape]), jitter=0.0)
+    mean = q.loc.unflatten(-1, shape).expand(*batch_shape, *shape)
+    return prior.kl_from(mean, root.unflatten(-2, shape).expand(*mean.shape, -1), diag.unflatten(-1, shape))

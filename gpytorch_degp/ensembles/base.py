@@ -1,16 +1,20 @@
-"""What all ensembles share: dtypes, mixed precision and batch norm."""
+"""What all ensembles share: inputs, dtypes, mixed precision and batch norm."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import _rows
 from .._checks import check_count
 from .._layout import ChannelsLast
-from .._modes import batch_norm_layers, in_eval_mode
+from .._modes import batch_norm_layers, in_eval_mode, reads_integers
+from .._rows import Inputs
+from .._settings import StoresSettings
 
 
-class BaseEnsemble(nn.Module):
+class BaseEnsemble(StoresSettings):
     """M networks called as one. A subclass implements `evaluate_members`.
 
     Attributes:
@@ -19,7 +23,13 @@ class BaseEnsemble(nn.Module):
             outputs come back in the parameters' dtype.
         channels_last: Whether float32 images on a CPU enter the members in the channels-last layout,
             which gives the same values faster. Members that cannot take it get the images as they came.
+        learning_rate: If set, the default of `fit` for these members.
     """
+
+    learning_rate: float | None = None
+    inputs_in_training = 0
+    """How many positional tensors the members were trained on, if it was several."""
+    _reads_one_tensor = False
 
     def __init__(self, num_members: int) -> None:
         super().__init__()
@@ -28,8 +38,8 @@ class BaseEnsemble(nn.Module):
         self.channels_last = True
         self._layout = ChannelsLast()
 
-    def evaluate_members(self, x: Tensor) -> Tensor:
-        """Map n inputs to M×n×C outputs."""
+    def evaluate_members(self, x: Any) -> Tensor:
+        """Map n inputs to M×n×C outputs, or to M×n×… for dense ones. ``x`` is a tensor, or a dict or tuple of them."""
         raise NotImplementedError
 
     @property
@@ -41,40 +51,68 @@ class BaseEnsemble(nn.Module):
         """The dimension of ``x`` that counts its rows. Those before it are GPyTorch's batch dimensions."""
         return 0
 
-    def cast(self, x: Tensor) -> Tensor:
-        """Give ``x`` the members' dtype, and a 1-D ``x`` a column. Integers stay so for an embedding layer."""
+    def positional_inputs(self) -> tuple[int, int]:
+        """The fewest and the most tensors that a member takes by position."""
+        return 1, 1
+
+    def names_keyword(self, name: str) -> bool:
+        """Whether a member has an argument of this name."""
+        return False
+
+    def cast(self, x: Any) -> Any:
+        """Give ``x`` the members' dtype, and a 1-D ``x`` a column.
+
+        Integers stay so for an embedding layer, and in a dict or tuple, where they are masks, indices and lengths.
+        """
+        if not isinstance(x, Tensor):
+            if not self._reads_one_tensor:
+                return _rows.apply(lambda part: part.to(self.dtype) if part.is_floating_point() else part, x)
+            if len(x) != 1:
+                raise TypeError(
+                    f"Expected one tensor of inputs for this {type(self).__name__}, got {len(x)}: "
+                    f"{[key for key, _ in _rows.items(x)]}. Join them with torch.cat, or use an Ensemble of networks "
+                    f"that take several. {_rows.COLUMNS_ADVICE}"
+                )
+            x = _rows.first(x)
         if x.dim() == 1:
             x = x.unsqueeze(-1)
-        if not x.is_floating_point() and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.modules()):
-            return x
-        return x.to(self.dtype)
+        return x if not x.is_floating_point() and reads_integers(self) else x.to(self.dtype)
 
-    def forward(self, x: Tensor, extra: Tensor | None = None) -> Tensor:
+    def forward(self, x: Inputs, extra: Inputs | None = None) -> Tensor:
         """The members' outputs on the rows of ``x`` followed by those of ``extra``, M×n×C.
 
         Batch norm learns nothing from ``extra``, nor from a batch of one row. Both are
         normalised with the running statistics.
         """
-        x = self.cast(x)
-        matters = self.training and (extra is not None or x.shape[0] == 1)
+        x, extra = self.cast(x), None if extra is None else self.cast(extra)
+        if self.training and isinstance(x, tuple):
+            self.inputs_in_training = len(x)
+        matters = self.training and (extra is not None or _rows.count(x) == 1)
         norms = [layer for layer in batch_norm_layers(self) if layer.training] if matters else []
-        if extra is not None and not norms:
-            return self._run(torch.cat([x, self.cast(extra)]))
-        with in_eval_mode(norms if norms and len(x) == 1 else ()):
+        if extra is not None and not norms and _rows.row_shapes(x) == _rows.row_shapes(extra):
+            return self._run(_rows.join([x, extra]))
+        with in_eval_mode(norms if norms and _rows.count(x) == 1 else ()):
             outputs = self._run(x)
         if extra is None:
             return outputs
         with in_eval_mode(norms):
-            return torch.cat([outputs, self._run(self.cast(extra))], 1)
+            more = self._run(extra)
+        if more.shape[2:] != outputs.shape[2:]:
+            raise ValueError(
+                f"Expected the extra measurement points to give outputs shaped as the batch's, "
+                f"{tuple(outputs.shape[2:])}, got {tuple(more.shape[2:])}. Pad or crop them to the batch's size."
+            )
+        return torch.cat([outputs, more], 1)
 
-    def _run(self, x: Tensor) -> Tensor:
-        dtype = x.dtype if x.is_floating_point() else self.dtype
+    def _run(self, x: Inputs) -> Tensor:
+        first = _rows.first(x)
+        dtype = first.dtype if first.is_floating_point() else self.dtype
         if self.autocast_dtype is None:
             return self._run_in_layout(x).to(dtype)
-        with torch.autocast(x.device.type, dtype=self.autocast_dtype):
+        with torch.autocast(first.device.type, dtype=self.autocast_dtype):
             return self._run_in_layout(x).to(dtype)
 
-    def _run_in_layout(self, x: Tensor) -> Tensor:
+    def _run_in_layout(self, x: Inputs) -> Tensor:
         return self._layout(self.evaluate_members, x, self) if self.channels_last else self.evaluate_members(x)
 
     def parameters_with_fan_in(self) -> Iterator[tuple[nn.Parameter, int | None]]:

@@ -40,6 +40,7 @@ class FourierEnsemble(BaseEnsemble):
     """
 
     learning_rate = 0.05
+    _reads_one_tensor = True
     center: Tensor
     scale: Tensor
     bounds: Tensor

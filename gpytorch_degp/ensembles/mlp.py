@@ -43,6 +43,9 @@ class MLPEnsemble(BaseEnsemble):
         torch.Size([5, 8, 3])
     """
 
+    _checked_settings = ("_activation_name",)
+    _reads_one_tensor = True
+
     def __init__(
         self,
         in_features: int,
@@ -66,6 +69,11 @@ class MLPEnsemble(BaseEnsemble):
         ]
         self.layers = nn.ModuleList(BatchedLinear(*sizes, num_members) for sizes in pairwise(widths))
         self.activation = nn.ReLU(inplace=True) if activation is nn.ReLU else activation()
+
+    @property
+    def _activation_name(self) -> str:
+        options = (part for part in self.activation.extra_repr().split(", ") if not part.startswith("inplace"))
+        return f"{type(self.activation).__name__}({', '.join(options)})"
 
     def row_dim(self, x: Tensor) -> int:
         return x.dim() - 2

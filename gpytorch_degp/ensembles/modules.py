@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _rows
 from .._modes import in_eval_mode
+from .._rows import Inputs
+from . import _arguments
 from .base import BaseEnsemble
 
 
@@ -19,7 +22,8 @@ class Ensemble(BaseEnsemble):
     works with batch norm, dropout and recurrent layers.
 
     Args:
-        factory: Builds one freshly initialised network, from n inputs to n×C (or n) outputs.
+        factory: Builds one freshly initialised network, from n inputs to n×C (or n) outputs, or to dense ones
+            such as n×C×H×W. A dict of inputs reaches it as keyword arguments, and a tuple by position.
         num_members: M.
 
     Example:
@@ -48,8 +52,18 @@ class Ensemble(BaseEnsemble):
         members = list(modules)
         return cls(iter(members).__next__, len(members))
 
-    def evaluate_members(self, x: Tensor) -> Tensor:
-        outputs = [_as_columns(_main_output(member(x)), x) for member in self.members]
+    def positional_inputs(self) -> tuple[int, int]:
+        return _arguments.positional_inputs(self.members[0])
+
+    def names_keyword(self, name: str) -> bool:
+        return name in _arguments.signature(self.members[0]).parameters
+
+    def evaluate_members(self, x: Inputs) -> Tensor:
+        _arguments.check_arguments(self.members[0], x)
+        return self._stacked(lambda member: _rows.call(member, x), _rows.first(x))
+
+    def _stacked(self, run: Callable[[nn.Module], Any], x: Tensor) -> Tensor:
+        outputs = [_as_columns(_main_output(run(member)), x) for member in self.members]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [tuple(output.shape) for output in outputs]
             raise ValueError(f"Expected all members to have the same output size, got shapes {shapes}.")
@@ -73,10 +87,18 @@ class MultiHeadEnsemble(BaseEnsemble):
         self.trunk = trunk
         self.heads = Ensemble(head_factory, num_members)
 
-    def evaluate_members(self, x: Tensor) -> Tensor:
-        return self.heads.evaluate_members(_main_output(self.trunk(x)))
+    def positional_inputs(self) -> tuple[int, int]:
+        return _arguments.positional_inputs(self.trunk)
 
-    def forward(self, x: Tensor, extra: Tensor | None = None) -> Tensor:
+    def names_keyword(self, name: str) -> bool:
+        return name in _arguments.signature(self.trunk).parameters
+
+    def evaluate_members(self, x: Inputs) -> Tensor:
+        _arguments.check_arguments(self.trunk, x)
+        features = _main_output(_rows.call(self.trunk, x))
+        return self.heads._stacked(lambda head: head(features), _rows.first(x))
+
+    def forward(self, x: Inputs, extra: Inputs | None = None) -> Tensor:
         trainable = [parameter.requires_grad for parameter in self.trunk.parameters()]
         with in_eval_mode(self.trunk.modules() if trainable and not any(trainable) else ()):
             return super().forward(x, extra)
@@ -96,7 +118,7 @@ def _as_columns(output: object, x: Tensor) -> Tensor:
     columns = output.unsqueeze(-1) if output.dim() < 2 else output
     if output.dim() == 0 and x.shape[0] == 1:  # A member that ends in squeeze(), on one row.
         columns = output.view(1, 1)
-    if columns.dim() < 2 or columns.shape[:-1] != x.shape[: columns.dim() - 1]:
+    if columns.dim() < 2 or columns.shape[0] != x.shape[0]:
         raise ValueError(
             f"Expected each member to return n×C outputs for n rows, got {tuple(output.shape)} for inputs of "
             f"shape {tuple(x.shape)}."

@@ -9,6 +9,8 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._checks import check_number
+from .._modes import reads_integers
+from .._settings import StoresSettings
 
 
 class Variance:
@@ -31,13 +33,14 @@ class Variance:
             raw.copy_(constraint.inverse_transform(value))
 
 
-class NetworkKernel(Kernel):
+class NetworkKernel(StoresSettings, Kernel):
     """A kernel of networks with N(0, σw²/fan-in) weights and N(0, σb²) biases.
 
     The variances are fixed unless ``learn_variances`` is set: the functional ELBO can otherwise
     lower the KL by shrinking the prior onto the posterior.
     """
 
+    _adopted_settings = ("depth", "activation", "kernel_size", "stride", "scale_by_fan_in")
     weight_variance = Variance()
     bias_variance = Variance()
 
@@ -62,6 +65,11 @@ class NetworkKernel(Kernel):
             raise ValueError(f"{type(self).__name__} does not support last_dim_is_batch; use active_dims.")
         if x1.shape[-1] != x2.shape[-1]:
             raise ValueError(f"Expected rows of one length, got shapes {tuple(x1.shape)} and {tuple(x2.shape)}.")
+
+
+def for_network(rows: Tensor, network: nn.Module, dtype: torch.dtype) -> Tensor:
+    """Give ``rows`` the network's dtype, unless they are integers for an embedding layer."""
+    return rows if not rows.is_floating_point() and reads_integers(network) else rows.to(dtype)
 
 
 def unflatten_rows(x: Tensor, input_shape: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._layout import ChannelsLast
-from .base import unflatten_rows
+from .base import for_network, unflatten_rows
 
 
 class FeatureKernel(Kernel):
@@ -50,7 +50,7 @@ class FeatureKernel(Kernel):
 
     def _features(self, x: Tensor) -> Tensor:
         dtype = next((p.dtype for p in self.network.parameters() if p.is_floating_point()), x.dtype)
-        rows = x.flatten(0, -2).to(dtype)
+        rows = for_network(x.flatten(0, -2), self.network, dtype)
         if self.input_shape is not None:
             rows = unflatten_rows(rows, self.input_shape)
         try:

@@ -1,9 +1,11 @@
 """A prior over the logits of a softmax."""
 
 import math
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel, MultitaskKernel
+from torch import Tensor
 
 from .._checks import check_count, check_number
 
@@ -39,3 +41,11 @@ class LogitKernel(MultitaskKernel):
         between = self.task_covar_module.requires_grad_(False)
         between.covar_factor.copy_(math.sqrt(scale * (1 - shift_variance)) * (torch.eye(classes) - 1 / classes))
         between.var = torch.full((classes,), scale * shift_variance)
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        # The parent calls the base kernel's forward, which leaves choosing its active_dims to the caller.
+        if (dims := self.data_covar_module.active_dims) is not None:
+            x1, x2 = x1.index_select(-1, dims), x2.index_select(-1, dims)
+        return super().forward(x1, x2, diag=diag, last_dim_is_batch=last_dim_is_batch, **params)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_rows
-from .._hashing import row_hashes
 from .._layout import ChannelsLast
-from .base import NetworkKernel, inner_products, unflatten_rows
+from .._rows import row_hashes
+from .base import NetworkKernel, for_network, inner_products, unflatten_rows
 
 
 class MonteCarloNNGPKernel(NetworkKernel):
@@ -88,7 +88,7 @@ class MonteCarloNNGPKernel(NetworkKernel):
         if self.active_dims is not None:
             rows = rows[:, self.active_dims]
         for batch in rows.split(check_count("batch_size", batch_size)):
-            batch = batch.to(self.raw_weight_variance)
+            batch = for_network(batch.cpu(), self.networks[0], self.raw_weight_variance.dtype)
             self._cache.update(zip(row_hashes(batch), self._run(batch), strict=True))
 
     def _apply(self, *args: Any, **kwargs: Any) -> "MonteCarloNNGPKernel":
@@ -116,9 +116,10 @@ class MonteCarloNNGPKernel(NetworkKernel):
 
     def _features(self, x: Tensor) -> Tensor:
         """All networks' features side by side, …×n×SF."""
-        rows = x.flatten(0, -2).to(self.raw_weight_variance.dtype)
+        dtype = self.raw_weight_variance.dtype
+        rows = for_network(x.flatten(0, -2), self.networks[0], dtype)
         features = self._look_up(rows) if self._cache and not rows.requires_grad else self._run(rows)
-        return features.unflatten(0, x.shape[:-1]).to(torch.promote_types(x.dtype, rows.dtype))
+        return features.unflatten(0, x.shape[:-1]).to(torch.promote_types(x.dtype, dtype))
 
     def _look_up(self, rows: Tensor) -> Tensor:
         keys = row_hashes(rows)

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, StudentT
 
 from .._checks import check_count, check_number, match_targets
+from ..distributions import AdditiveNoise
+from . import targets
+from .protocol import AdditiveObservations, as_observation_model
 
 # Far from the data a noise output can be anything; these bounds keep its exponential usable.
 _LOG_NOISE_RANGE = (-16.0, 16.0)
+_FIRST_RAW_DEG_FREE = math.log(6.0)
 
 
 class HeteroscedasticLikelihood(Likelihood):
@@ -29,7 +33,13 @@ class HeteroscedasticLikelihood(Likelihood):
             power β, relative to the batch. At 0 the members give up on rows that they fit badly at first.
         heavy_tails: Whether the noise is Student-t instead of normal, which also resists outliers. Training
             keeps its degrees of freedom fixed, and maximises Jensen's lower bound on E_q log p(y | f).
+
+    Example:
+        >>> HeteroscedasticLikelihood()(torch.zeros(2), log_noise=torch.zeros(2)).stddev
+        tensor([1., 1.])
     """
+
+    reads_log_noise = True
 
     def __init__(self, num_tasks: int = 1, *, noise_weighting: float = 0.5, heavy_tails: bool = False) -> None:
         super().__init__()
@@ -37,7 +47,7 @@ class HeteroscedasticLikelihood(Likelihood):
         self.noise_weighting = check_number("noise_weighting", noise_weighting)
         self.log_scale = nn.Parameter(torch.zeros(num_tasks))
         self.log_offset = nn.Parameter(torch.full((num_tasks,), _LOG_NOISE_RANGE[0]))
-        self.raw_deg_free = nn.Parameter(torch.tensor(math.log(6.0))) if heavy_tails else None
+        self.raw_deg_free = nn.Parameter(torch.tensor(_FIRST_RAW_DEG_FREE)) if heavy_tails else None
 
     @property
     def deg_free(self) -> Tensor | None:
@@ -74,10 +84,13 @@ class HeteroscedasticLikelihood(Likelihood):
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
+        if type(self).forward is not HeteroscedasticLikelihood.forward:
+            return as_observation_model(self).expected_log_prob(observations, function_dist, **kwargs)
         mean = function_dist.mean
-        squared_error = (match_targets(observations, mean) - mean).square() + function_dist.variance
+        y, mask = targets.observed(match_targets(observations, mean))
+        squared_error = (y - mean).square() + function_dist.variance
         log_prob = self.weighted_log_prob(squared_error, getattr(function_dist, "log_noise", None))
-        return log_prob.sum(-1) if len(function_dist.event_shape) > 1 else log_prob
+        return _by_row(targets.masked(log_prob, mask), function_dist)
 
     def weighted_log_prob(self, squared_error: Tensor, log_noise: Tensor | None) -> Tensor:
         """The log density of each error. Only its gradient carries the noise weighting."""
@@ -94,6 +107,40 @@ class HeteroscedasticLikelihood(Likelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
+        if type(self).forward is not HeteroscedasticLikelihood.forward:
+            return as_observation_model(self).log_marginal(observations, function_dist, **kwargs)
         marginal = self.marginal(function_dist)
-        log_prob = Normal(marginal.mean, marginal.stddev).log_prob(match_targets(observations, marginal.mean))
-        return log_prob.sum(-1) if len(function_dist.event_shape) > 1 else log_prob
+        y, mask = targets.observed(match_targets(observations, marginal.mean))
+        return _by_row(targets.masked(Normal(marginal.mean, marginal.stddev).log_prob(y), mask), function_dist)
+
+
+def _by_row(log_probs: Tensor, q: MultivariateNormal) -> Tensor:
+    return targets.sum_to((*q.batch_shape, q.event_shape[0]), log_probs)
+
+
+@as_observation_model.register(HeteroscedasticLikelihood)
+class _Heteroscedastic(AdditiveObservations):
+    @property
+    def gradient_is_exact(self) -> bool:
+        return not self.likelihood.noise_weighting
+
+    def log_prob(self, y: Any, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Tensor:
+        self.check_outputs(values.shape[-1])
+        y, mask = targets.observed(match_targets(y, values[0]))
+        return targets.masked(self.likelihood.weighted_log_prob((y - values).square(), log_noise), mask).sum(-1)
+
+    def additive_noise(self, log_noise: Tensor | None, noise: Tensor | None) -> AdditiveNoise:
+        return AdditiveNoise(self.likelihood.noise(log_noise), self.likelihood.deg_free)
+
+    def calibration_start(self, log_noise: Tensor | None) -> dict[str, Tensor]:
+        """The offset is almost 0 after training, where it has no slope. Start it near the typical noise."""
+        return {} if log_noise is None else {"log_offset": log_noise.mean((0, 1)) - 1}
+
+    def forget_calibration(self) -> None:
+        for name, value in (
+            ("log_scale", 0),
+            ("log_offset", _LOG_NOISE_RANGE[0]),
+            ("raw_deg_free", _FIRST_RAW_DEG_FREE),
+        ):
+            if (parameter := getattr(self.likelihood, name)) is not None and parameter.requires_grad:
+                parameter.data.fill_(value)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
@@ -11,7 +12,9 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 
 from .._checks import check_number
-from ..likelihoods.compatibility import expected_log_prob
+from .._rows import check_columns
+from ..distributions import DenseEnsembleNormal
+from ..likelihoods import as_observation_model
 from .regularizers import Regularizer
 
 
@@ -19,7 +22,8 @@ class FunctionalELBO(MarginalLogLikelihood):
     """[Σ E_q log p(y | f) − α·KL(q ‖ p) − penalties] / B on a batch of B rows (Eq. 14). Maximise it.
 
     ``VariationalELBO(num_data=N, beta=b)`` is the same objective with α = b·B/N. This one also
-    checks the targets, and allows α = 0. Priors on hyperparameters are weighted as the KL is.
+    checks the targets, and allows α = 0. Priors on hyperparameters are weighted as the KL is, and added loss terms
+    count as they do in GPyTorch. For dense outputs, B counts every pixel or token.
 
     Args:
         likelihood: p(y | f).
@@ -50,20 +54,49 @@ class FunctionalELBO(MarginalLogLikelihood):
         self.regularizers = tuple(regularizers)
         # Found once: searching a large ensemble's modules at every step would be slow.
         self._hyperpriors = [entry[1:4] for entry in self.named_priors()]
+        self._loss_owners = [module for module in model.modules() if isinstance(module, gpytorch.Module)]
+        self._checked_values = False
 
-    def terms(self, q: MultivariateNormal, target: Tensor, **kwargs: Any) -> dict[str, Tensor]:
-        """The objective's terms by name, each signed, weighted and divided by B."""
-        batch_size = q.event_shape[0]
-        terms = {"log likelihood": expected_log_prob(self.likelihood, target, q, **kwargs)}
+    def terms(
+        self, q: MultivariateNormal, target: Tensor, *, sample_weight: Tensor | None = None, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """The objective's terms by name, each signed, weighted and divided by B.
+
+        ``sample_weight`` multiplies each row's log likelihood. Other keywords go to the likelihood.
+        """
+        observations, strategy = as_observation_model(self.likelihood), self.model.variational_strategy
+        num_rows = size = q.event_shape[0]
+        log_probs = observations.expected_log_prob(target, q, **kwargs)
+        layout = observations.layout(tuple(q.mean.shape[1:])) if isinstance(q, DenseEnsembleNormal) else None
+        if layout is not None:
+            size = q.mean.numel() // layout.channels
+        if not self._checked_values and not q.mean.is_meta:
+            self._checked_values, values = True, q.mean.detach()
+            values = (
+                values.reshape(-1, q.event_shape[1:].numel()) if layout is None else layout.to_rows(values.flatten(1))
+            )
+            observations.check_values(values)
+        if getattr(strategy, "calibrated", False) and strategy.training and log_probs.requires_grad:
+            log_probs.register_hook(lambda _: observations.forget_calibration())
+        if sample_weight is not None:
+            log_probs = log_probs * check_columns({"sample_weight": sample_weight}, num_rows)["sample_weight"].to(
+                log_probs
+            )
+
+        terms = {"log likelihood": log_probs.sum(-1)}
         if self.kl_weight:
-            terms["KL"] = -self.kl_weight * self.model.variational_strategy.kl_divergence()
+            terms["KL"] = -self.kl_weight * strategy.kl_divergence()
             if self._hyperpriors:
                 log_priors = [prior.log_prob(value(module)).sum() for module, prior, value in self._hyperpriors]
                 terms["hyperprior"] = self.kl_weight * torch.stack(log_priors).sum()
         if self.regularizers:
-            first, *others = (penalty(self.model, batch_size) for penalty in self.regularizers)
+            first, *others = (penalty(self.model, num_rows) for penalty in self.regularizers)
             terms["penalty"] = -sum(others, first)
-        return {name: term / batch_size for name, term in terms.items()}
+        terms = {name: term / size for name, term in terms.items()}
+        if any(module._added_loss_terms for module in self._loss_owners):
+            first, *others = (term.loss() for term in self.model.added_loss_terms())
+            terms["added loss"] = -sum(others, first).to(log_probs)
+        return terms
 
     def forward(self, q: MultivariateNormal, target: Tensor, **kwargs: Any) -> Tensor:
         first, *others = self.terms(q, target, **kwargs).values()

@@ -4,13 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._checks import check_count, check_number
-from ..ensembles import MultiHeadEnsemble
+from ..ensembles import BaseEnsemble, MultiHeadEnsemble
 
 Regularizer = Callable[[Any, int], Tensor]
 """From the model and the batch size B to a penalty, on the scale of the batch's summed log likelihood."""
+
+_NORMALISATION = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+def penalized_parameters(ensemble: BaseEnsemble) -> list[nn.Parameter]:
+    """The parameters that a prior on weights covers.
+
+    A normalisation layer's scale belongs near 1, so a prior around 0 leaves those layers out.
+    """
+    exempt = {id(p) for module in ensemble.modules() if isinstance(module, _NORMALISATION) for p in module.parameters()}
+    return [p for p in ensemble.parameters() if p.requires_grad and id(p) not in exempt]
 
 
 class WeightPenalty:
@@ -19,8 +30,8 @@ class WeightPenalty:
     Args:
         strength: β.
         num_data: N. If given, the penalty is instead β·B/N times the members' mean negative log
-            prior, with variance σw²/fan-in for weights and σb² for the rest. Then β = 1 matches MAP
-            training of each member, whatever the sizes of the data and the network.
+            prior, with variance σw²/fan-in for weights and σb² for the rest, except normalisation layers. Then
+            β = 1 matches MAP training of each member, whatever the sizes of the data and the network.
         weight_variance: σw², used with ``num_data``.
         bias_variance: σb², used with ``num_data``.
     """
@@ -40,13 +51,15 @@ class WeightPenalty:
 
     def __call__(self, model: Any, batch_size: int) -> Tensor:
         ensemble = getattr(model, "variational_strategy", model).ensemble
-        trainable = [(p, fan_in) for p, fan_in in ensemble.parameters_with_fan_in() if p.requires_grad]
         if self.num_data is None:
-            return self.strength * torch.stack([p.square().sum() for p, _ in trainable]).sum()
+            return (
+                self.strength * torch.stack([p.square().sum() for p in ensemble.parameters() if p.requires_grad]).sum()
+            )
         # A shared trunk belongs to every member, so its term is not divided among them.
         shared = set(ensemble.trunk.parameters()) if isinstance(ensemble, MultiHeadEnsemble) else set()
-        terms = []
-        for p, fan_in in trainable:
+        terms, fan_ins = [], dict(ensemble.parameters_with_fan_in())
+        for p in penalized_parameters(ensemble):
+            fan_in = fan_ins[p]
             variance = self.weight_variance / fan_in if fan_in else self.bias_variance
             terms.append(p.square().sum() / (variance * (1 if p in shared else ensemble.num_members)))
         return self.strength * batch_size / (2 * self.num_data) * torch.stack(terms).sum()

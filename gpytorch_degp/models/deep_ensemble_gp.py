@@ -8,7 +8,6 @@ from gpytorch.means import Mean, ZeroMean
 from gpytorch.models import ApproximateGP
 from torch import Tensor
 
-from .._checks import as_tensor
 from ..ensembles import BaseEnsemble
 from ..variational import EnsembleVariationalStrategy
 
@@ -44,8 +43,13 @@ class DeepEnsembleGP(ApproximateGP):
     def ensemble(self) -> BaseEnsemble:
         return self.variational_strategy.ensemble
 
-    def __call__(self, inputs: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
-        return super().__call__(as_tensor("inputs", inputs), prior=prior, **kwargs)
+    def __call__(self, inputs: Any = None, prior: Any = False, *more: Tensor, **kwargs: Any) -> MultivariateNormal:
+        """q at a tensor of rows, or at several: in a dict or tuple, or as the members' own arguments."""
+        if isinstance(prior, Tensor) and prior.dim():
+            inputs, prior = (inputs, prior, *more), False
+        elif more:
+            raise TypeError(f"Expected tensors as the members' inputs, got {prior!r} in second place.")
+        return self.variational_strategy(inputs, prior=prior, **kwargs)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         """The prior at flat rows ``x``."""

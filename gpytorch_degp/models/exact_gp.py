@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from gpytorch import settings
-from gpytorch.likelihoods import DirichletClassificationLikelihood, Likelihood
+from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._checks import match_targets
+from .._modes import SETTINGS
+from .._rows import Batch
 from ..distributions import Marginals
-from ..likelihoods import TemperedSoftmaxLikelihood
-from ..likelihoods.compatibility import check_outputs, match_observations
+from ..likelihoods import as_observation_model
 from ..mlls import Regularizer
-from .method import Batch, Method, Objective, TrainingSet, as_method
+from .method import Method, Objective, TrainingSet, as_method
 
 MAX_EXACT_SIZE = 10_000
 """The most training targets. Their covariance then takes 0.8 GB in float64, and its gradient several times that."""
@@ -36,7 +38,7 @@ class _ExactGPMethod(Method):
         if len(model.train_inputs) != 1 or model.train_inputs[0].dim() != 2:
             shapes = [tuple(inputs.shape) for inputs in model.train_inputs]
             raise ValueError(f"Expected an ExactGP with one n×d input, got {shapes}. Flatten each row.")
-        self._classifies = isinstance(model.likelihood, DirichletClassificationLikelihood)
+        self._classifies = as_observation_model(model.likelihood).surrogate_targets() is not None
         num_gps, size = model.likelihood.num_classes if self._classifies else 1, model.train_targets.numel()
         if (entries := size**2 / num_gps) > MAX_EXACT_SIZE**2:
             raise ValueError(
@@ -88,14 +90,16 @@ class _ExactGPMethod(Method):
         self._check_rows(data, x, y)
         with torch.no_grad():
             num_outputs = self.model.forward(x[:1]).mean.numel()
-        check_outputs(likelihood, num_outputs)
+        as_observation_model(likelihood).check_outputs(num_outputs)
         if y.shape != (shape := (len(x),) if num_outputs == 1 else (len(x), num_outputs)):
             raise ValueError(f"Expected the ExactGP to be built with targets of shape {shape}, got {tuple(y.shape)}.")
-        return match_observations(likelihood, y, x.new_empty(shape), num_outputs)
+        return match_targets(y, x.new_empty(shape))
 
     def _class_targets(self, likelihood: Likelihood, data: TrainingSet, x: Tensor) -> Tensor:
         own, y = self.model.likelihood, self.model.train_targets
-        if not isinstance(likelihood, TemperedSoftmaxLikelihood) or likelihood.num_classes != own.num_classes:
+        observations = as_observation_model(likelihood)
+        form = observations.standard_form()
+        if form is None or form[0] != "classification" or observations.num_outputs != own.num_classes:
             raise ValueError(f"Expected TemperedSoftmaxLikelihood({own.num_classes}) for this ExactGP's classes.")
         if y.shape != own.transformed_targets.shape or not torch.allclose(y, own.transformed_targets.to(y)):
             raise ValueError("Expected the ExactGP to be built with its likelihood's transformed_targets, not labels.")
@@ -120,6 +124,8 @@ class _ExactGPMethod(Method):
 
     def marginals(self, x: Tensor) -> Marginals:
         (known,) = self.model.train_inputs
+        if not isinstance(x, Tensor):
+            raise TypeError(f"Expected one tensor of inputs for an ExactGP, got a {type(x).__name__}. Join them.")
         x = x.flatten(1).to(known.dtype)
         if x.shape[1] != known.shape[1]:
             raise ValueError(f"Expected inputs with {known.shape[1]} features, got shape {tuple(x.shape)}.")
@@ -136,5 +142,5 @@ class _ExactGPMethod(Method):
 @contextmanager
 def _exactly() -> Iterator[None]:
     """Above 800 rows GPyTorch would switch to iterative, randomised estimates."""
-    with settings.fast_computations(covar_root_decomposition=False, log_prob=False, solves=False):
+    with SETTINGS, settings.fast_computations(covar_root_decomposition=False, log_prob=False, solves=False):
         yield

@@ -1,7 +1,7 @@
 """Predictions with their uncertainty split, calibration, conformal wrappers and export."""
 
 from .calibration import calibrate
-from .classification import ClassificationPrediction
+from .classification import ClassificationPrediction, MultiLabelPrediction, OrdinalPrediction
 from .conformal import SplitConformal
 from .export import export
 from .predict import predict
@@ -9,6 +9,8 @@ from .regression import RegressionPrediction
 
 __all__ = [
     "ClassificationPrediction",
+    "MultiLabelPrediction",
+    "OrdinalPrediction",
     "RegressionPrediction",
     "SplitConformal",
     "calibrate",

@@ -1,15 +1,16 @@
-"""Predictive distributions over classes."""
+"""Predictive distributions over classes, ordered classes and labels."""
 
 import math
 from dataclasses import dataclass
 
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, Likelihood
 from torch import Tensor
 
-from .._checks import match_labels
+from .._checks import as_tensor, check_fraction, match_targets
 from ..distributions import Marginals
-from ..likelihoods.compatibility import class_logits
+from ..distributions.outcomes import Support
+from ..likelihoods import ObservationModel, targets
+from .grid import Grid
 
 _CHUNK_ELEMENTS = 2**20
 
@@ -18,13 +19,23 @@ _CHUNK_ELEMENTS = 2**20
 class ClassificationPrediction:
     """Each row's class probabilities, and their entropy in nats split into its two sources.
 
+    For dense outputs the probabilities have the outputs' shape, and all else has the targets' shape.
+
     Attributes:
         log_probs: n×C. A Bernoulli likelihood gives two columns.
         expected_entropy: The aleatoric part: the mean entropy of p(y | f) over the posterior.
+        class_dim: The dimension of ``log_probs`` that holds the classes.
+        ignore_index: The label of a row or position that has none.
+
+    Example:
+        >>> ClassificationPrediction(torch.tensor([[0.5, 0.5]]).log(), torch.zeros(1)).mutual_information
+        tensor([0.6931])
     """
 
     log_probs: Tensor
     expected_entropy: Tensor
+    class_dim: int = -1
+    ignore_index: int | None = None
 
     @property
     def probs(self) -> Tensor:
@@ -32,9 +43,14 @@ class ClassificationPrediction:
         return self.log_probs.exp()
 
     @property
+    def outcome_log_probs(self) -> Tensor:
+        """The log probability of each value that a target can take, along the last dimension."""
+        return self.log_probs.movedim(self.class_dim, -1)
+
+    @property
     def entropy(self) -> Tensor:
         """The total uncertainty."""
-        return torch.special.entr(self.probs).sum(-1)
+        return torch.special.entr(self.outcome_log_probs.exp()).sum(-1)
 
     @property
     def mutual_information(self) -> Tensor:
@@ -42,28 +58,149 @@ class ClassificationPrediction:
         return (self.entropy - self.expected_entropy).clamp_min(0)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """The log probability of each row's label."""
-        labels = match_labels(y, self.log_probs.shape[:1], self.log_probs.shape[1])
-        return self.log_probs.gather(-1, labels.to(self.log_probs.device).unsqueeze(-1)).squeeze(-1)
+        """The log probability of each row's label, or the mean under a soft label. Ignored labels count 0."""
+        return targets.pick(self.outcome_log_probs.nan_to_num(0, 0, -math.inf).unsqueeze(-1), self._labels(y))[..., 0]
+
+    def outcomes(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """For the N targets that are present: N×C log probabilities, and N labels or N×C soft labels."""
+        present = ClassificationPrediction.has_targets(self, y)
+        return self.outcome_log_probs[present], self._labels(y)[present]
+
+    def has_targets(self, y: Tensor) -> Tensor:
+        """Which entries of `log_prob` have any target."""
+        labels = self._labels(y)
+        present = (labels.sum(-1) > 0 if labels.is_floating_point() else labels >= 0) & ~self.expected_entropy.isnan()
+        if not present.any():
+            raise ValueError("Expected at least one label, but all are ignored or missing.")
+        return present
+
+    def _labels(self, y: Tensor) -> Tensor:
+        *shape, num_classes = self.outcome_log_probs.shape
+        y = as_tensor("labels", y).to(self.log_probs.device)
+        if y.shape == self.log_probs.shape:
+            y = y.movedim(self.class_dim, -1)
+        elif len(shape) > 1 and targets.squeezed(y.shape) == targets.squeezed(tuple(shape)):
+            y = y.reshape(shape)
+        return targets.class_shares(y, torch.Size(shape), num_classes, self.ignore_index)
 
 
-def integrate_classes(likelihood: Likelihood, marginals: Marginals, num_samples: int) -> tuple[Tensor, Tensor]:
-    """The log probabilities and expected entropy of all rows at once."""
-    log_probs = class_logits(likelihood, marginals.points(num_samples)).log_softmax(-2)
-    expected_entropy = -(log_probs.exp() * log_probs).sum(-2).mean(-1)
-    if isinstance(likelihood, BernoulliLikelihood):  # The probit has a closed form.
-        shrunk = marginals.loc / (1 + marginals.component_variance).sqrt()
-        log_probs = class_logits(likelihood, shrunk.permute(1, 2, 0))
-    return log_probs.logsumexp(-1) - math.log(log_probs.shape[-1]), expected_entropy
+@dataclass(frozen=True)
+class MultiLabelPrediction(ClassificationPrediction):
+    """Each label's probability of being present. All tensors are n×L, as the targets are.
+
+    Attributes:
+        label_dim: The dimension that counts the labels, or None if dense outputs have one label at each position.
+
+    Example:
+        >>> MultiLabelPrediction(torch.tensor([[0.9, 0.2]]).log(), torch.zeros(1, 2)).log_prob([[1, 0]]).exp()
+        tensor([0.7200])
+    """
+
+    label_dim: int | None = -1
+
+    @property
+    def outcome_log_probs(self) -> Tensor:
+        """n×L×2: absent, then present."""
+        tiny = torch.finfo(self.log_probs.dtype).tiny
+        return torch.stack([(-self.log_probs.expm1()).clamp_min(tiny).log(), self.log_probs], -1)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The log probability of each row's labels, taken as independent. Missing ones count 0."""
+        log_probs = super().log_prob(y)
+        return log_probs if self.label_dim is None else log_probs.sum(self.label_dim)
+
+    def has_targets(self, y: Tensor) -> Tensor:
+        present = super().has_targets(y)
+        return present if self.label_dim is None else present.any(self.label_dim)
+
+    def _labels(self, y: Tensor) -> Tensor:
+        y = match_targets(y, self.log_probs)
+        targets.check_binary(y)
+        return torch.stack([1 - y, y], -1).nan_to_num(0)
 
 
-def classify(likelihood: Likelihood, marginals: Marginals, num_samples: int) -> tuple[Tensor, Tensor]:
-    """`integrate_classes`, on as many rows at a time as stay in the cache."""
-    _, num_rows, num_outputs = marginals.loc.shape
-    step = max(1, _CHUNK_ELEMENTS // (num_outputs * num_samples))
-    log_probs = marginals.loc.new_empty(num_rows, getattr(likelihood, "num_classes", 2))
-    expected_entropy = marginals.loc.new_empty(num_rows)
-    for start in range(0, num_rows, step):
-        rows = slice(start, start + step)
-        log_probs[rows], expected_entropy[rows] = integrate_classes(likelihood, marginals[rows], num_samples)
-    return log_probs, expected_entropy
+class OrdinalPrediction(ClassificationPrediction):
+    """Classes in an order, which therefore also have the moments and quantiles of the numbers 0 to C − 1.
+
+    Example:
+        >>> OrdinalPrediction(torch.tensor([[0.1, 0.2, 0.7]]).log(), torch.zeros(1)).mean
+        tensor([1.6000])
+    """
+
+    @property
+    def support(self) -> Support:
+        return Support(0, self.log_probs.shape[-1] - 1, whole=True)
+
+    @property
+    def _values(self) -> Tensor:
+        return torch.arange(self.log_probs.shape[-1]).to(self.log_probs)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.probs @ self._values
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.probs * (self._values - self.mean.unsqueeze(-1)).square()).sum(-1)
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.variance.sqrt()
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """The probability of a class of at most ``y``."""
+        return (self.probs * (self._values <= match_targets(y, self.mean).unsqueeze(-1))).sum(-1)
+
+    def quantile(self, probability: float) -> Tensor:
+        """The first class at which `cdf` reaches this probability."""
+        below = self.probs.cumsum(-1)[..., :-1] < check_fraction("probability", probability)
+        return below.sum(-1).to(self.log_probs)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The first and last of the central classes that hold at least ``level`` of the probability."""
+        tail = (1 - check_fraction("level", level)) / 2
+        return self.quantile(tail), self.quantile(1 - tail)
+
+    def targets(self, y: Tensor) -> Tensor:
+        """``y`` checked, in float64 and shaped as the mean, with NaN where it is missing."""
+        y = match_targets(y, self.mean.double())
+        missing = self.mean.isnan() if self.ignore_index is None else self.mean.isnan() | (y == self.ignore_index)
+        return y.masked_fill(missing, math.nan)
+
+
+def integrate_classes(observations: ObservationModel, marginals: Marginals, num_samples: int) -> tuple[Tensor, Tensor]:
+    """The log probabilities, n×C or for labels n×L×2, and the expected entropy of all rows at once."""
+    log_probs = observations.class_log_probs(marginals.points(num_samples))
+    expected_entropy = -(log_probs.exp() * log_probs.clamp_min(-1e30)).sum(-2).mean(-1)
+    mean = observations.mean_class_log_probs(marginals)
+    return log_probs.logsumexp(-1) - math.log(log_probs.shape[-1]) if mean is None else mean, expected_entropy
+
+
+def rows_at_once(marginals: Marginals, num_samples: int) -> int:
+    """As many as stay in the cache."""
+    return max(1, _CHUNK_ELEMENTS // (marginals.loc.shape[-1] * num_samples))
+
+
+def as_prediction(
+    kind: str, log_probs: Tensor, expected_entropy: Tensor, ignore_index: int | None, grid: Grid | None = None
+) -> ClassificationPrediction:
+    """The prediction of this kind, from the results of `integrate_classes`."""
+    if kind == "labels":  # From the smaller of the two probabilities, which has not been rounded.
+        absent, present = log_probs.unbind(-1)
+        fields = torch.where(absent < present, (-absent.clamp_max(-0.5).exp()).log1p(), present), expected_entropy
+        if grid is None:
+            return MultiLabelPrediction(*fields)
+        label_dim = None if grid.dim is None else grid.dim + 1
+        return MultiLabelPrediction(_labels_on(grid, fields[0]), _labels_on(grid, fields[1]), label_dim=label_dim)
+    if grid is None:
+        return _KINDS[kind](log_probs, expected_entropy, -1, ignore_index)
+    class_dim = 1 if grid.dim == 0 and kind == "classes" else -1
+    log_probs = grid.spread(log_probs).movedim(-1, class_dim)
+    return _KINDS[kind](log_probs, grid.spread(expected_entropy), class_dim, ignore_index)
+
+
+def _labels_on(grid: Grid, values: Tensor) -> Tensor:
+    return grid.spread(values.squeeze(-1) if grid.dim is None else values, channels=True)
+
+
+_KINDS = {"classes": ClassificationPrediction, "ordered": OrdinalPrediction}

@@ -1,74 +1,75 @@
-"""Additive noise as a scale mixture of normals.
-
-Normal, Student-t and Laplace noise are all N(0, s²τ) for a random τ. Added to a normal f, each stays
-such a mixture, and one smooth integral over τ gives its density. Quadrature over f, which GPyTorch uses,
-fails when the noise is much narrower than the posterior.
-"""
+"""Predictions under additive noise, which are mixtures of normals."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import torch
-from gpytorch import likelihoods
-from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from ..likelihoods import HeteroscedasticLikelihood
+from ..distributions import AdditiveNoise
+from ..distributions.outcomes import normal_cdf
+from .mixtures import CHUNK_ELEMENTS, Mixture, Rows, invert, normal_quantile
+
+_Normals = tuple[Tensor, Tensor, Tensor]
+"""Means S×n×C, standard deviations K×S×n×C, and log weights K×1×1×1."""
+_NEGLIGIBLE = -18.0
 
 
-@dataclass(frozen=True)
-class AdditiveNoise:
-    """Noise of squared scale s² (broadcastable to S×n×C): Student-t, Laplace, or else normal."""
+class AdditiveMixture(Mixture):
+    """f is an equal mixture of normals with means ``loc`` (S×n×C) and ``variance`` (n×C), and noise adds to it."""
 
-    squared_scale: Tensor
-    deg_free: Tensor | None = None
-    laplace: bool = False
+    def __init__(self, loc: Tensor, variance: Tensor, noise: AdditiveNoise) -> None:
+        self._loc, self.like, self._noise = loc, variance, noise
+        self.symmetric = len(loc) == 1
 
-    @property
-    def variance(self) -> Tensor:
-        if self.deg_free is not None:
-            return self.squared_scale * self.deg_free / (self.deg_free - 2)
-        return 2 * self.squared_scale if self.laplace else self.squared_scale
+    def _chunks(self) -> Iterator[tuple[Rows, _Normals]]:
+        nodes, log_weights = (part.view(-1, 1, 1, 1) for part in self._noise.mixing())
+        log_weights, squared_scale = log_weights - math.log(len(self._loc)), self._noise.squared_scale
+        step = max(1, CHUNK_ELEMENTS // (len(nodes) * self._loc[:, 0].numel()))
+        for start in range(0, len(self.like), step):
+            rows = slice(start, start + step)
+            variance = self.like[rows].double() + nodes * squared_scale.expand(self._loc.shape)[:, rows]
+            yield rows, (self._loc[:, rows].double(), variance.sqrt(), log_weights)
 
-    def mixing(self) -> tuple[Tensor, Tensor]:
-        """Nodes τ and log weights in float64: the trapezoid rule in log τ, which converges geometrically."""
-        device = self.squared_scale.device
-        if self.deg_free is not None:  # 1/τ is Gamma(ν/2, ν/2).
-            half = self.deg_free.double().reshape(()) / 2
-            step = 0.7 / math.sqrt(half.item() + 0.5)
-            log_tau = torch.arange(-3.5, 40, step, dtype=torch.float64, device=device)
-            log_weights = -half * (log_tau + (-log_tau).exp())
-        elif self.laplace:  # τ is exponential with mean 2.
-            log_tau = torch.arange(-30, 12, 0.125, dtype=torch.float64, device=device)
-            log_weights = log_tau - log_tau.exp() / 2
-        else:
-            log_tau = log_weights = torch.zeros(1, dtype=torch.float64, device=device)
-        return log_tau.exp(), log_weights.log_softmax(0)
+    def moments(self) -> tuple[Tensor, ...]:
+        mean = self._loc.mean(0)
+        aleatoric = self._noise.variance.expand(self._loc.shape).mean(0).to(mean.dtype)
+        return mean, self.like + (self._loc - mean).square().mean(0), aleatoric
+
+    def _log_prob(self, parts: _Normals, y: Tensor) -> Tensor:
+        return _log_density(parts, y.nan_to_num()).where(y == y, 0).sum(-1)
+
+    def _cdf(self, parts: _Normals, y: Tensor) -> Tensor:
+        rough = _cdf(_heaviest(parts, 1e-3), y)
+        return rough if len(parts[2]) == 1 or not (rough < 1e-3).any() else rough.where(rough >= 1e-3, _cdf(parts, y))
+
+    def _quantile(self, parts: _Normals, probability: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
+        guess = mean + stddev * normal_quantile(probability)
+        if self.symmetric and len(parts[2]) == 1:
+            return guess
+        # Centred and of unit size, and mirrored so that the tail in question is the lower one, which does not round.
+        unit, tail = torch.where(probability > 0.5, -stddev, stddev), torch.minimum(probability, 1 - probability)
+        loc, scale, log_weights = _heaviest(parts, tail.min().item())
+        parts = (loc - mean) / unit, scale / stddev, log_weights
+        found = invert(
+            lambda z: _cdf(parts, z), lambda z: _log_density(parts, z).exp(), tail, (guess - mean) / unit, self.support
+        )
+        return mean + unit * found
 
 
-def additive_noise(likelihood: Likelihood, log_noise: Tensor | None, noise: Tensor | None) -> AdditiveNoise | None:
-    """The likelihood's noise, or None if it is not of a kind known here.
+def _heaviest(parts: _Normals, probability: float) -> _Normals:
+    """Far-out nodes matter to an outlier's density, but not to a probability of this size."""
+    loc, scale, log_weights = parts
+    keep = log_weights.flatten() > _NEGLIGIBLE + math.log(probability) - math.log(len(loc))
+    return loc, scale[keep], log_weights[keep]
 
-    Args:
-        likelihood: In evaluation mode.
-        log_noise: The members' noise output.
-        noise: Each row's known variance, n×1, for a fixed-noise likelihood.
-    """
-    if isinstance(likelihood, HeteroscedasticLikelihood):
-        return AdditiveNoise(likelihood.noise(log_noise), likelihood.deg_free)
-    if isinstance(likelihood, likelihoods.GaussianLikelihood):
-        return AdditiveNoise(likelihood.noise)
-    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
-        known = likelihood.noise_covar.noise.mean() if noise is None else noise
-        return AdditiveNoise(known + likelihood.second_noise)
-    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
-        variance = likelihood.noise if likelihood.has_global_noise else 0.0
-        if likelihood.has_task_noise:
-            tasks = likelihood.task_noise_covar.diagonal() if likelihood.rank else likelihood.task_noises
-            variance = variance + tasks
-        return AdditiveNoise(torch.as_tensor(variance))
-    if isinstance(likelihood, likelihoods.StudentTLikelihood):
-        return AdditiveNoise(likelihood.noise, likelihood.deg_free)
-    if isinstance(likelihood, likelihoods.LaplaceLikelihood):
-        return AdditiveNoise(likelihood.noise, laplace=True)
-    return None
+
+def _log_density(parts: _Normals, y: Tensor) -> Tensor:
+    loc, scale, log_weights = parts
+    terms = log_weights - scale.log() - ((y - loc) / scale).square() / 2
+    return terms.logsumexp((0, 1)) - math.log(2 * math.pi) / 2
+
+
+def _cdf(parts: _Normals, y: Tensor) -> Tensor:
+    loc, scale, log_weights = parts
+    return (log_weights.exp() * normal_cdf((y - loc) / scale)).sum((0, 1))

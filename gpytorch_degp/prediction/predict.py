@@ -7,29 +7,39 @@ from itertools import chain
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset
 
+from .. import _rows
 from .._checks import check_count, check_finite, check_rows, match_targets
-from .._modes import evaluating
+from .._modes import copy_module, device_of, evaluating
+from .._rows import Inputs
 from ..distributions import Marginals
-from ..likelihoods.compatibility import CLASSIFICATION, check_outputs
+from ..likelihoods import ObservationModel, as_observation_model
 from ..models import as_method
-from .classification import ClassificationPrediction, classify
-from .noise import additive_noise
+from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
+from .conditional import ConditionalMixture
+from .grid import Grid
+from .inputs import input_chunks
+from .mixtures import Mixture
+from .noise import AdditiveMixture
 from .regression import RegressionPrediction
 
 Prediction = RegressionPrediction | ClassificationPrediction
+
+NUM_SAMPLES, DENSE_SAMPLES = 1024, 64
+_DENSE_OUTPUTS = 2**20
+"""The most dense outputs of each member that are computed at once."""
 
 
 def predict(
     model: nn.Module,
     likelihood: Likelihood,
-    x: Tensor | Dataset | DataLoader,
+    x: Inputs | Dataset | DataLoader,
     *,
     batch_size: int = 1024,
-    num_samples: int = 1024,
+    num_samples: int | None = None,
     noise: Tensor | None = None,
 ) -> Any:
     """Predict each row of ``x``, with its uncertainty split into an epistemic and an aleatoric part.
@@ -40,80 +50,133 @@ def predict(
     Args:
         model: A DE-GP model or any other `Method`.
         likelihood: The one it was trained with.
-        x: Rows on any device, or a `Dataset` or `DataLoader` whose items are inputs or start with one.
-        batch_size: Rows that go through the networks at once.
-        num_samples: Points for integrating class probabilities.
+        x: A tensor, or a dict or tuple of tensors, on any device. Or a `Dataset` or `DataLoader` of those, whose
+            items may have the targets too.
+        batch_size: The most rows that go through the networks at once.
+        num_samples: Points for integrating class probabilities: by default 1,024, or 64 for dense outputs.
         noise: Each row's noise variance, for a `FixedNoiseGaussianLikelihood`.
 
     Returns:
         A `RegressionPrediction` or a `ClassificationPrediction`, on the model's device.
     """
-    method = as_method(model)
-    check_count("num_samples", num_samples)
-    if not isinstance(likelihood, FixedNoiseGaussianLikelihood):
-        if noise is not None:
-            raise ValueError(f"noise= is for a FixedNoiseGaussianLikelihood, got a {type(likelihood).__name__}.")
-    elif noise is None:
+    method, observations = as_method(model), as_observation_model(likelihood)
+    if num_samples is not None:
+        check_count("num_samples", num_samples)
+    chunks, device = input_chunks(x, check_count("batch_size", batch_size), method), device_of(model)
+    noises = [] if noise is None else [check_rows("noise", noise)]
+
+    def marginals() -> Iterator[Marginals]:
+        for chunk, own_noise in chunks:
+            if own_noise is not None and noise is None:
+                noises.append(own_noise)
+            if noises and not observations.takes_known_noise:
+                raise ValueError(f"noise= is for a FixedNoiseGaussianLikelihood, got a {observations.name}.")
+            yield from in_parts(method.scaled_marginals, _rows.move(chunk, device))
+
+    with torch.no_grad(), evaluating(method, model, likelihood):
+        prediction = from_marginals(likelihood, marginals(), num_samples, noises)
+    if observations.takes_known_noise and not noises:
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=2)
-    chunks, device = _input_chunks(x, check_count("batch_size", batch_size)), device_of(model)
-    with torch.no_grad(), evaluating(model, likelihood):
-        marginals = (method.scaled_marginals(chunk.to(device)) for chunk in chunks)
-        return from_marginals(likelihood, marginals, num_samples, noise)
+    return prediction
+
+
+def in_parts(function: Any, x: Inputs) -> Iterator[Marginals]:
+    """``function(x)``, on fewer rows at a time if the first row of large inputs turns out to have many outputs."""
+    if _rows.first(x).numel() <= _DENSE_OUTPUTS // 8 or _rows.count(x) == 1:
+        yield function(x)
+        return
+    size = max(1, _DENSE_OUTPUTS // function(_rows.take(x, slice(1))).loc.shape[-1])
+    yield from map(function, _rows.chunks(x, size))
 
 
 def from_marginals(
-    likelihood: Likelihood, chunks: Iterable[Marginals], num_samples: int, noise: Tensor | None = None
+    likelihood: Likelihood, chunks: Iterable[Marginals], num_samples: int | None, noises: list[Tensor] | None = None
 ) -> Prediction:
-    """Pass consecutive chunks of rows through a likelihood that is in evaluation mode."""
-    chunks = _checked(likelihood, chunks)
-    if isinstance(likelihood, CLASSIFICATION):
-        return ClassificationPrediction(*_concatenate(classify(likelihood, m, num_samples) for m in chunks))
-    variance, *per_component = _concatenate(
-        (m.component_variance, *(t.transpose(0, 1) for t in (m.loc, m.log_noise) if t is not None)) for m in chunks
-    )
-    loc, *log_noise = (t.transpose(0, 1) for t in per_component)
-    if noise is not None:
-        noise = match_targets(noise, variance)
-        if (noise < 0).any():
-            raise ValueError("Expected noise variances of at least 0.")
-    additive = additive_noise(likelihood, log_noise[0] if log_noise else None, noise)
-    if additive is None:
-        return RegressionPrediction(loc, variance, likelihood)
+    """Pass consecutive chunks of rows through a likelihood that is in evaluation mode.
+
+    ``noises`` holds the rows' known variances once the chunks have been read.
+    """
+    observations, grid = as_observation_model(likelihood), Grid()
+    chunks = _checked(observations, chunks, grid)
+    first = next(chunks)
+    chunks, dense = chain([first], chunks), grid if grid.batches else None
+    if (kind := kind_of(observations, first)) != "values":
+        count = num_samples or (NUM_SAMPLES if dense is None else DENSE_SAMPLES)
+        step = rows_at_once(first, count)
+        parts = (m[start : start + step] for m in chunks for start in range(0, m.loc.shape[1], step))
+        log_probs, entropy = _concatenate(integrate_classes(observations, part, count) for part in parts)
+        return as_prediction(kind, log_probs, entropy, observations.ignore_index, dense)
+
+    if observations.elementwise:  # Only each value's own variance matters, which takes less memory.
+        chunks = (m if m.root is None else replace(m, root=None, diag=m.component_variance) for m in chunks)
+    marginals = _joined(chunks)
+    noise = _known_noise(noises, marginals, dense) if noises else None
     # Copied so that further training cannot change a prediction that has been made.
-    return RegressionPrediction(loc, variance, replace(additive, squared_scale=additive.squared_scale.clone()))
+    own = as_observation_model(copy_module(likelihood).double().requires_grad_(False))
+    return RegressionPrediction.from_mixture(mixture_of(own, marginals, noise), dense)
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+def kind_of(observations: ObservationModel, marginals: Marginals) -> str:
+    row = marginals[:1]
+    return observations.kind(row.loc, row.log_noise)
 
 
-def _input_chunks(x: Any, batch_size: int) -> Iterator[Tensor]:
-    if isinstance(x, Dataset):
-        x = DataLoader(x, batch_size, generator=torch.Generator())
-    if not isinstance(x, DataLoader):
-        rows = check_rows("inputs", x)
-        yield from (rows.unsqueeze(-1) if rows.dim() == 1 else rows).split(batch_size)
-        return
-    if isinstance(x.sampler, RandomSampler) or x.drop_last:
-        raise ValueError("Expected a DataLoader with shuffle=False and drop_last=False, to keep rows in order.")
-    for batch in x:
-        rows = check_rows("inputs", batch[0] if isinstance(batch, tuple | list) else batch)
-        yield rows.unsqueeze(-1) if rows.dim() == 1 else rows
+def mixture_of(observations: ObservationModel, marginals: Marginals, noise: Tensor | None) -> Mixture:
+    """The predictive distribution over real targets, for a likelihood in float64."""
+    additive = observations.additive_noise(marginals.log_noise, noise)
+    if additive is None:
+        return ConditionalMixture(observations, marginals)
+    return AdditiveMixture(marginals.loc, marginals.component_variance, additive)
 
 
-def _checked(likelihood: Likelihood, chunks: Iterable[Marginals]) -> Iterator[Marginals]:
+def by_position(observations: ObservationModel, marginals: Marginals, grid: Grid) -> Marginals:
+    """Make each position of dense outputs a row, and note their shape in ``grid``."""
+    if marginals.output_shape is None:
+        return marginals
+    layout = observations.layout(marginals.output_shape)
+    grid.dim = layout.dim
+    grid.batches.append((marginals.loc.shape[1], *layout.positions))
+    return marginals.by_position(layout)
+
+
+def _known_noise(noises: list[Tensor], marginals: Marginals, grid: Grid | None) -> Tensor:
+    noise = torch.cat(noises)
+    if grid is not None:
+        each_row = noise.numel() == grid.shape[0]
+        noise = grid.gather(noise.view(-1, *[1] * len(grid.shape[1:])).expand(grid.shape) if each_row else noise)
+    noise = match_targets(noise, marginals.loc[0])
+    if (noise < 0).any():
+        raise ValueError("Expected noise variances of at least 0.")
+    return noise
+
+
+def _checked(observations: ObservationModel, chunks: Iterable[Marginals], grid: Grid) -> Iterator[Marginals]:
     first_row = 0
-    for marginals in chunks:
-        check_outputs(likelihood, marginals.loc.shape[-1])
-        for values in (marginals.loc.transpose(0, 1), marginals.component_variance):
+    for given in chunks:
+        for values in (given.loc.transpose(0, 1), given.component_variance):
             check_finite("model outputs (are the inputs too large, or did training diverge?)", values, first_row)
-        first_row += marginals.loc.shape[1]
+        marginals = by_position(observations, given, grid)
+        observations.check_outputs(marginals.loc.shape[-1])
+        if first_row == 0:
+            observations.check_values(marginals.loc[0])
+        first_row += given.loc.shape[1]
         yield marginals
     if first_row == 0:
         raise ValueError("Expected at least one row of inputs, got an empty data set.")
 
 
-def _concatenate(chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
+def _joined(chunks: Iterator[Marginals]) -> Marginals:
+    def fields(marginals: Marginals) -> list[Tensor]:
+        found: list[Tensor] = []
+        marginals.map_rows(lambda values, dim: found.append(values.movedim(dim, 0)) or values)  # type: ignore[func-returns-value]
+        return found
+
+    first = next(chunks)
+    joined = iter(_concatenate(map(fields, chain([first], chunks))))
+    return first.map_rows(lambda _, dim: next(joined).movedim(0, dim))
+
+
+def _concatenate(chunks: Iterable[Any]) -> list[Tensor]:
     """Join each field's rows in buffers that double in size.
 
     Keeping every small chunk until the end would fragment the heap between the networks' large temporaries.

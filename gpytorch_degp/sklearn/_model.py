@@ -11,7 +11,7 @@ from ..ensembles import MLPEnsemble
 from ..ensembles.mlp import BatchedLinear
 from ..mlls import Regularizer
 from ..models import DeepEnsembleGP, Objective, TrainingSet, as_method
-from ..models.method import EnsembleGPMethod
+from ..models.ensemble_gp import EnsembleGPMethod
 from ._prior import RelevanceKernel
 
 # Standard deviations of the sine features' first frequencies, from smooth to fine, by the most features they

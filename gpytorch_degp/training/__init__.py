@@ -1,6 +1,6 @@
 """Training: the loop, its automatic settings, checkpoints and several processes."""
 
-from .checkpoint import CheckpointError
+from .._storage import CheckpointError
 from .fit import fit
 from .history import History
 from .monitor import NonFiniteLossError

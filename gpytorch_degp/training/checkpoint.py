@@ -1,48 +1,86 @@
-"""Checkpoint files: atomic, versioned, and loadable with ``weights_only=True``."""
+"""Checkpoint files: one run at a time, and only the run that wrote them."""
 
 import os
-import zipfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
-import torch
+import filelock
 
+from .. import _storage
+from .._storage import CheckpointError
 from . import distributed
 
 FORMAT = "gpytorch_degp.checkpoint"
-VERSION = 1
+VERSION = 2
+
+T = TypeVar("T")
 
 
-class CheckpointError(ValueError):
-    """The file at the checkpoint's path cannot be resumed from. It has been left as it was."""
+class _UnwritableError(CheckpointError, OSError):
+    pass
 
 
 class Checkpoint:
-    """The saved progress of one call to `fit`. Only rank 0 touches the file.
+    """The saved progress of one call to `fit`. Only rank 0 touches the file, and holds its lock while entered.
 
     Args:
         path: Where it lives, or None to save nothing.
-        settings: Everything that has to be the same for a resumed run to be the same run.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None, settings: dict[str, Any]) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self.path = None if path is None else Path(path)
-        self.settings = settings
+        self._settings: dict[str, Any] = {}
+        self._lock: filelock.BaseFileLock | None = None
+        self._unwritable: OSError | None = None
 
-    def load(self) -> dict[str, Any] | None:
-        """The saved progress, on the CPU, or None if there is no file yet."""
+    def __enter__(self) -> Self:
+        self._on_rank_0(self._acquire)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            with suppress(OSError):  # Windows deletes it on release instead.
+                Path(self._lock.lock_file).unlink()
+            self._lock.release()
+
+    def _acquire(self, path: Path) -> None:
+        # The system frees this lock when its process dies, so a file that a killed run leaves is no obstacle.
+        lock = filelock.FileLock(f"{path.resolve()}.lock", timeout=0)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = lock.acquire().lock  # type: ignore[assignment]
+            _storage.partial_path(path).write_bytes(b"\0")
+            _storage.partial_path(path).unlink()
+        except filelock.Timeout:
+            raise CheckpointError(f"Another run is using the checkpoint {path}. Give each run its own path.") from None
+        except OSError as error:  # A finished run can still be read.
+            self._unwritable = error
+
+    def _on_rank_0(self, action: Callable[[Path], T]) -> T | None:
+        """Its error is raised on every rank, so that none is left waiting."""
         if self.path is None:
             return None
         outcome: Any = None
         if distributed.rank() == 0:
             try:
-                outcome = self._read(self.path)
+                outcome = action(self.path)
             except (CheckpointError, OSError) as error:
-                outcome = error  # Raised on every rank, so that none is left waiting.
+                outcome = error
         outcome = distributed.agree(outcome)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def load(self, settings: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+        """The saved progress, on the CPU, or None if there is no file yet.
+
+        ``settings`` gives everything that has to be the same for a resumed run to be the same run.
+        """
+        if self.path is not None:
+            self._settings = settings()
+        return self._on_rank_0(self._read)
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         def refuse(problem: str) -> CheckpointError:
@@ -51,37 +89,15 @@ class Checkpoint:
                 "run, move it away or pass another path."
             )
 
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return None
-        if path.is_dir():
-            raise refuse("expected a file, got a directory")
-        try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums.
-                damaged = archive.testzip()
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise refuse(f"it is truncated, corrupt or not a checkpoint ({type(error).__name__})") from error
-        if damaged:
-            raise refuse("it is corrupt")
-        if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise refuse("it was not written by gpytorch_degp.fit")
-        if content.get("version") != VERSION:
-            raise refuse(
-                f"it has format version {content.get('version')}, and this release reads version {VERSION}; "
-                "a newer gpytorch-degp may read it"
-            )
-        for name, value in self.settings.items():
-            if (saved := content["settings"].get(name, value)) != value:
+        content = _storage.read(path, FORMAT, VERSION, refuse) if os.path.exists(path) else None
+        # Version 1 recorded fewer settings, and can answer only for those.
+        for name, value in self._settings.items() if content else ():
+            if (saved := content["settings"].get(name, value)) != value:  # type: ignore[index]
                 raise refuse(f"it is from a run with different {name} ({saved!r} then, {value!r} now)")
-        return content["progress"]
+        if self._unwritable is not None and (content is None or "result" not in content["progress"]):
+            raise _UnwritableError(f"Cannot write the checkpoint {path}: {self._unwritable}. Pass another path.")
+        return content and content["progress"]
 
     def save(self, progress: dict[str, Any]) -> None:
-        if self.path is None or distributed.rank() != 0:
-            return
-        partial = self.path.with_name(self.path.name + ".partial")
-        with partial.open("wb") as file:
-            torch.save({"format": FORMAT, "version": VERSION, "settings": self.settings, "progress": progress}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path)
+        if self.path is not None and distributed.rank() == 0:
+            _storage.write(self.path, FORMAT, VERSION, {"settings": self._settings, "progress": progress})

@@ -1,13 +1,15 @@
 """The little that `fit` needs from `torch.distributed`. In a single process it all does nothing."""
 
 import atexit
+import inspect
 import os
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
@@ -43,6 +45,23 @@ def agree(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def gather(value: T) -> list[T]:
+    """Each rank's value, on every rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def share_gradients(module: nn.Module) -> nn.Module:
+    """Wrap the module that gives the loss. Buffers are left to `synchronize`."""
+    if world_size() == 1:
+        return module
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(module, find_unused_parameters=True, **buffers)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """One run of gradient descent: fixed rows, a fixed α and a fixed number of epochs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,20 +9,19 @@ from typing import Any
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from .._modes import evaluating
 from .._random import derive_seed, reseed
 from ..ensembles import BaseEnsemble
-from ..mlls import Regularizer
 from ..models import Batch, Method, Objective
 from ..prediction.calibration import held_out_losses, hold_out
 from . import distributed
 from .data import Rows
 from .history import History
 from .monitor import LossMonitor, NonFiniteLossError
-from .optimization import Optimization, OptimizerSettings
+from .optimization import Optimization
+from .options import Options
 
 State = dict[str, Any]
 
@@ -48,13 +47,11 @@ class Trainer:
     modules: nn.ModuleDict
     method: Method
     likelihood: Likelihood
-    optimizer: OptimizerSettings
-    regularizers: Sequence[Regularizer]
-    validation: Rows | None
-    patience: int | None
-    mixed_precision: bool
+    options: Options
     callback: Callable[[History], bool | None] | None
     progress: bool
+    validation: Rows | None = None
+    has_stepped: bool = False
 
     def snapshot(self) -> State:
         return {k: v.clone() if isinstance(v, Tensor) else deepcopy(v) for k, v in self.modules.state_dict().items()}
@@ -80,8 +77,8 @@ class Trainer:
         """
         reseed(seed)
         self.modules.train()
-        loss = _Loss(self.modules, self.method.objective(self.likelihood, rows, kl_weight, self.regularizers))
-        optimization = Optimization(self.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
+        loss = _Loss(self.modules, self.method.objective(self.likelihood, rows, kl_weight, self.options.regularizers))
+        optimization = Optimization(self.options.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
         history, best, stopped = History(kl_weight), None, False
         if resume is not None:
             self.restore(resume["weights"])
@@ -92,9 +89,7 @@ class Trainer:
             weights, optimizers = self.modules.state_dict(), optimization.state()
             return dict(weights=weights, optimization=optimizers, history=vars(history), best=best, stopped=stopped)
 
-        shared: nn.Module = loss
-        if distributed.world_size() > 1:
-            shared = DistributedDataParallel(loss, broadcast_buffers=False, find_unused_parameters=True)
+        shared, patience = distributed.share_gradients(loss), self.options.patience
         good = self.snapshot()
         quiet = not self.progress or distributed.rank() != 0
         done = len(history) * rows.steps
@@ -105,9 +100,11 @@ class Trainer:
                 try:
                     with self._autocast(), _blame_divergence(monitor):
                         for batch in rows.epoch(seed, len(history)):
-                            norm = optimization.step(shared(batch))
-                            monitor.add(loss.terms, norm, len(batch.x))
+                            norm = optimization.step(shared(batch), len(batch.y))
+                            self.has_stepped = True
+                            monitor.add(loss.terms, norm, len(batch.y))
                             bar.update()
+                        optimization.flush()
                     self._record(history, monitor)
                 except NonFiniteLossError:
                     # An epoch's first weights count as good only once they have given a finite step.
@@ -116,10 +113,10 @@ class Trainer:
                 good = start
                 optimization.end_epoch((history.validation_loss or history.loss)[-1])
                 bar.set_postfix(loss=history.loss[-1], refresh=False)
-                if self.patience is not None:
+                if patience is not None:
                     if history.best_epoch == len(history) - 1:
                         best = self.snapshot()
-                    stopped = len(history) - 1 - (history.best_epoch or 0) >= self.patience
+                    stopped = len(history) - 1 - (history.best_epoch or 0) >= patience
                 save(len(history), state)
                 if self.callback is not None:
                     stopped = distributed.agree(bool(self.callback(history))) or stopped
@@ -142,7 +139,7 @@ class Trainer:
             with evaluating(self.likelihood):
                 losses = held_out_losses(self.likelihood, hold_out(self.method, self.likelihood, self.validation))
             history.validation_loss.append(distributed.agree(losses.mean().item()))
-            if self.patience is not None:
+            if self.options.patience is not None:
                 history.best_epoch = history.validation_loss.index(min(history.validation_loss))
         history.loss.append(-sum(terms.values()))
         for name, value in terms.items():
@@ -150,7 +147,7 @@ class Trainer:
 
     @contextmanager
     def _autocast(self) -> Iterator[None]:
-        candidates = self.modules.modules() if self.mixed_precision else ()
+        candidates = self.modules.modules() if self.options.mixed_precision else ()
         previous = [(module, module.autocast_dtype) for module in candidates if isinstance(module, BaseEnsemble)]
         for ensemble, _ in previous:
             ensemble.autocast_dtype = torch.bfloat16

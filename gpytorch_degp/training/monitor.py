@@ -67,4 +67,8 @@ class LossMonitor:
     def means(self) -> dict[str, float]:
         """Each term's mean per row."""
         self.check()
+        if not self._rows:
+            raise ValueError(
+                f"Expected rows in epoch {self._epoch + 1}, got none. Make the data start from its first row each time."
+            )
         return {name: total / self._rows for name, total in self._totals.items() if name != _GRADIENT}

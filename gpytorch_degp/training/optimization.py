@@ -1,5 +1,6 @@
 """The optimisers and learning-rate schedules of one run."""
 
+import inspect
 import math
 from collections.abc import Callable
 from copy import deepcopy
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from .._checks import check_number
+from .._checks import check_count, check_number
+from .._storage import plain
 from ..ensembles import BaseEnsemble
-from ..likelihoods.compatibility import CLASSIFICATION
+from ..likelihoods import as_observation_model
 
 OptimizerOption = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
 SchedulerOption = LRScheduler | Callable[[Optimizer, int], LRScheduler] | None
@@ -30,9 +32,11 @@ class OptimizerSettings:
     lr: float | None
     likelihood_lr: float | None
     max_grad_norm: float | None
+    accumulate: int = 1
     _initial: list[tuple[Any, dict[str, Any]]] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.accumulate = check_count("accumulate", self.accumulate)
         if self.scheduler_interval not in ("step", "epoch"):
             raise ValueError(f"Expected scheduler_interval to be 'step' or 'epoch', got {self.scheduler_interval!r}.")
         if self.optimizer is not None and self.lr is not None:
@@ -58,6 +62,8 @@ class Optimization:
         self, settings: OptimizerSettings, model: nn.Module, likelihood: Likelihood, epochs: int, steps: int
     ) -> None:
         settings.rewind()
+        self._accumulate, self._batches, self._rows = settings.accumulate, 0, 0
+        steps = math.ceil(steps / self._accumulate)
         own = [p for p in likelihood.parameters() if p.requires_grad]
         own_ids = set(map(id, own))
         weights = [p for p in model.parameters() if p.requires_grad and id(p) not in own_ids]
@@ -66,24 +72,29 @@ class Optimization:
         self._schedulers: list[tuple[LRScheduler, str]] = []
         self._max_norm = settings.max_grad_norm or (1.0 if settings.optimizer is None else math.inf)
 
+        if settings.optimizer is None or self._max_norm < math.inf:
+            _check_dense_gradients(model)
+
         groups: list[dict[str, Any]] = []
         if settings.optimizer is None:
             groups.append({"params": weights, "lr": settings.lr or _default_lr(model)})
         else:
             given = settings.optimizer if isinstance(settings.optimizer, Optimizer) else settings.optimizer(weights)
+            _check_needs_no_closure(given)
             covered = {id(p) for group in given.param_groups for p in group["params"]}
             if covered.isdisjoint(map(id, self._parameters)):
                 raise ValueError("Expected an optimizer over this model's parameters; it has none of them.")
             self._optimizers.append(given)
             own = [p for p in own if id(p) not in covered]
-        # A noise has orders of magnitude to travel; a temperature that moves fast destabilises the members.
-        default_lr = 1e-3 if isinstance(likelihood, CLASSIFICATION) else 0.05
+        default_lr = as_observation_model(likelihood).learning_rate
         groups.append({"params": own, "lr": default_lr if settings.likelihood_lr is None else settings.likelihood_lr})
         if groups := [group for group in groups if group["params"]]:
             adam = Adam(groups, fused=groups[0]["params"][0].device.type in ("cpu", "cuda"))
             self._optimizers.append(adam)
             if settings.scheduler is None or settings.optimizer is not None:
-                cosine = LambdaLR(adam, lambda step: (1 + math.cos(math.pi * step / (epochs * steps))) / 2)
+                cosine = LambdaLR(
+                    adam, lambda step: (1 + math.cos(math.pi * min(step, epochs * steps) / (epochs * steps))) / 2
+                )
                 self._schedulers.append((cosine, "step"))
         if (scheduler := settings.scheduler) is not None:
             if not isinstance(scheduler, LRScheduler):
@@ -92,11 +103,25 @@ class Optimization:
             plateau = isinstance(scheduler, ReduceLROnPlateau)
             self._schedulers.append((scheduler, "epoch" if plateau else settings.scheduler_interval))
 
-    def step(self, loss: Tensor) -> Tensor | None:
-        """Take one gradient step. Returns the gradient's norm if clipping computed it."""
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.backward()
+    def step(self, loss: Tensor, num_rows: int) -> Tensor | None:
+        """Add a batch's gradient, and step once enough have come. Returns its norm if there is clipping."""
+        if not self._batches:
+            for parameter in self._parameters:
+                parameter.grad = None
+        (loss if self._accumulate == 1 else loss * num_rows).backward()
+        self._batches, self._rows = self._batches + 1, self._rows + num_rows
+        if self._batches == self._accumulate:
+            return self.flush()
+        return loss.new_zeros(()) if self._max_norm < math.inf else None
+
+    def flush(self) -> Tensor | None:
+        """Step on the mean gradient per row of the batches so far, if there are any."""
+        if not self._batches:
+            return None
+        for parameter in self._parameters if self._accumulate > 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.div_(self._rows)
+        self._batches = self._rows = 0
         norm = None
         if self._max_norm < math.inf:
             norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm, foreach=True)
@@ -118,16 +143,37 @@ class Optimization:
         return [*self._optimizers, *(scheduler for scheduler, _ in self._schedulers)]
 
     def state(self) -> list[dict[str, Any]]:
-        return [part.state_dict() for part in self._stateful()]
+        # A scheduler's state can hold functions, which building it again supplies.
+        return [plain(part.state_dict(), lenient=not isinstance(part, Optimizer)) for part in self._stateful()]
 
     def load(self, state: list[dict[str, Any]]) -> None:
         for part, saved in zip(self._stateful(), state, strict=True):
             part.load_state_dict(saved)
 
 
+def _check_needs_no_closure(optimizer: Optimizer) -> None:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise TypeError(
+            f"Expected an optimizer that steps without a closure, got {type(optimizer).__name__}. Its line search "
+            "needs a loss that repeats, and batches and measurement points are random. Use Adam, or a loop of your own."
+        )
+
+
+def _check_dense_gradients(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
+            raise TypeError(
+                f"The embedding {name} has sparse gradients, which the default optimizer and clipping cannot take. "
+                "Build it with sparse=False, or pass an optimizer such as SGD and no max_grad_norm."
+            )
+
+
 def _default_lr(model: nn.Module) -> float:
     """0.01, and less for wide layers, whose weights start smaller: 0.08/√fan-in, down to 0.001."""
-    ensembles = (module for module in model.modules() if isinstance(module, BaseEnsemble))
+    ensembles = [module for module in model.modules() if isinstance(module, BaseEnsemble)]
+    if ensembles and ensembles[0].learning_rate is not None:
+        return ensembles[0].learning_rate
     widest = max(
         (fan_in or 1 for e in ensembles for p, fan_in in e.parameters_with_fan_in() if p.requires_grad),
         default=1,

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..prediction.calibration import apply_calibration, hold_out, solve_calibration
@@ -13,12 +12,10 @@ from .checkpoint import Checkpoint
 from .data import Rows
 from .history import History
 from .loop import State, Trainer
+from .splits import MIN_ROWS, make_folds
 
-MIN_ROWS = 30
-"""With fewer rows than this, too few can be held out to learn anything from."""
-_REFIT_BELOW = 5000
-_WANTED_HELD_OUT, _MAX_FOLDS = 150, 3
-_MAX_COPIES = 10  # A more common input is likely to come again in use, so it belongs on both sides of a split.
+__all__ = ["MIN_ROWS", "Runs", "default_epochs", "default_kl_weight", "make_folds", "search"]
+
 _MAX_KL_CUTS = 4
 # Runs that differ only in a small α are so alike that a gain too slight to matter can be significant.
 _KL_CUT_ERRORS, _KL_CUT_GAIN = 2.0, 0.01
@@ -29,32 +26,10 @@ def default_kl_weight(rows: Rows, *, searching: bool) -> float:
     return min(1.0, (10 if searching else 1) * rows.batch_size / rows.num_rows)
 
 
-def default_epochs(rows: Rows) -> int:
+def default_epochs(rows: Rows, accumulate: int = 1) -> int:
     """Enough for 40·√N steps, within 400 to 5,000, and for 10 passes."""
     steps = min(5000, max(400, 40 * math.sqrt(rows.num_rows)))
-    return max(10, math.ceil(steps / rows.steps))
-
-
-def split(rows: Rows, size: int, seed: int, fold: int = 0) -> tuple[Rows, Rows]:
-    """Training rows and ``size`` held-out rows. The held-out rows of different folds are disjoint.
-
-    Rows with the same input stay together, unless the cut falls among them. A held-out copy of a training
-    row would reward memorising, and calibrate the noise away.
-    """
-    places = torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(seed)).argsort()
-    first = rows.first_copies()
-    places = torch.where(first.bincount()[first] <= _MAX_COPIES, places[first], places)
-    order = places.argsort(stable=True).roll(-fold * size)
-    return rows.subset(order[size:].sort().values), rows.subset(order[:size].sort().values)
-
-
-def make_folds(rows: Rows, seed: int) -> tuple[list[tuple[Rows, Rows]], bool]:
-    """The splits to search on, and whether rows are scarce enough to train on all of them afterwards."""
-    if rows.num_rows >= _REFIT_BELOW:
-        return [split(rows, min(rows.num_rows // 10, 2000), seed)], False
-    size = rows.num_rows // 5
-    count = min(_MAX_FOLDS, math.ceil(_WANTED_HELD_OUT / size))
-    return [split(rows, size, seed, fold) for fold in range(count)], True
+    return max(10, math.ceil(steps / math.ceil(rows.steps / accumulate)))
 
 
 @dataclass
@@ -66,7 +41,7 @@ class Runs:
 
     Attributes:
         progress: ``seed``, the ``initial`` weights, the ``finished`` runs' results, the state of the
-            ``current`` one, and the final ``result``.
+            ``current`` one, the ``seen_rows`` of the first weights, and any rows alone ``eligible`` to be held out.
     """
 
     trainer: Trainer
@@ -121,6 +96,7 @@ def search(
     tune_kl_weight: bool,
     tune_epochs: bool,
     calibrate: bool,
+    spread: bool,
 ) -> History:
     """Start from the given α and length, and lower either only while that is clearly better.
 
@@ -133,7 +109,7 @@ def search(
 
     def attempt(kl_weight: float, epochs: int) -> _Trial:
         result = runs.run(training, kl_weight, epochs, f"trying α={kl_weight:.2g}", held_out)
-        losses = solve_calibration(trainer.likelihood, [result["held_out"]])[1]
+        losses = solve_calibration(trainer.likelihood, [result["held_out"]], spread=spread)[1]
         trials.append({"kl_weight": kl_weight, "epochs": epochs, "loss": losses.mean().item()})
         return _Trial(kl_weight, epochs, result, losses)
 
@@ -157,6 +133,8 @@ def search(
     final = best.result if refit_on is None else runs.run(refit_on, *chosen, "training")
     trainer.restore(final["weights"])
     if calibrate:
-        calibration = solve_calibration(trainer.likelihood, [result["held_out"] for result in results])[0]
+        calibration = solve_calibration(trainer.likelihood, [result["held_out"] for result in results], spread=spread)[
+            0
+        ]
         apply_calibration(trainer.method, trainer.likelihood, calibration)
     return History(**{**final["history"], "trials": trials})

@@ -10,13 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gpytorch import likelihoods
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
 from .._checks import as_tensor, check_finite, check_rows
-from ..likelihoods import HeteroscedasticLikelihood
-from ..likelihoods.compatibility import check_outputs
+from ..likelihoods import as_observation_model
 from .moments import Moments
 
 
@@ -144,23 +142,17 @@ def _broadcast(first: torch.Size, second: torch.Size) -> torch.Size | None:
 
 def _likelihood_noise(likelihood: Likelihood | None, q: Moments) -> tuple[Tensor, Tensor | None]:
     """The noise's independent variance, and the C×C covariance within a row that adds to it."""
-    if likelihood is None or isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+    if likelihood is None or (observations := as_observation_model(likelihood)).takes_known_noise:
         raise ValueError(
             "Expected the noise of the new observations. Pass noise= with its variance, or likelihood= with one "
             "that has learned it."
         )
-    check_outputs(likelihood, q.mean.shape[-1])
-    if isinstance(likelihood, likelihoods.GaussianLikelihood):
-        return likelihood.noise.double().unsqueeze(-1), None
-    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
-        variance = likelihood.noise.double() if likelihood.has_global_noise else q.mean.new_zeros(()).double()
-        if not likelihood.has_task_noise:
-            return variance, None
-        if likelihood.rank:
-            return variance, likelihood.task_noise_covar.double()
-        return variance + likelihood.task_noises.double(), None
-    if isinstance(likelihood, HeteroscedasticLikelihood) and likelihood.deg_free is None:
-        return likelihood.noise(q.log_noise).double(), None
+    observations.check_outputs(q.mean.shape[-1])
+    if (noise := observations.gaussian_noise(q.log_noise)) is not None:
+        variance, shared = noise
+        if not observations.reads_log_noise:  # Any leading dimensions are those of a batch of likelihoods.
+            variance = torch.atleast_1d(variance).unsqueeze(-2)
+        return variance.double(), None if shared is None else shared.double()
     raise TypeError(
         f"Conditioning in closed form needs Gaussian noise, which this {type(likelihood).__name__} does not have. "
         "Refit instead, or pass noise= to treat it as Gaussian."

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..distributions import EnsembleNormal, ensemble_normal
+from .._checks import match_labels
+from ..distributions import DenseEnsembleNormal, EnsembleNormal, ensemble_normal
 
 MIN_DIAGONAL = 1e-10
 """The floor on λ, which keeps q proper where all members agree."""
@@ -32,12 +33,14 @@ class Moments:
         root: …×n×C×(M − 1).
         diag: λ, …×1×1 if the rows share it and …×n×1 if not.
         log_noise: The members' mean noise output, …×n×C.
+        output_shape: For dense outputs, such as an image's, the shape that a row's C values have.
     """
 
     mean: Tensor
     root: Tensor
     diag: Tensor
     log_noise: Tensor | None
+    output_shape: tuple[int, ...] | None = None
 
     def first_rows(self, count: int) -> "Moments":
         if count == self.mean.shape[-2]:
@@ -45,5 +48,22 @@ class Moments:
         log_noise = None if self.log_noise is None else self.log_noise[..., :count, :]
         return replace(self, mean=self.mean[..., :count, :], root=self.root[..., :count, :, :], log_noise=log_noise)
 
+    def of_tasks(self, task_indices: Tensor) -> "Moments":
+        """Keep one output of each row."""
+        try:
+            index = match_labels(task_indices, self.mean.shape[:-1], self.mean.shape[-1]).unsqueeze(-1)
+        except ValueError:
+            raise ValueError(
+                f"Expected task_indices of shape {tuple(self.mean.shape[:-1])}, each a whole number from 0 to "
+                f"{self.mean.shape[-1] - 1}, got shape {tuple(task_indices.shape)} with values from "
+                f"{task_indices.min().item()} to {task_indices.max().item()}."
+            ) from None
+        mean, diag = self.mean.gather(-1, index), self.diag.expand(self.mean.shape).gather(-1, index)
+        log_noise = None if self.log_noise is None else self.log_noise.gather(-1, index)
+        root = self.root.take_along_dim(index.unsqueeze(-1), -2)
+        return replace(self, mean=mean, root=root, diag=diag, log_noise=log_noise, output_shape=None)
+
     def distribution(self) -> EnsembleNormal:
+        if self.output_shape is not None:
+            return DenseEnsembleNormal.from_factors(self.output_shape, self.mean, self.root, self.diag, self.log_noise)
         return ensemble_normal(self.mean, self.root, self.diag, self.log_noise)

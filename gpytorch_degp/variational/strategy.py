@@ -1,42 +1,36 @@
 """The ensemble variational strategy."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from copy import deepcopy
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import Likelihood
-from gpytorch.variational import _VariationalStrategy
 from torch import Tensor, nn
 
-from .._checks import check_count, check_finite, check_number, check_rows
-from .._modes import batch_norm_layers, in_eval_mode
+from .. import _rows
+from .._checks import check_count, check_number
+from .._rows import Inputs
 from ..distributions import FactoredPrior
-from ..distributions.kl import MAX_FACTOR_SIZE, check_factor_size
+from ..distributions.kl import MAX_FACTOR_SIZE
 from ..ensembles import BaseEnsemble
 from ..measurement import MeasurementSampler
-from .conditioning import WeightPosterior, condition, frozen
-from .moments import MIN_DIAGONAL, Moments, centring_basis
+from .measurement import Measurement, factored_prior
+from .moments import Moments
+from .posterior import EnsemblePosterior
 
 
-@dataclass(frozen=True)
-class _Measurement:
-    """A training call: its batch followed by the extra points, and q there."""
-
-    points: Tensor
-    moments: Moments
-    prior_options: dict[str, Any]
-
-
-class EnsembleVariationalStrategy(_VariationalStrategy):
+class EnsembleVariationalStrategy(EnsemblePosterior):
     """Makes an ensemble the posterior of an `ApproximateGP`: q(f) = N(m, RRᵀ + λI).
 
     m is the members' mean and RRᵀ their covariance. The model's ``forward`` is the prior. It gets
     each row flattened, and a single-output prior is shared by all outputs. As anywhere in GPyTorch,
     the prior's parameters are trained unless they are frozen.
+
+    A keyword of a call goes to the members or to ``forward``, whichever has an argument of that name.
+    ``task_indices`` picks one output for each row.
 
     Args:
         model: The `ApproximateGP` that owns this strategy.
@@ -48,14 +42,18 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
         noise_outputs: Whether the second half of each member's outputs is a log noise variance, for
             `HeteroscedasticLikelihood`. It is averaged over members and is not part of f.
         max_measurement_size: The largest matrix that the KL may factor.
+        prior_inputs: Says what the prior reads. It is called as a member is, and returns a tensor with a row for
+            each input. By default the prior reads the floating-point inputs, flattened and joined.
 
     Attributes:
         variance_scale: Multiplies q's covariance in evaluation mode. `calibrate` sets it.
         conditioning: What `get_fantasy_model` has added to q, or None. Setting it to None forgets that.
+        trained: Whether the weights have been trained. A default `fit` calibrates only on rows that they have not seen.
     """
 
-    variance_scale: Tensor
-    conditioning: WeightPosterior | None
+    _adopted_settings = (*EnsemblePosterior._adopted_settings, "prior_jitter")
+    _last: Measurement | None = None
+    _last_evaluated: Measurement | None = None
 
     def __init__(
         self,
@@ -67,158 +65,125 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
         prior_jitter: float = 1e-4,
         noise_outputs: bool = False,
         max_measurement_size: int = MAX_FACTOR_SIZE,
+        prior_inputs: Callable[..., Tensor] | None = None,
     ) -> None:
-        gpytorch.Module.__init__(self)  # The base class's constructor needs inducing points.
-        if not isinstance(ensemble, BaseEnsemble):
-            raise TypeError(
-                f"Expected an Ensemble, MLPEnsemble or MultiHeadEnsemble, got {type(ensemble).__name__}. For a "
-                "list of networks, use Ensemble.from_modules."
-            )
-        if ensemble.num_members < 2:
-            raise ValueError("Expected at least 2 members, got 1: one member has no covariance. Try num_members=10.")
+        super().__init__(model, ensemble, diagonal_factor, noise_outputs, prior_inputs)
         if measurement_sampler is not None and not callable(measurement_sampler):
             raise TypeError("Expected measurement_sampler to be callable. For a tensor, use DatasetSampler.")
-        object.__setattr__(self, "model", model)  # As a submodule it would make a cycle.
         # GPyTorch would count the members' weights as hyperparameters, and find no variational parameters.
         object.__setattr__(model, "named_variational_parameters", self.named_variational_parameters)
         object.__setattr__(model, "named_hyperparameters", self._named_model_hyperparameters)
-        self.ensemble = ensemble
         self.measurement_sampler = measurement_sampler
-        self.diagonal_factor = check_number("diagonal_factor", diagonal_factor)
         self.prior_jitter = check_number("prior_jitter", prior_jitter)
-        self.noise_outputs = noise_outputs
         self.max_measurement_size = check_count("max_measurement_size", max_measurement_size)
-        self.register_buffer("variance_scale", torch.tensor(1.0))
-        self.conditioning = None
-        self._basis = centring_basis(ensemble.num_members)  # Not a buffer, which float() would round.
         self._prior_takes_float64 = True
-        self._last: _Measurement | None = None
 
-    def __call__(self, x: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
-        x = self._checked("inputs", x)
-        if prior:
-            return self.model.forward(x.flatten(self.ensemble.row_dim(x) + 1), **kwargs)
-        if not self.training:
-            return self.moments(x).distribution()
+    def __call__(self, x: Inputs | None, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
+        if isinstance(prior, Tensor) and prior.dim():
+            raise TypeError("Expected True or False for prior, got a tensor. Pass further inputs by keyword.")
+        x, prior_options = self._routed(x, kwargs) if kwargs else (x, {})
+        if not prior:
+            return self.posterior(x, prior_options)
+        x, tasks = self._without_tasks(self._checked("inputs", x))
+        if tasks is not None:
+            raise TypeError("task_indices picks outputs of the posterior. With prior=True, leave it out.")
+        batch_dims = self.ensemble.row_dim(x) if isinstance(x, Tensor) else 0
+        return self.model.forward(self.prior_rows(x, batch_dims), **prior_options)
+
+    def posterior(
+        self, x: Any, prior_options: dict[str, Any] | None = None, *, rows_first: bool = False
+    ) -> MultivariateNormal:
+        """q at ``x``, tied to the measurement set on which its KL is taken."""
+        x, tasks = self._without_tasks(self._checked("inputs", x))
+        if self.training:
+            measurement = self._last = self._measure(x, prior_options or {}, rows_first)
+            self._last_evaluated = None
+        else:
+            moments = self.moments(x, rows_first=rows_first)
+            measurement = self._last_evaluated = Measurement(x, None, moments, prior_options or {})
+        moments = measurement.moments if measurement.extra is None else measurement.moments.first_rows(_rows.count(x))
+        q = (moments if tasks is None else moments.of_tasks(tasks)).distribution()
+        q.on_scoring = partial(self._scoring, measurement)
+        return q
+
+    def _routed(self, x: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The inputs with the keywords that are the members', and the keywords that are the prior's."""
+        taken = inspect.signature(self.model.forward).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+        inputs, options = {}, {}
+        for name, value in kwargs.items():
+            for_members = x is None or name == "task_indices" or self.ensemble.names_keyword(name)
+            if name in list(taken)[1:] or (takes_any and not for_members and name != "diag"):
+                options[name] = value
+            elif name == "diag" and not for_members:
+                continue  # GPyTorch's hint that only variances will be read. They are exact either way.
+            else:
+                for_members = True
+            if for_members and value is not None:
+                if getattr(value, "ndim", 0) == 0:
+                    raise TypeError(
+                        f"Expected the keyword {name!r} to be an argument of the model's forward, or a tensor with a "
+                        f"row for each input, got {value!r}."
+                    )
+                inputs[name] = value
+        if x is not None and (tasks := inputs.get("task_indices")) is not None and isinstance(x, Tensor):
+            inputs["task_indices"] = tasks.expand(x.shape[: tasks.dim() if x.dim() <= 2 else -1])
+        given = {} if x is None or not inputs else dict(_rows.items(_rows.as_inputs("inputs", x)))
+        if twice := given.keys() & inputs.keys():
+            raise TypeError(f"Got the inputs {sorted(twice)} both in a dict and as keywords. Pass each once.")
+        return ({**given, **inputs} if inputs else x), options
+
+    def _measure(self, x: Inputs, prior_options: dict[str, Any], rows_first: bool) -> Measurement:
         if self.conditioning is not None:
             raise RuntimeError(
                 "This model comes from get_fantasy_model, and training would invalidate its update. To predict, call "
                 "eval(). To refit, train the original model on the old and the new data together."
             )
         extra = self._extra_points(x)
-        moments = self._moments(self.ensemble(x, extra), per_row=False)
-        self._last = _Measurement(x if extra is None else torch.cat([x, extra]), moments, kwargs)
-        return (moments if extra is None else moments.first_rows(len(x))).distribution()
+        outputs = self.ensemble(x, extra)
+        noted = self.trained and not self.calibrated and self.seen_rows is None
+        if not noted and outputs.requires_grad and not torch.compiler.is_compiling():
+            outputs.register_hook(lambda _: self.note_training())
+        moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
+        seed = 0 if moments.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
+        return Measurement(x, extra, moments, prior_options, seed)
 
-    def moments(self, x: Tensor) -> Moments:
-        """q at ``x`` as used in prediction: calibrated, and with a λ for each row."""
-        return self._moments(self.ensemble(x), per_row=True)
+    def _scoring(self, measurement: Measurement) -> None:
+        if (self._last if self.training else self._last_evaluated) is not measurement:
+            setattr(self, "_last" if self.training else "_last_evaluated", measurement)
 
-    def _checked(self, name: str, x: Tensor) -> Tensor:
-        given = check_rows(name, x)
-        x = self.ensemble.cast(given)
-        if x.dtype != given.dtype:
-            check_finite(name, x)  # A float64 can overflow a float32.
-        return x
-
-    def _extra_points(self, x: Tensor) -> Tensor | None:
+    def _extra_points(self, x: Any) -> Inputs | None:
         if self.measurement_sampler is None:
             return None
-        if self.ensemble.row_dim(x) > 0:
+        if isinstance(x, Tensor) and self.ensemble.row_dim(x) > 0:
             raise ValueError(f"A measurement sampler needs n×d training inputs, got a batch {tuple(x.shape)}.")
-        extra = self.measurement_sampler(x)
-        if isinstance(extra, Tensor) and extra.numel() == 0:
+        extra: Any = self.measurement_sampler(x)
+        if isinstance(extra, Tensor | dict | tuple) and _rows.first(extra).numel() == 0:
             return None
         extra = self._checked("extra measurement points", extra)
-        if extra.shape[1:] != x.shape[1:]:
-            raise ValueError(
-                f"Expected extra measurement points shaped like a row of the inputs, {tuple(x.shape[1:])}, got "
-                f"{tuple(extra.shape[1:])}."
-            )
+        own, given = _rows.row_shapes(x), _rows.row_shapes(extra)
+        if isinstance(x, Tensor):  # Only tokens can be of another length.
+            alike = own == given or (isinstance(extra, Tensor) and not x.is_floating_point() and len(own) == len(given))
+        else:
+            alike = not isinstance(extra, Tensor) and own.keys() == given.keys()
+        if not alike:
+            raise ValueError(f"Expected extra measurement points shaped like a row of the inputs, {own}, got {given}.")
         return extra
 
-    def _moments(self, outputs: Tensor, *, per_row: bool) -> Moments:
-        log_noise = None
-        if self.noise_outputs:
-            if outputs.shape[-1] % 2:
-                raise ValueError(
-                    f"With noise_outputs=True, expected a value and a noise output for each target, got "
-                    f"{outputs.shape[-1]} outputs a row."
-                )
-            outputs, noise = outputs.chunk(2, -1)
-            log_noise = noise.mean(0)
-        mean = outputs.mean(0)
-        if self._basis.device != outputs.device:
-            self._basis = self._basis.to(outputs.device)
-        with torch.autocast(outputs.device.type, enabled=False):
-            root = ((outputs - mean).flatten(1).T @ self._basis.to(outputs.dtype)).view(*mean.shape, -1)
-        if per_row:
-            root = root * self.variance_scale.sqrt().to(root.dtype)
-            variance = root.square().sum(-1).mean(-1, keepdim=True)
-        else:
-            variance = root.detach().square().sum(-1).mean((-2, -1), keepdim=True)
-        moments = Moments(mean, root, (self.diagonal_factor * variance).clamp_min(MIN_DIAGONAL), log_noise)
-        if self.conditioning is None:
-            return moments
-        return self.conditioning(moments, self.variance_scale if per_row else torch.ones_like(self.variance_scale))
-
-    def get_fantasy_model(
-        self,
-        inputs: Tensor,
-        targets: Tensor,
-        *,
-        noise: Tensor | float | None = None,
-        likelihood: Likelihood | None = None,
-    ) -> gpytorch.models.ApproximateGP:
-        """A copy of the model, in evaluation mode, whose q is conditioned on Gaussian observations.
-
-        The update is exact and takes no gradient step. It can move q only within the M − 1 directions
-        that the members span, and leaves λ as it is. Call it as ``model.get_fantasy_model(...)``.
-
-        Args:
-            inputs: The n new rows. The update is differentiable in them and in the targets, but not in the weights.
-            targets: …×n for one output, else …×n×C. Leading dimensions make a batch of fantasies.
-            noise: The observations' noise variance: a number, or a tensor that broadcasts to the targets.
-            likelihood: A Gaussian likelihood to take the noise from instead. By default, ``model.likelihood``.
-        """
-        if noise is not None and likelihood is not None:
-            raise ValueError("Got both noise and a likelihood. Pass one of them.")
-        inputs = self._checked("inputs", inputs)
-        # A sampler may hold a data set, which is shared rather than copied.
-        data = getattr(self.measurement_sampler, "inputs", None)
-        model = deepcopy(self.model, {id(data): data}).eval()
-        strategy = model.variational_strategy
-        likelihood = getattr(model, "likelihood", None) if likelihood is None else deepcopy(likelihood).eval()
-        # A graph through the weights would be kept for as long as the copy, and serve only one backward pass.
-        with frozen(model, likelihood):
-            q = strategy.moments(inputs)
-            strategy.conditioning = condition(q, self.variance_scale, self.conditioning, targets, noise, likelihood)
-        return model.eval()
-
-    def sample_functions(self, num_samples: int) -> Callable[[Tensor], Tensor]:
-        """Draw functions m + Rε from q. The result maps any n inputs to ``num_samples``×n×C values.
-
-        The white-noise term λ is left out, so the samples are as smooth as the members. They follow
-        the members' current weights, and carry gradients to the weights and the inputs.
-        """
-        weights = torch.randn(self.ensemble.num_members - 1, check_count("num_samples", num_samples))
-
-        def functions(x: Tensor) -> Tensor:
-            with in_eval_mode(batch_norm_layers(self.ensemble)):
-                moments = self._moments(self.ensemble(self._checked("inputs", x)), per_row=not self.training)
-            return moments.mean + (moments.root @ weights.to(moments.root)).movedim(-1, 0)
-
-        return functions
-
     def kl_divergence(self) -> Tensor:
-        """The exact KL(q ‖ p) on the measurement set of the last call in training mode."""
-        q = self._measurement().moments
-        return self._prior().kl_from(q.mean, q.root, q.diag)
+        """The exact KL(q ‖ p) on the measurement set of the output that is being scored, or else of the last call.
+
+        For dense outputs it is the sum of each position's own KL, estimated from a bounded number of them.
+        """
+        q, prior, positions = self._compared()
+        divergence = prior.kl_from(q.mean, q.root, q.diag)
+        return divergence if positions is None else positions * divergence.sum()
 
     @property
-    def measurement_points(self) -> Tensor:
-        """The last training batch, followed by its extra points."""
-        return self._measurement().points
+    def measurement_points(self) -> Any:
+        """The last batch, followed by its extra points."""
+        last = self._measurement()
+        return last.batch if last.extra is None else _rows.join([last.batch, last.extra])
 
     @property
     def variational_distribution(self) -> MultivariateNormal:
@@ -228,8 +193,8 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
     @property
     def prior_distribution(self) -> MultivariateNormal:
         """The prior on the last measurement set, for all outputs and with its jitter."""
-        mean = self._measurement().moments.mean
-        return self._prior().to_distribution(mean.shape, mean.dtype)
+        q, prior, positions = self._compared()
+        return prior.to_distribution(q.mean.shape[positions is not None :], q.mean.dtype)
 
     @property
     def variational_params_initialized(self) -> Tensor:
@@ -253,54 +218,54 @@ class EnsembleVariationalStrategy(_VariationalStrategy):
     def jitter_val(self, value: float) -> None:
         self.prior_jitter = check_number("prior_jitter", value)
 
-    def _measurement(self) -> _Measurement:
-        if self._last is None:
+    def _measurement(self) -> Measurement:
+        last = self._last if self.training else self._last_evaluated or self._last
+        if last is None:
             raise RuntimeError(
                 "There is no measurement set yet. Call the model on a batch in training mode first: "
                 "model.train(); model(x)."
             )
-        return self._last
+        return last
 
-    def _prior(self) -> FactoredPrior:
-        last = self._measurement()
-        shape = last.moments.mean.shape
-        check_factor_size(shape[-2], self.max_measurement_size, "this measurement set")
-        points = last.points.flatten(len(shape) - 1)
-        if len(shape) == 2 and shape.numel() > self.max_measurement_size and shape[-2] > 2:
-            # A dense prior would be too large. Two points show its structure before it is built.
-            probe = self._factored_prior(points[:2], torch.Size([2, shape[-1]]))
-            if probe.covariance.shape[-1] > 2:
-                check_factor_size(shape.numel(), self.max_measurement_size, "a prior that is not a Kronecker product")
-        return self._factored_prior(points, shape)
+    def _compared(self) -> tuple[Moments, FactoredPrior, float | None]:
+        """The two sides of the KL, and for dense outputs how many positions each sampled one stands for."""
+        last, positions = self._measurement(), None
+        q, forward = last.moments, partial(self.model.forward, **last.prior_options)
+        points = self._prior_points(last)
+        shape = q.mean.shape
+        if q.output_shape is not None:
+            q, positions = last.at_some_positions(forward(points[:1]).mean.numel())
+            shape = q.mean.shape[1:]
+        evaluate = partial(factored_prior, forward, jitter=self.prior_jitter, limit=self.max_measurement_size)
+        if not (self._prior_takes_float64 and points.is_floating_point()):
+            return q, evaluate(points, shape), positions
+        try:
+            prior = evaluate(points.double(), shape)
+        except RuntimeError:
+            # Most kernels promote to float64, but one with float32 weight matrices cannot.
+            prior = evaluate(points, shape)
+            self._prior_takes_float64 = False
+        return q, prior, positions
 
-    def _factored_prior(self, points: Tensor, shape: torch.Size) -> FactoredPrior:
-        def evaluate(inputs: Tensor) -> FactoredPrior:
-            # Lazy evaluation would only add overhead, as the whole matrix is needed at once.
-            with gpytorch.settings.lazily_evaluate_kernels(False):
-                prior = self.model.forward(inputs, **self._measurement().prior_options)
-            return FactoredPrior.from_distribution(
-                prior, shape, jitter=self.prior_jitter, limit=self.max_measurement_size
+    def _prior_points(self, last: Measurement) -> Tensor:
+        batch_dims = last.moments.mean.dim() - 2
+        if last.extra is None:
+            return self.prior_rows(last.batch, batch_dims)
+        if _rows.row_shapes(last.batch) == _rows.row_shapes(last.extra):
+            return self.prior_rows(_rows.join([last.batch, last.extra]), batch_dims)
+        batch, extra = self.prior_rows(last.batch), self.prior_rows(last.extra)
+        if batch.shape[1:] != extra.shape[1:]:
+            raise ValueError(
+                f"Expected the prior to read rows of one length, got {batch.shape[1]} values for the batch and "
+                f"{extra.shape[1]} for the extra measurement points. Pad them alike, or pass prior_inputs= a "
+                "function that pools each row."
             )
+        return torch.cat([batch, extra])
 
-        if self._prior_takes_float64 and points.is_floating_point():
-            try:
-                return evaluate(points.double())
-            except RuntimeError:
-                # Most kernels promote to float64, but one with float32 weight matrices cannot.
-                prior = evaluate(points)
-                self._prior_takes_float64 = False
-                return prior
-        return evaluate(points)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # An update belongs to the weights that it was made with, so it comes and goes with them.
-        saved: list[Any] = [state_dict.get(f"{prefix}conditioning.{name}") for name in ("shift", "factor")]
-        if all(part is not None for part in saved):
-            device = self.variance_scale.device
-            self.conditioning = WeightPosterior(*(part.detach().to(device, copy=True) for part in saved))
-        elif any(key.startswith(f"{prefix}ensemble.") for key in state_dict):
-            self.conditioning = None
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._last = self._last_evaluated = None  # They would keep the old dtype, device and graph.
+        return super()._apply(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_last": None}  # Its graph can be neither copied nor pickled.
+        # Their graphs can be neither copied nor pickled.
+        return {**super().__getstate__(), "_last": None, "_last_evaluated": None}

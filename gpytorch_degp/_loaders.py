@@ -1,0 +1,30 @@
+"""Reading a user's `DataLoader` in an order of our own."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+_KEPT = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "multiprocessing_context", "timeout")
+
+
+def rows_of(batch: Any) -> list[Any]:
+    """The rows that one item of a sampler or batch sampler stands for."""
+    batch = batch.tolist() if isinstance(batch, Tensor | np.ndarray | np.generic) else batch
+    if not isinstance(batch, list | range):
+        return [batch]
+    return [row.item() if isinstance(row, Tensor | np.generic) else row for row in batch]
+
+
+def options_of(loader: DataLoader) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _KEPT}
+
+
+def with_batches(loader: DataLoader, batches: list[Any], generator: torch.Generator | None = None) -> DataLoader:
+    """A loader like this one that gives exactly these batches, and leaves the global random state alone."""
+    order: Any = (
+        {"batch_sampler": batches} if loader.batch_sampler is not None else dict(sampler=batches, batch_size=None)
+    )
+    return DataLoader(loader.dataset, generator=generator or torch.Generator(), **order, **options_of(loader))

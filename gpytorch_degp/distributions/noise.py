@@ -1,0 +1,42 @@
+"""Additive noise as a scale mixture of normals.
+
+Normal, Student-t and Laplace noise are all N(0, s²τ) for a random τ. Added to a normal f, each stays
+such a mixture, and one smooth integral over τ gives its density. Quadrature over f, which GPyTorch uses,
+fails when the noise is much narrower than the posterior.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class AdditiveNoise:
+    """Noise of squared scale s² (broadcastable to S×n×C): Student-t, Laplace, or else normal."""
+
+    squared_scale: Tensor
+    deg_free: Tensor | None = None
+    laplace: bool = False
+
+    @property
+    def variance(self) -> Tensor:
+        if self.deg_free is not None:
+            return self.squared_scale * self.deg_free / (self.deg_free - 2)
+        return 2 * self.squared_scale if self.laplace else self.squared_scale
+
+    def mixing(self) -> tuple[Tensor, Tensor]:
+        """Nodes τ and log weights in float64: the trapezoid rule in log τ, which converges geometrically."""
+        device = self.squared_scale.device
+        if self.deg_free is not None:  # 1/τ is Gamma(ν/2, ν/2).
+            half = self.deg_free.double().reshape(()) / 2
+            step = 0.7 / math.sqrt(half.detach().item() + 0.5)
+            log_tau = torch.arange(-3.5, 40, step, dtype=torch.float64, device=device)
+            log_weights = -half * (log_tau + (-log_tau).exp())
+        elif self.laplace:  # τ is exponential with mean 2.
+            log_tau = torch.arange(-30, 12, 0.125, dtype=torch.float64, device=device)
+            log_weights = log_tau - log_tau.exp() / 2
+        else:
+            log_tau = log_weights = torch.zeros(1, dtype=torch.float64, device=device)
+        return log_tau.exp(), log_weights.log_softmax(0)

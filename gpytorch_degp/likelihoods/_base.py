@@ -1,0 +1,56 @@
+"""A base for likelihoods that define only ``forward``."""
+
+import math
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .protocol import as_observation_model
+
+_LOG_RANGE = 30.0
+
+
+def bounded_exp(values: Tensor) -> Tensor:
+    """Far from the data, or early in training, an output can be anything."""
+    return values.clamp(-_LOG_RANGE, _LOG_RANGE).exp()
+
+
+class ForwardLikelihood(Likelihood):
+    """Gives GPyTorch's own objectives the same checked, joint expectations that `FunctionalELBO` gets."""
+
+    through_protocol = True
+
+    def expected_log_prob(
+        self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        return as_observation_model(self).expected_log_prob(observations, function_dist, **kwargs)
+
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        return as_observation_model(self).log_marginal(observations, function_dist, **kwargs)
+
+    def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Distribution:
+        """One distribution for each sample of f, as in GPyTorch."""
+        if getattr(self, "reads_log_noise", False):
+            kwargs.setdefault("log_noise", getattr(function_dist, "log_noise", None))
+        return super().marginal(function_dist, *args, **kwargs)
+
+
+class DispersedLikelihood(ForwardLikelihood):
+    """One target for each function value, with a dispersion that is learned, and may depend on the input."""
+
+    elementwise = reads_log_noise = True
+
+    def __init__(self, dispersion: float) -> None:
+        super().__init__()
+        self.log_dispersion = torch.nn.Parameter(torch.tensor([math.log(dispersion)]))
+
+    def dispersion(self, log_noise: Tensor | None = None) -> Tensor:
+        """With ``noise_outputs=True`` on the model, the members' noise output adds to its logarithm."""
+        logarithm = self.log_dispersion if log_noise is None else self.log_dispersion + log_noise
+        return logarithm.clamp(-12, 8).exp()

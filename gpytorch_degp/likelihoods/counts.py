@@ -1,0 +1,35 @@
+"""Counts, with a logarithmic link."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution, NegativeBinomial, Poisson
+
+from ._base import DispersedLikelihood, bounded_exp
+
+
+class CountLikelihood(DispersedLikelihood):
+    """Counts with mean μ = exp f: negative binomial with variance μ + φμ², for the dispersion φ, or else Poisson.
+
+    GPyTorch's `PoissonLikelihood` and `NegativeBinomialLikelihood` work too. Their mean is softplus f, so f has to
+    be as large as the counts. Here it stays of unit size, as networks and priors prefer.
+
+    Args:
+        overdispersed: Whether to learn φ. Without it, the counts are Poisson.
+
+    Example:
+        >>> CountLikelihood(overdispersed=False)(torch.zeros(2)).mean
+        tensor([1., 1.])
+    """
+
+    def __init__(self, *, overdispersed: bool = True) -> None:
+        super().__init__(0.5)
+        if not overdispersed:
+            self.register_parameter("log_dispersion", None)
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
+        mean = bounded_exp(function_samples)
+        if self.log_dispersion is None:
+            return Poisson(mean, validate_args=False)
+        dispersion = self.dispersion(kwargs.get("log_noise"))
+        return NegativeBinomial(1 / dispersion, logits=(mean * dispersion).log(), validate_args=False)

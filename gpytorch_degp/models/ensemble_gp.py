@@ -1,0 +1,78 @@
+"""A model with an `EnsembleVariationalStrategy`, seen as a `Method`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import Likelihood
+from gpytorch.models import ApproximateGP
+from torch import Tensor, nn
+
+from .._record import RemembersTraining
+from .._rows import Batch, Inputs
+from ..distributions import Marginals
+from ..mlls import FunctionalELBO, Regularizer
+from ..variational import EnsembleVariationalStrategy
+from .deep_ensemble_gp import DeepEnsembleGP
+from .method import Method, Objective, TrainingSet, as_method
+
+
+@as_method.register(ApproximateGP)
+class EnsembleGPMethod(Method):
+    """A view with no state of its own: the strategy holds the calibration."""
+
+    tunes_kl_weight = True
+    takes_sample_weight = True
+
+    def __init__(self, model: ApproximateGP) -> None:
+        nn.Module.__init__(self)
+        if not isinstance(model.variational_strategy, EnsembleVariationalStrategy):
+            raise TypeError(
+                f"Expected a model with an EnsembleVariationalStrategy, got one with a "
+                f"{type(model.variational_strategy).__name__}."
+            )
+        self.model = model
+        # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
+        self._has_own_call = type(model).__call__ not in (ApproximateGP.__call__, DeepEnsembleGP.__call__)
+
+    @property
+    def record(self) -> RemembersTraining:
+        return self.model.variational_strategy
+
+    @property
+    def variance_scale(self) -> Tensor:  # type: ignore[override]
+        return self.record.variance_scale
+
+    def posterior(self, x: Inputs) -> MultivariateNormal:
+        """q at the rows of ``x``."""
+        return self.model(x) if self._has_own_call else self.model.variational_strategy.posterior(x, rows_first=True)
+
+    def objective(
+        self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
+    ) -> Objective:
+        elbo = FunctionalELBO(likelihood, self.model, kl_weight=kl_weight, regularizers=regularizers)
+
+        def terms(batch: Batch) -> dict[str, Tensor]:
+            noise: dict[str, Any] = {} if batch.noise is None else {"noise": batch.noise}
+            return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight, **noise)
+
+        return terms
+
+    def marginals(self, x: Inputs) -> Marginals:
+        return self.scaled_marginals(x).scale_variance(1 / self.variance_scale)
+
+    def scaled_marginals(self, x: Inputs) -> Marginals:
+        if self._has_own_call:
+            normal = self.model(x)
+            if normal.batch_shape:
+                raise _batched(normal.mean)
+            return Marginals.from_normal(normal)
+        q = self.model.variational_strategy.moments(x, rows_first=True)
+        if q.mean.dim() != 2:
+            raise _batched(q.mean)
+        log_noise = None if q.log_noise is None else q.log_noise.unsqueeze(0)
+        return Marginals(q.mean.unsqueeze(0), q.root, q.diag.expand(q.mean.shape), log_noise, q.output_shape)
+
+
+def _batched(mean: Tensor) -> ValueError:
+    return ValueError(f"Expected one output vector for each row, got {tuple(mean.shape)}. Pass n×d inputs.")

@@ -1,0 +1,206 @@
+"""The labelled rows of a run, and the kinds that are read by position."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from .. import _rows
+from .._random import derive_seed, seeded
+from .._rows import Batch, Inputs
+from . import distributed
+
+
+class Rows:
+    """A set of labelled rows, as batches on a device. Iterating gives all of them once, in every process.
+
+    Attributes:
+        num_rows: How many are trained on.
+        size: How many the data set has, if they can be told apart by position.
+        batch_size: The most rows in a batch.
+        steps: Batches that this process gets in an epoch.
+        targets: All targets, if they are at hand without loading the data.
+        splittable: Whether `subset` works.
+        columns: What travels with the rows, by position in the data set. Weights have mean 1, and groups and times
+            are numbered in their order.
+    """
+
+    num_rows: int
+    size: int | None = None
+    batch_size: int
+    steps: int
+    targets: Tensor | None = None
+    splittable = True
+    columns: dict[str, Any]
+    _index: Tensor
+    _device: torch.device
+
+    def __iter__(self) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    def epoch(self, seed: int, number: int) -> Iterator[Batch]:
+        """This process's share of one shuffled pass. The same arguments give the same order."""
+        raise NotImplementedError
+
+    def subset(self, positions: Tensor) -> "Rows":
+        raise NotImplementedError
+
+    def attach(self, columns: dict[str, Any]) -> None:
+        """Add what travels with the rows."""
+        if twice := columns.keys() & self.columns.keys():
+            raise ValueError(f"Got {sorted(twice)} both as an argument and with the rows. Pass each once.")
+        assert self.size is not None
+        for name, values in _rows.check_columns(columns, self.size).items():
+            if name == "sample_weight":
+                values = values.double().cpu()
+                if not values[self._index].any():
+                    raise ValueError("Expected a sample_weight above 0 for at least one row, but all are zero.")
+                self._leave_out(values == 0)
+                values = values / values[self._index].mean()
+            self.columns[name] = _rows.ranks(name, values) if isinstance(values, np.ndarray) else values.cpu()
+
+    def _leave_out(self, unwanted: Tensor) -> None:
+        """Stop training on these rows of the data set, unless a loader decides on them."""
+
+    def column(self, name: str) -> Tensor | None:
+        """These rows' own values."""
+        return self.columns[name][self._index] if name in self.columns else None
+
+    def _batch(self, x: Inputs, y: Tensor, index: Tensor) -> Batch:
+        if not self.columns:
+            return Batch(_rows.move(x, self._device), y.to(self._device), index)
+        weight, noise = (self.columns[n][index] if n in self.columns else None for n in ("sample_weight", "noise"))
+        return Batch(x, y, index).carrying(None if weight is None else weight.float(), noise).to(self._device)
+
+    def keys(self) -> Tensor | None:
+        """A hash of each row's inputs, if they are at hand."""
+        return None
+
+    def first_copies(self) -> Tensor:
+        """For each row, the position of the first row with the same input, as far as the inputs are at hand."""
+        if (keys := self.keys()) is None:
+            return torch.arange(self.num_rows)
+        _, first, inverse = np.unique(keys.numpy(), return_index=True, return_inverse=True)
+        return torch.from_numpy(first[inverse])
+
+    def outline(self) -> str:
+        """What a checkpoint of version 1 recorded of the data."""
+        return f"{self.size or self.num_rows} rows"
+
+    def fingerprint(self) -> Any:
+        """Tells other data apart when a checkpoint is resumed."""
+        columns = {name: _rows.digest(values) for name, values in sorted(self.columns.items()) if values is not None}
+        return self._content(), columns
+
+    def _content(self) -> Any:
+        raise NotImplementedError
+
+
+class _IndexedRows(Rows):
+    """Rows with random access. Batches are of nearly equal size, so none has an outsize KL per row."""
+
+    def __init__(self, size: int, batch_size: int | None, device: torch.device) -> None:
+        self._index, self._device, self.size, self.columns = torch.arange(size), device, size, {}
+        self.batch_size = batch_size or (64 if size < 4000 else 128)
+        self._count()
+
+    def _count(self) -> None:
+        self.num_rows = len(self._index)
+        self.steps = math.ceil(math.ceil(self.num_rows / distributed.world_size()) / self.batch_size)
+
+    def _leave_out(self, unwanted: Tensor) -> None:
+        self._index = self._index[~unwanted[self._index]]
+        self._count()
+
+    def _fetch(self, index: Tensor) -> Batch:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._fetch, self._index.split(max(self.batch_size, 256)))
+
+    def epoch(self, seed: int, number: int) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(derive_seed(seed, number))
+        order = self._index[torch.randperm(self.num_rows, generator=generator)]
+        if (world := distributed.world_size()) > 1:  # Wrap around, so that all ranks take as many steps.
+            padded = math.ceil(self.num_rows / world) * world
+            order = order[torch.arange(distributed.rank(), padded, world) % self.num_rows]
+        return map(self._fetch, order.tensor_split(self.steps))
+
+    def subset(self, positions: Tensor) -> Rows:
+        part = copy(self)
+        part._index = self._index[positions]
+        part._count()
+        return part
+
+
+class TensorRows(_IndexedRows):
+    def __init__(self, data: Any, batch_size: int | None, device: torch.device) -> None:
+        x, y, columns = _rows.split_item(data)
+        self._x, self._y = _rows.apply(Tensor.detach, x), y.detach()
+        self.targets = self._y
+        self._keys: list[Tensor] = []  # Shared with subsets, and filled on first use.
+        super().__init__(len(y), batch_size, device)
+        self.attach(columns)
+
+    def _fetch(self, index: Tensor) -> Batch:
+        return self._batch(_rows.take(self._x, index), self._y[index], index)
+
+    def keys(self) -> Tensor:
+        if not self._keys:
+            self._keys.append(_rows.row_keys(self._x))
+        return self._keys[0][self._index]
+
+    def outline(self) -> str:
+        x = _rows.first(self._x)
+        sample = b"".join(t[:: max(1, x.numel() // 2**20)].double().cpu().numpy().tobytes() for t in (x, self._y))
+        return f"{self.size} rows, hash {hashlib.sha256(sample).hexdigest()[:12]}"
+
+    def _content(self) -> str:
+        return _rows.digest(self._x, self._y)
+
+
+class DatasetRows(_IndexedRows):
+    def __init__(self, dataset: Any, batch_size: int | None, device: torch.device) -> None:
+        self._dataset = dataset
+        super().__init__(len(dataset), batch_size, device)
+        if self.size:
+            self.attach(gather_columns(self._read, self._index.split(self.batch_size)))
+
+    def _read(self, index: Tensor) -> Any:
+        items = [self._dataset[row] for row in index.tolist()]
+        try:
+            return default_collate(items)
+        except RuntimeError as error:
+            error.add_note("For rows of different lengths, pass a DataLoader whose collate_fn pads them.")
+            raise
+
+    def _fetch(self, index: Tensor) -> Batch:
+        return self._batch(*_rows.split_item(self._read(index))[:2], index)
+
+    def _content(self) -> str:
+        return digest_of(self._read, self._index.split(self.batch_size))
+
+
+def gather_columns(read: Callable[[Any], Any], batches: Any) -> dict[str, Any]:
+    """The weights, noise, groups and times that come with a data set's items. If the first has none, none is read."""
+    names = _rows.split_item(read(batches[0][:1]))[2].keys()
+    parts = [_rows.split_item(read(batch))[2] for batch in batches] if names else []
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+
+def digest_of(read: Callable[[Any], Any], batches: Any) -> str:
+    """A hash of a data set's items under one seed. Transforms that a seed does not repeat leave nothing to hash."""
+
+    def digests(chosen: Any) -> str:
+        with seeded(0):
+            return "".join(_rows.digest(*_rows.split_item(read(batch))[:2]) for batch in chosen)
+
+    if digests(batches[:1]) != digests(batches[:1]):
+        return "random items"
+    return hashlib.sha256(digests(batches).encode()).hexdigest()[:16]

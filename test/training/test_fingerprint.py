@@ -1,0 +1,147 @@
+"""A checkpoint answers for its own run and no other, and no run is lost."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import MaternKernel, RBFKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.means import ConstantMean
+from torch import nn
+from torch.optim import SGD, Adam
+from torch.optim.lr_scheduler import LambdaLR, StepLR
+from torch.utils import data as td
+
+import gpytorch_degp as degp
+from test.helpers import ROOT, assert_same_state, regression_data
+from test.training.test_checkpoint import X as FIXTURE_X
+from test.training.test_checkpoint import train
+
+X, Y = regression_data(32)
+
+
+def run(path, seed=0, activation=nn.ReLU, kernel=None, model=None, likelihood=None, data=(X, Y), **options):
+    torch.manual_seed(seed)
+    members = degp.Ensemble(lambda: nn.Sequential(nn.Linear(2, 3), activation(), nn.Linear(3, 1)), 2)
+    pair = degp.DeepEnsembleGP(members, kernel or degp.NNGPKernel(1), **model or {}), likelihood or GaussianLikelihood()
+    degp.fit(*pair, data, checkpoint=path, **{"epochs": 1, "kl_weight": 0.1, "progress": False, **options})
+    return nn.ModuleList(pair)
+
+
+def frozen_rbf(lengthscale):
+    return RBFKernel().initialize(lengthscale=lengthscale).requires_grad_(False)
+
+
+def sampled(sampler):
+    return {"model": {"measurement_sampler": sampler}}
+
+
+def loaded(**options):
+    return {"data": td.DataLoader(td.TensorDataset(X, Y), 8, **options)}
+
+
+class Swish(nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.factor = slope
+
+    def forward(self, x):
+        return x * (self.factor * x).sigmoid()
+
+
+CHANGES = {
+    "activation": lambda v: {"activation": (nn.ReLU, nn.Tanh)[v]},
+    "activation's option": lambda v: {"activation": partial(nn.LeakyReLU, 0.1 + v)},
+    "own layer": lambda v: {"activation": partial(Swish, 1.0 + v)},
+    "depth": lambda v: {"kernel": degp.NNGPKernel(1 + v)},
+    "variance": lambda v: {"kernel": degp.NNGPKernel(1, bias_variance=0.5 + v)},
+    "kernel": lambda v: {"kernel": (RBFKernel, MaternKernel)[v]()},
+    "smoothness": lambda v: {"kernel": MaternKernel(1.5 + v)},
+    "frozen lengthscale": lambda v: {"kernel": frozen_rbf(1.0 + v)},
+    "active_dims": lambda v: {"kernel": RBFKernel(active_dims=[v])},
+    "freezing": lambda v: {"model": {"mean_module": ConstantMean().requires_grad_(bool(v))}},
+    "jitter": lambda v: {"model": {"prior_jitter": 0.1 + v}},
+    "bounds": lambda v: sampled(degp.UniformSampler(-1.0, 1.0 + v, num_points=2)),
+    "points": lambda v: sampled(degp.UniformSampler(-1.0, 1.0, num_points=2 + v)),
+    "unlabelled rows": lambda v: sampled(degp.DatasetSampler(X + v, num_points=2)),
+    "sampling function": lambda v: sampled((lambda x: x + 1, lambda x: x + 2)[v]),
+    "noise": lambda v: {"likelihood": FixedNoiseGaussianLikelihood(torch.full((32,), 1.0 + v))},
+    "penalty": lambda v: {"regularizers": [degp.WeightPenalty(0.1, num_data=10 + v)]},
+    "optimizer": lambda v: {"optimizer": partial((SGD, Adam)[v], lr=1e-3)},
+    "optimizer's rate": lambda v: {"optimizer": (lambda p: SGD(p, 1e-3), lambda p: SGD(p, 1e-4))[v]},
+    "scheduler": lambda v: {"scheduler": (lambda o, n: StepLR(o, 1), lambda o, n: StepLR(o, 2))[v]},
+    "clipping": lambda v: {"max_grad_norm": 1.0 + v},
+    "precision": lambda v: {"mixed_precision": bool(v)},
+    "accumulation": lambda v: {"accumulate": 1 + v},
+    "weights": lambda v: {"sample_weight": Y.abs() + v},
+    "groups": lambda v: {"groups": torch.arange(32) // (2 + v), "validation": 0.2},
+    "data set": lambda v: {"data": td.StackDataset(X, Y + v)},
+    "order": lambda v: loaded(shuffle=bool(v)),
+    "sampler's weights": lambda v: loaded(sampler=td.WeightedRandomSampler(Y.abs() + v, 32)),
+    "validation": lambda v: {"validation": td.StackDataset(X + 1, Y + v)},
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_only_the_same_run_is_resumed(name, tmp_path):
+    first = run(path := tmp_path / "run.pt", **CHANGES[name](0))
+    assert_same_state(run(path, seed=1, **CHANGES[name](0)), first)
+    with pytest.raises(degp.CheckpointError, match="different"):
+        run(path, **CHANGES[name](1))
+
+
+def stop(history):
+    if len(history) == 2:
+        raise KeyboardInterrupt
+
+
+class Decay:
+    def __init__(self):
+        self.rates, self.helper = np.linspace(1, 0.1, 9), Decay
+
+    def __call__(self, step):
+        return self.rates[step]
+
+
+def test_the_same_objects_resume_with_numpy_values_in_their_state(tmp_path):
+    def attempts(path, *callbacks):
+        torch.manual_seed(0)
+        pair = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (3,), 1, num_members=2), RBFKernel()), GaussianLikelihood()
+        optimizer = Adam(pair[0].parameters(), np.float64(0.01))
+        options = {"optimizer": optimizer, "scheduler": LambdaLR(optimizer, Decay()), "checkpoint": path, "seed": 0}
+        for callback in callbacks:
+            with pytest.raises(KeyboardInterrupt) if callback else torch.enable_grad():
+                degp.fit(*pair, (X, Y), epochs=4, kl_weight=0.1, callback=callback, progress=False, **options)
+        return nn.ModuleList(pair)
+
+    assert_same_state(attempts(tmp_path / "run.pt", stop, None, None), attempts(None, None))
+
+
+def test_a_path_in_use_is_refused_and_then_free_again(tmp_path):
+    with pytest.raises(degp.CheckpointError, match="Another run"):
+        run(path := tmp_path / "run.pt", callback=lambda _: run(path))
+    run(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_unwritable_place_is_found_before_the_first_step(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(degp.CheckpointError, match="Cannot write"):
+        run(tmp_path / "file" / "run.pt", regularizers=[lambda *_: pytest.fail("A step was taken.")])
+
+
+def test_checkpoints_and_state_dicts_of_format_2_open(tmp_path):
+    """The fixtures are `train(kl_weight="auto")`, stopped at its 13th step and finished."""
+    stored = torch.load(ROOT / "test/fixtures/state_dict_v2.pt", weights_only=True)
+    modules, _, steps = train(shutil.copy(ROOT / "test/fixtures/checkpoint_v2.pt", tmp_path), kl_weight="auto")
+    assert steps == stored["remaining steps"]
+    torch.testing.assert_close(degp.predict(*modules, FIXTURE_X).mean, stored["mean"], atol=0.02, rtol=0)
+
+    modules = train(epochs=1)[0]
+    modules[0].variational_strategy.diagonal_factor = 3.0
+    modules.load_state_dict(stored["state_dict"])
+    prediction = degp.predict(*modules, FIXTURE_X)
+    torch.testing.assert_close((prediction.mean, prediction.variance), (stored["mean"], stored["variance"]))
+    assert modules[0].variational_strategy.share_seen(FIXTURE_X) == 1
