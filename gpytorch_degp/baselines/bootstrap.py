@@ -30,15 +30,18 @@ class BootstrapEnsemble(AnchoredEnsemble):
         super()._draw(prior)
         self.register_buffer("perturbation_seed", torch.randint(2**31, ()))
 
+    def _positions(self, batch: Batch) -> Tensor:
+        if batch.index is None:
+            raise ValueError(
+                f"{type(self).__name__} keeps one perturbation for each row, so it needs the rows' positions. "
+                "Pass (x, y) or a Dataset, not a DataLoader."
+            )
+        return batch.index
+
     def _data_term(self, likelihood: Likelihood, data: TrainingSet) -> Callable[[Batch], Tensor]:
         num_positions = num_targets = 0
         for batch in data:
-            if batch.index is None:
-                raise ValueError(
-                    f"{type(self).__name__} keeps one perturbation for each row, so it needs the rows' positions. "
-                    "Pass (x, y) or a Dataset, not a DataLoader."
-                )
-            num_positions, num_targets = max(num_positions, int(batch.index.max()) + 1), batch.y[0].numel()
+            num_positions, num_targets = max(num_positions, int(self._positions(batch).max()) + 1), batch.y[0].numel()
         observations = as_observation_model(likelihood)
         plain = not observations.reads_log_noise and observations.num_outputs == num_targets
         gaussian = plain and observations.gaussian_noise(None) is not None
@@ -48,7 +51,8 @@ class BootstrapEnsemble(AnchoredEnsemble):
 
         def term(batch: Batch) -> Tensor:
             values, log_noise = self._training_values(observations, batch.x)
-            log_probs, own = log_likelihood(observations, batch, values, log_noise), draws[:, batch.index].to(values)
+            log_probs = log_likelihood(observations, batch, values, log_noise)
+            own = draws[:, self._positions(batch)].to(values)
             if not gaussian:
                 return log_probs * own.squeeze(-1)
             with torch.no_grad():

@@ -29,7 +29,7 @@ class _Nodes(NamedTuple):
 
 
 class ConditionalMixture(Mixture):
-    """Each function value is integrated on a grid if it has a target of its own, two on a lattice, and more by draws."""
+    """A function value with a target of its own is integrated on a grid, two on a lattice, and more by draws."""
 
     def __init__(self, observations: ObservationModel, marginals: Marginals) -> None:
         """The likelihood must be in float64 and in evaluation mode."""

@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
-from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 
 import gpytorch_degp as degp
+from gpytorch_degp.prediction import calibration
 from test.helpers import regression_data, small_model
 
 
@@ -32,3 +35,35 @@ def test_frozen_noise_stays():
     before = likelihood.noise.clone()
     degp.calibrate(small_model(), likelihood, *regression_data())
     assert likelihood.noise == before
+
+
+def test_weights_count_as_repeated_rows():
+    (x, y), weight = regression_data(3000, noise=0.5), torch.arange(3000) % 3
+    y = y + 2 * (weight == 2) * torch.randn(3000)
+    pair = small_model(), GaussianLikelihood()
+    pairs = pair, copy.deepcopy(pair)
+    degp.calibrate(*pairs[0], x, y, sample_weight=weight)
+    degp.calibrate(*pairs[1], x.repeat_interleave(weight, 0), y.repeat_interleave(weight))
+    torch.testing.assert_close(*(degp.predict(*pair, x).variance for pair in pairs), rtol=0.02, atol=0)
+    for bad, message in ((-weight, "negative"), (0 * weight, "zero")):
+        with pytest.raises(ValueError, match=message):
+            degp.calibrate(*pairs[0], x, y, sample_weight=bad)
+
+
+def test_many_targets_take_few_passes(monkeypatch):
+    """With finite differences, each gradient would take a pass for each of the 18 parameters."""
+    model, likelihood, x = small_model(16), MultitaskGaussianLikelihood(16), regression_data(1500)[0]
+    noise, passes, losses = torch.logspace(-1, 1, 16), [], calibration._losses
+    before = degp.predict(model, likelihood, x)
+    y = before.mean + (before.epistemic_variance + noise).sqrt() * torch.randn(1500, 16)
+    monkeypatch.setattr(calibration, "_losses", lambda *arguments: passes.append(1) or losses(*arguments))
+    degp.calibrate(model, likelihood, x, y, spread=False)
+    torch.testing.assert_close(degp.predict(model, likelihood, x).aleatoric_variance[0], noise, rtol=0.2, atol=0.03)
+    assert len(passes) < 60
+
+
+def test_rows_that_were_trained_on_are_noticed():
+    model, likelihood, rows = small_model(), GaussianLikelihood(), regression_data()
+    degp.fit(model, likelihood, rows, epochs=1, kl_weight=0.1, progress=False)
+    with pytest.warns(UserWarning, match="has been trained on"):
+        degp.calibrate(model, likelihood, *rows)
