@@ -24,6 +24,8 @@ nav:
       - concepts.md
       - training.md
       - prediction.md
+      - inputs.md
+      - targets.md
       - tables.md
       - images.md
       - kernels.md
@@ -39,6 +41,7 @@ nav:
       - benchmarks/methods.md
       - benchmarks/images.md
       - benchmarks/speed.md
+      - benchmarks/targets.md
   - API reference:
       - reference/core.md
       - reference/fit.md

@@ -31,4 +31,4 @@ def assert_same_state(first, second):
 
 def python_blocks(page):
     """The code of a Markdown page's `python` blocks, in order. Blocks marked `py` are fragments."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)

@@ -80,7 +80,7 @@ def test_imports_point_down_the_layers():
     upward = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
                 upward += [(parts, name) for name in names if layer(name) > layer(parts[0])]

@@ -84,6 +84,7 @@ train(sys.argv[1])
 """
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="Windows has no SIGKILL.")
 def test_a_process_killed_in_the_middle_of_a_save(tmp_path):
     process = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path / "run.pt"], cwd=ROOT)
     assert process.returncode == -signal.SIGKILL

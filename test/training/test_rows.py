@@ -136,14 +136,14 @@ def test_the_latest_rows_are_held_out(count, seed):
 
 def test_groups_make_intervals_hold_for_new_groups():
     def patients(count):
-        groups = torch.arange(count).repeat_interleave(8)
-        x = torch.randn(count, 6)[groups] + 0.01 * torch.randn(len(groups), 6)
+        groups = torch.arange(count).repeat_interleave(4)
+        x = torch.randn(count, 30)[groups] + 0.01 * torch.randn(len(groups), 30)
         return x, torch.randn(count)[groups] + 0.05 * torch.randn(len(groups)), groups
 
-    (x, y, groups), (new_x, new_y, _), coverages = patients(40), patients(300), []
+    (x, y, groups), (new_x, new_y, _), coverages = patients(80), patients(500), []
     for options in ({}, {"groups": groups}):
-        pair = small_model(features=6, width=32), GaussianLikelihood()
-        degp.fit(*pair, (x, y), epochs=25, kl_weight=1e-3, calibrate=True, lr=0.05, progress=False, seed=0, **options)
+        pair = small_model(features=30, width=16, extra=0), GaussianLikelihood()
+        degp.fit(*pair, (x, y), epochs=12, kl_weight=1e-3, calibrate=True, lr=0.05, progress=False, seed=0, **options)
         coverages.append(degp.metrics.coverage(degp.predict(*pair, new_x), new_y, 0.9))
     assert coverages[0] < 0.7 and coverages[1] > 0.8
 
