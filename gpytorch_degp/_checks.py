@@ -62,7 +62,8 @@ def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
     if not values.is_floating_point() or torch.compiler.is_exporting():
         return
     # The sum is several times faster than isfinite, and only overflow sends good data past it.
-    if math.isfinite(values.detach().sum().item()):
+    # A captured step can defer the reading of a Boolean, though not that of a number.
+    if values.detach().sum().abs() < math.inf:
         return
     bad = ~torch.atleast_1d(values).isfinite()
     if bad.any():
@@ -132,7 +133,8 @@ def match_labels(labels: Any, shape: torch.Size, num_classes: int, ignored: int 
             f"Expected labels to be whole numbers in the range 0 to {num_classes - 1}, got {value}. "
             + (advice if value == int(value) else "Real targets need a likelihood for regression.")
         )
-    return indices.masked_fill(absent, -1).reshape(shape)
+    # A captured step runs on past a failed check, and an index out of range would be fatal on a GPU.
+    return indices.masked_fill(absent | bad, -1).reshape(shape)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -4,5 +4,6 @@ from .base import BaseEnsemble
 from .fourier import FourierEnsemble
 from .mlp import MLPEnsemble
 from .modules import Ensemble, MultiHeadEnsemble
+from .sharded import ShardedEnsemble
 
-__all__ = ["BaseEnsemble", "Ensemble", "FourierEnsemble", "MLPEnsemble", "MultiHeadEnsemble"]
+__all__ = ["BaseEnsemble", "Ensemble", "FourierEnsemble", "MLPEnsemble", "MultiHeadEnsemble", "ShardedEnsemble"]

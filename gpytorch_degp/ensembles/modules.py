@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .. import _rows
 from .._modes import in_eval_mode
 from .._rows import Inputs
+from .._streams import side_by_side
 from . import _arguments
 from .base import BaseEnsemble
 
@@ -60,10 +62,13 @@ class Ensemble(BaseEnsemble):
 
     def evaluate_members(self, x: Inputs) -> Tensor:
         _arguments.check_arguments(self.members[0], x)
-        return self._stacked(lambda member: _rows.call(member, x), _rows.first(x))
+        return self._stacked(lambda member: _rows.call(member, x), x)
 
-    def _stacked(self, run: Callable[[nn.Module], Any], x: Tensor) -> Tensor:
-        outputs = [_as_columns(_main_output(run(member)), x) for member in self.members]
+    def _each(self, run: Callable[[nn.Module], Any], x: Inputs) -> list[Any]:
+        return side_by_side(run, self.members, x)
+
+    def _stacked(self, run: Callable[[nn.Module], Any], x: Inputs) -> Tensor:
+        outputs = [_as_columns(_main_output(output), _rows.first(x)) for output in self._each(run, x)]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [tuple(output.shape) for output in outputs]
             raise ValueError(f"Expected all members to have the same output size, got shapes {shapes}.")
@@ -96,12 +101,17 @@ class MultiHeadEnsemble(BaseEnsemble):
     def evaluate_members(self, x: Inputs) -> Tensor:
         _arguments.check_arguments(self.trunk, x)
         features = _main_output(_rows.call(self.trunk, x))
-        return self.heads._stacked(lambda head: head(features), _rows.first(x))
+        return self.heads._stacked(lambda head: head(features), _with(x, features))
 
     def forward(self, x: Inputs, extra: Inputs | None = None) -> Tensor:
         trainable = [parameter.requires_grad for parameter in self.trunk.parameters()]
         with in_eval_mode(self.trunk.modules() if trainable and not any(trainable) else ()):
             return super().forward(x, extra)
+
+
+def _with(x: Inputs, features: Any) -> Inputs:
+    """The rows, followed by the tensors that the heads read."""
+    return (_rows.first(x), *(part for part in tree_leaves(features) if isinstance(part, Tensor)))
 
 
 def _main_output(output: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._checks import check_count, check_rows
 from .._layout import ChannelsLast
 from .._rows import row_hashes
+from .._streams import side_by_side
 from .base import NetworkKernel, for_network, inner_products, unflatten_rows
 
 
@@ -138,7 +139,7 @@ class MonteCarloNNGPKernel(NetworkKernel):
             raise
 
     def _run_networks(self, rows: Tensor) -> Tensor:
-        return torch.cat([network(rows).flatten(1) for network in self.networks], -1)
+        return torch.cat(side_by_side(lambda network: network(rows).flatten(1), self.networks, rows), -1)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         if params.get("last_dim_is_batch"):

@@ -1,8 +1,9 @@
 """Training: the loop, its automatic settings, checkpoints and several processes."""
 
 from .._storage import CheckpointError
+from .capture import CapturedStep, CaptureWarning
 from .fit import fit
 from .history import History
 from .monitor import NonFiniteLossError
 
-__all__ = ["CheckpointError", "History", "NonFiniteLossError", "fit"]
+__all__ = ["CaptureWarning", "CapturedStep", "CheckpointError", "History", "NonFiniteLossError", "fit"]

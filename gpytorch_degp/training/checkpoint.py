@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import filelock
 
-from .. import _storage
+from .. import _processes, _storage
 from .._storage import CheckpointError
 from . import distributed
 
@@ -25,12 +25,17 @@ class _UnwritableError(CheckpointError, OSError):
 class Checkpoint:
     """The saved progress of one call to `fit`. Only rank 0 touches the file, and holds its lock while entered.
 
+    If the members are divided among processes, each has a file of its own, named after its rank.
+
     Args:
         path: Where it lives, or None to save nothing.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self.path = None if path is None else Path(path)
+        self._divided, self._saves = distributed.divides_members(), 0
+        if self.path is not None and self._divided:
+            self.path = self.path.with_name(f"{self.path.name}.{_processes.rank() + 1}-of-{_processes.count()}")
         self._settings: dict[str, Any] = {}
         self._lock: filelock.BaseFileLock | None = None
         self._unwritable: OSError | None = None
@@ -68,7 +73,11 @@ class Checkpoint:
                 outcome = action(self.path)
             except (CheckpointError, OSError) as error:
                 outcome = error
-        outcome = distributed.agree(outcome)
+        if self._divided:
+            errors = distributed.gather(outcome if isinstance(outcome, Exception) else None)
+            outcome = next(filter(None, errors), outcome)
+        else:
+            outcome = distributed.agree(outcome)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -80,7 +89,23 @@ class Checkpoint:
         """
         if self.path is not None:
             self._settings = settings()
-        return self._on_rank_0(self._read)
+        progress = self._on_rank_0(self._read)
+        if self.path is None or not self._divided:
+            return progress
+        latest = max(distributed.gather(self._saves))
+
+        def catch_up(path: Path) -> dict[str, Any] | None:
+            if self._saves == latest:
+                return progress
+            staged = self._read(_staged(path))
+            if self._saves != latest:
+                raise CheckpointError(
+                    f"Cannot resume from {path}: it is missing, or older than the other ranks' files."
+                )
+            os.replace(_staged(path), path)
+            return staged
+
+        return self._on_rank_0(catch_up)
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         def refuse(problem: str) -> CheckpointError:
@@ -96,8 +121,21 @@ class Checkpoint:
                 raise refuse(f"it is from a run with different {name} ({saved!r} then, {value!r} now)")
         if self._unwritable is not None and (content is None or "result" not in content["progress"]):
             raise _UnwritableError(f"Cannot write the checkpoint {path}: {self._unwritable}. Pass another path.")
+        self._saves = content.get("saves", 0) if content else self._saves
         return content and content["progress"]
 
     def save(self, progress: dict[str, Any]) -> None:
-        if self.path is not None and distributed.rank() == 0:
-            _storage.write(self.path, FORMAT, VERSION, {"settings": self._settings, "progress": progress})
+        content = {"settings": self._settings, "progress": progress}
+        if self.path is not None and self._divided:
+            # No file is replaced until all ranks have written theirs, so a kill at any moment leaves a whole set.
+            self._saves += 1
+            self._on_rank_0(
+                lambda path: _storage.write(_staged(path), FORMAT, VERSION, {**content, "saves": self._saves})
+            )
+            self._on_rank_0(lambda path: os.replace(_staged(path), path))
+        elif self.path is not None and distributed.rank() == 0:
+            _storage.write(self.path, FORMAT, VERSION, content)
+
+
+def _staged(path: Path) -> Path:
+    return path.with_name(f"{path.name}.next")

@@ -46,7 +46,7 @@ def _holds_columns(data: tuple[Any, ...] | list[Any]) -> bool:
 
 
 def _check_ranks_agree(rows: Rows) -> None:
-    if distributed.world_size() == 1:
+    if distributed.world_size() == 1 and not distributed.divides_members():
         return
     advice = "Give every rank all the data, or DataLoaders with a DistributedSampler."
     sizes = distributed.gather((rows.num_rows, rows.steps))

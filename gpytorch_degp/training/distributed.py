@@ -1,9 +1,12 @@
-"""The little that `fit` needs from `torch.distributed`. In a single process it all does nothing."""
+"""The little that `fit` needs from `torch.distributed`. In a single process it all does nothing.
 
-import atexit
+The processes divide either the rows, each with a whole model, or the members, each with all rows.
+"""
+
 import inspect
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -11,46 +14,50 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _processes
+from .._processes import agree, join
+from ..ensembles import ShardedEnsemble
+
+__all__ = ["agree", "join"]
+
 T = TypeVar("T")
+_SHARDED: ContextVar[tuple[ShardedEnsemble, ...]] = ContextVar("sharded", default=())
 
 
-def _active() -> bool:
-    return dist.is_available() and dist.is_initialized()
+@contextmanager
+def dividing_work_for(model: nn.Module) -> Iterator[None]:
+    """For a block, divide the members instead of the rows if this model's are divided."""
+    found = (module for module in model.modules() if isinstance(module, ShardedEnsemble))
+    token = _SHARDED.set(tuple(found) if _processes.count() > 1 else ())
+    try:
+        yield
+    finally:
+        _SHARDED.reset(token)
+
+
+def divides_members() -> bool:
+    return bool(_SHARDED.get())
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _active() else 1
+    """The number of processes that divide the rows."""
+    return 1 if divides_members() else _processes.count()
 
 
 def rank() -> int:
-    return dist.get_rank() if _active() else 0
+    """Which share of the rows this process has."""
+    return 0 if divides_members() else _processes.rank()
 
 
-def join(device: torch.device) -> torch.device:
-    """Under ``torchrun``, start the process group if the user has not. Returns this process's device."""
-    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
-        return device
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if device.index is None else device.index)
-        torch.cuda.set_device(device)
-    if not _active():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.destroy_process_group() if _active() else None)
-    return device
-
-
-def agree(value: T) -> T:
-    """Rank 0's value, on every rank."""
-    box = [value]
-    if world_size() > 1:
-        dist.broadcast_object_list(box)
-    return box[0]
+def _own() -> set[int]:
+    """The tensors that only this process has."""
+    return {id(t) for ensemble in _SHARDED.get() for t in (*ensemble.members.parameters(), *ensemble.members.buffers())}
 
 
 def gather(value: T) -> list[T]:
     """Each rank's value, on every rank."""
-    values = [value] * world_size()
-    if world_size() > 1:
+    values = [value] * _processes.count()
+    if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
 
@@ -65,18 +72,57 @@ def share_gradients(module: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
+def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
+    """Give each parameter that all processes have its mean gradient, in calls that a CUDA graph can hold."""
+    if _processes.count() == 1:
+        return
+    own = _own()
+    common = [p for p in parameters if p.requires_grad and id(p) not in own]
+    for dtype in dict.fromkeys(p.dtype for p in common):
+        group = [p for p in common if p.dtype == dtype]
+        flat = average(torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in group]))
+        for parameter, part in zip(group, flat.split([p.numel() for p in group]), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+
+
+def total_norm(parameters: Iterable[nn.Parameter], *, of_gradients: bool) -> Tensor:
+    """The norm over the whole model, also if its members are divided."""
+    own, parameters = _own(), list(parameters)
+
+    def norm(chosen: Iterable[nn.Parameter]) -> Tensor:
+        values = [value for p in chosen if (value := p.grad if of_gradients else p) is not None]
+        dense = [value.coalesce().values() if value.is_sparse else value for value in values]
+        return nn.utils.get_total_norm(dense, foreach=True) if dense else parameters[0].new_zeros(())
+
+    if not own:
+        return norm(parameters)
+    held = total(norm(p for p in parameters if id(p) in own).square())
+    return (held + norm(p for p in parameters if id(p) not in own).square()).sqrt()
+
+
+@torch.no_grad()
 def synchronize(tensors: Iterable[Tensor]) -> None:
-    """Overwrite each tensor with rank 0's."""
-    if world_size() > 1:
-        for tensor in tensors:
+    """Overwrite each tensor that all processes have with rank 0's."""
+    if _processes.count() > 1:
+        own = _own()
+        for tensor in (tensor for tensor in tensors if id(tensor) not in own):
             shared = tensor.detach().clone(memory_format=torch.contiguous_format)
             dist.broadcast(shared, 0)
             tensor.copy_(shared)
 
 
+def total(tensor: Tensor) -> Tensor:
+    """The sum over ranks. It may overwrite ``tensor``."""
+    if _processes.count() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
 def average(tensor: Tensor) -> Tensor:
     """The mean over ranks. It may overwrite ``tensor``."""
-    if world_size() == 1:
-        return tensor
-    dist.all_reduce(tensor)
-    return tensor / world_size()
+    return tensor if _processes.count() == 1 else total(tensor) / _processes.count()
+
+
+def anywhere(flag: Tensor) -> bool:
+    """Whether it is set on any rank."""
+    return bool(total(flag.int()))

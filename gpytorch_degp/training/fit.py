@@ -48,6 +48,7 @@ def fit(
     max_grad_norm: float | None = None,
     accumulate: int = 1,
     mixed_precision: bool = False,
+    capture: bool = False,
     device: torch.device | str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 1,
@@ -85,6 +86,7 @@ def fit(
         max_grad_norm: Where to clip the gradient: 1 for the default optimiser, else nowhere (``math.inf``).
         accumulate: The batches whose gradients make one step. Each batch has its own KL.
         mixed_precision: Whether to train the members in bfloat16. The KL stays in float64.
+        capture: Whether to replay each step from a CUDA graph, as a `CapturedStep`. It has not been run on a GPU yet.
         device: Where to move the model. By default it stays where it is. Batches follow it.
         checkpoint: A file to save progress to. If it exists, training resumes from it.
         checkpoint_every: Epochs between saves.
@@ -108,6 +110,7 @@ def fit(
         raise ValueError(f"Mixed precision applies to an ensemble's members, and {type(model).__name__} has none.")
     own: dict[str, Any] = getattr(model, "fit_defaults", {})  # What suits this model, where the caller has not chosen.
     lr = own.get("lr") if lr is None and optimizer is None else lr
+    validation = own.get("validation") if validation is None and calibrate is not False else validation
     options = Options(
         epochs=own.get("epochs") if epochs is None else epochs,
         batch_size=own.get("batch_size") if batch_size is None else batch_size,
@@ -121,12 +124,18 @@ def fit(
             optimizer, scheduler, scheduler_interval, lr, likelihood_lr, max_grad_norm, accumulate
         ),
         mixed_precision=mixed_precision,
+        capture=capture,
         checkpoint_every=checkpoint_every,
         seed=seed,
     )
     job = Job(
         model, likelihood, options, distributed.join(device_of(model) if device is None else torch.device(device))
     )
-    with Checkpoint(checkpoint) as file, torch.inference_mode(False), torch.enable_grad():
+    with (
+        distributed.dividing_work_for(model),
+        Checkpoint(checkpoint) as file,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         job.read(data, validation, {"sample_weight": sample_weight, "groups": groups, "times": times})
         return job.run(file, callback, progress)

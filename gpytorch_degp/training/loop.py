@@ -11,10 +11,11 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .. import _processes
 from .._modes import evaluating
 from .._random import derive_seed, reseed
 from ..ensembles import BaseEnsemble
-from ..models import Batch, Method, Objective
+from ..models import Method
 from ..prediction.calibration import held_out_losses, hold_out
 from . import distributed
 from .data import Rows
@@ -22,22 +23,9 @@ from .history import History
 from .monitor import LossMonitor, NonFiniteLossError
 from .optimization import Optimization
 from .options import Options
+from .steps import captured_steps, eager_steps, over_all_members
 
 State = dict[str, Any]
-
-
-class _Loss(nn.Module):
-    """Everything trainable behind one scalar, so that `DistributedDataParallel` sees every gradient."""
-
-    def __init__(self, trainable: nn.Module, objective: Objective) -> None:
-        super().__init__()
-        self.trainable, self._objective = trainable, objective
-        self.terms: dict[str, Tensor] = {}
-
-    def forward(self, batch: Batch) -> Tensor:
-        self.terms = self._objective(batch)
-        first, *others = self.terms.values()
-        return -sum(others, first)
 
 
 @dataclass
@@ -77,7 +65,7 @@ class Trainer:
         """
         reseed(seed)
         self.modules.train()
-        loss = _Loss(self.modules, self.method.objective(self.likelihood, rows, kl_weight, self.options.regularizers))
+        objective = self.method.objective(self.likelihood, rows, kl_weight, over_all_members(self.options.regularizers))
         optimization = Optimization(self.options.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
         history, best, stopped = History(kl_weight), None, False
         if resume is not None:
@@ -89,9 +77,10 @@ class Trainer:
             weights, optimizers = self.modules.state_dict(), optimization.state()
             return dict(weights=weights, optimization=optimizers, history=vars(history), best=best, stopped=stopped)
 
-        shared, patience = distributed.share_gradients(loss), self.options.patience
+        steps = (captured_steps if self.options.capture else eager_steps)(self.modules, objective, optimization)
+        patience = self.options.patience
         good = self.snapshot()
-        quiet = not self.progress or distributed.rank() != 0
+        quiet = not self.progress or _processes.rank() != 0
         done = len(history) * rows.steps
         with tqdm(desc=label, total=epochs * rows.steps, initial=done, unit="step", disable=quiet) as bar:
             while len(history) < epochs and not stopped:
@@ -99,12 +88,10 @@ class Trainer:
                 monitor, start = LossMonitor(len(history)), self.snapshot()
                 try:
                     with self._autocast(), _blame_divergence(monitor):
-                        for batch in rows.epoch(seed, len(history)):
-                            norm = optimization.step(shared(batch), len(batch.y))
+                        for step in steps(rows.epoch(seed, len(history))):
                             self.has_stepped = True
-                            monitor.add(loss.terms, norm, len(batch.y))
+                            monitor.add(*step)
                             bar.update()
-                        optimization.flush()
                     self._record(history, monitor)
                 except NonFiniteLossError:
                     # An epoch's first weights count as good only once they have given a finite step.
@@ -132,7 +119,7 @@ class Trainer:
     def _record(self, history: History, monitor: LossMonitor) -> None:
         terms = monitor.means()
         trained = [p for p in self.modules.parameters() if p.requires_grad]
-        if not torch.nn.utils.get_total_norm(trained, foreach=True).isfinite():
+        if not distributed.total_norm(trained, of_gradients=False).isfinite():
             raise NonFiniteLossError("weights", f"the end of epoch {len(history) + 1}")
         distributed.synchronize(self.modules.buffers())  # Batch norm's statistics differ between ranks.
         if self.validation is not None:

@@ -17,6 +17,7 @@ from .._checks import check_count, check_number
 from .._storage import plain
 from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
+from . import distributed
 
 OptimizerOption = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
 SchedulerOption = LRScheduler | Callable[[Optimizer, int], LRScheduler] | None
@@ -63,16 +64,16 @@ class Optimization:
     ) -> None:
         settings.rewind()
         self._accumulate, self._batches, self._rows = settings.accumulate, 0, 0
-        steps = math.ceil(steps / self._accumulate)
+        self.accumulates, steps = self._accumulate > 1, math.ceil(steps / self._accumulate)
         own = [p for p in likelihood.parameters() if p.requires_grad]
         own_ids = set(map(id, own))
         weights = [p for p in model.parameters() if p.requires_grad and id(p) not in own_ids]
         self._parameters = weights + own
-        self._optimizers: list[Optimizer] = []
+        self.optimizers: list[Optimizer] = []
         self._schedulers: list[tuple[LRScheduler, str]] = []
-        self._max_norm = settings.max_grad_norm or (1.0 if settings.optimizer is None else math.inf)
+        self.max_norm = settings.max_grad_norm or (1.0 if settings.optimizer is None else math.inf)
 
-        if settings.optimizer is None or self._max_norm < math.inf:
+        if settings.optimizer is None or self.max_norm < math.inf:
             _check_dense_gradients(model)
 
         groups: list[dict[str, Any]] = []
@@ -84,13 +85,13 @@ class Optimization:
             covered = {id(p) for group in given.param_groups for p in group["params"]}
             if covered.isdisjoint(map(id, self._parameters)):
                 raise ValueError("Expected an optimizer over this model's parameters; it has none of them.")
-            self._optimizers.append(given)
+            self.optimizers.append(given)
             own = [p for p in own if id(p) not in covered]
         default_lr = as_observation_model(likelihood).learning_rate
         groups.append({"params": own, "lr": default_lr if settings.likelihood_lr is None else settings.likelihood_lr})
         if groups := [group for group in groups if group["params"]]:
             adam = Adam(groups, fused=groups[0]["params"][0].device.type in ("cpu", "cuda"))
-            self._optimizers.append(adam)
+            self.optimizers.append(adam)
             if settings.scheduler is None or settings.optimizer is not None:
                 cosine = LambdaLR(
                     adam, lambda step: (1 + math.cos(math.pi * min(step, epochs * steps) / (epochs * steps))) / 2
@@ -99,7 +100,7 @@ class Optimization:
         if (scheduler := settings.scheduler) is not None:
             if not isinstance(scheduler, LRScheduler):
                 count = epochs * steps if settings.scheduler_interval == "step" else epochs
-                scheduler = scheduler(self._optimizers[0], count)
+                scheduler = scheduler(self.optimizers[0], count)
             plateau = isinstance(scheduler, ReduceLROnPlateau)
             self._schedulers.append((scheduler, "epoch" if plateau else settings.scheduler_interval))
 
@@ -112,7 +113,7 @@ class Optimization:
         self._batches, self._rows = self._batches + 1, self._rows + num_rows
         if self._batches == self._accumulate:
             return self.flush()
-        return loss.new_zeros(()) if self._max_norm < math.inf else None
+        return loss.new_zeros(()) if self.max_norm < math.inf else None
 
     def flush(self) -> Tensor | None:
         """Step on the mean gradient per row of the batches so far, if there are any."""
@@ -123,14 +124,20 @@ class Optimization:
                 parameter.grad.div_(self._rows)
         self._batches = self._rows = 0
         norm = None
-        if self._max_norm < math.inf:
-            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm, foreach=True)
-        for optimizer in self._optimizers:
+        if distributed.divides_members():  # They are equal but for rounding, which must not add up.
+            distributed.average_gradients(self._parameters)
+        if self.max_norm < math.inf:
+            norm = distributed.total_norm(self._parameters, of_gradients=True)
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, self.max_norm, norm, foreach=True)
+        for optimizer in self.optimizers:
             optimizer.step()
+        self.advance_schedules()
+        return norm
+
+    def advance_schedules(self) -> None:
         for scheduler, interval in self._schedulers:
             if interval == "step":
                 scheduler.step()
-        return norm
 
     def end_epoch(self, loss: float) -> None:
         for scheduler, interval in self._schedulers:
@@ -140,7 +147,7 @@ class Optimization:
                 scheduler.step()
 
     def _stateful(self) -> list[Any]:
-        return [*self._optimizers, *(scheduler for scheduler, _ in self._schedulers)]
+        return [*self.optimizers, *(scheduler for scheduler, _ in self._schedulers)]
 
     def state(self) -> list[dict[str, Any]]:
         # A scheduler's state can hold functions, which building it again supplies.

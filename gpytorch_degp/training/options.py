@@ -23,6 +23,7 @@ class Options:
     regularizers: Sequence[Regularizer]
     optimizer: OptimizerSettings
     mixed_precision: bool
+    capture: bool
     checkpoint_every: int
     seed: int | None
 

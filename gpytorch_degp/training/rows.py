@@ -145,11 +145,19 @@ class TensorRows(_IndexedRows):
         self._x, self._y = _rows.apply(Tensor.detach, x), y.detach()
         self.targets = self._y
         self._keys: list[Tensor] = []  # Shared with subsets, and filled on first use.
+        self._resident: list[tuple[Inputs, Tensor]] = []  # Likewise.
         super().__init__(len(y), batch_size, device)
         self.attach(columns)
 
     def _fetch(self, index: Tensor) -> Batch:
-        return self._batch(_rows.take(self._x, index), self._y[index], index)
+        if not self._resident:
+            data = self._x, self._y
+            moves = _has_room(self._device, [*dict(_rows.items(self._x)).values(), self._y])
+            self._resident.append((_rows.move(self._x, self._device), self._y.to(self._device)) if moves else data)
+        x, y = self._resident[0]
+        # From ordinary memory even these few numbers would make the host wait for the device.
+        where = index.pin_memory().to(y.device, non_blocking=True) if y.is_cuda and _rows.first(x).is_cuda else index
+        return self._batch(_rows.take(x, where), y[where], index)
 
     def keys(self) -> Tensor:
         if not self._keys:
@@ -163,6 +171,11 @@ class TensorRows(_IndexedRows):
 
     def _content(self) -> str:
         return _rows.digest(self._x, self._y)
+
+
+def _has_room(device: torch.device, tensors: list[Tensor]) -> bool:
+    """Whether these take at most a quarter of a GPU's free memory."""
+    return device.type == "cuda" and 4 * sum(t.nbytes for t in tensors) <= torch.cuda.mem_get_info(device)[0]
 
 
 class DatasetRows(_IndexedRows):

@@ -1,0 +1,43 @@
+"""The processes of a ``torchrun`` job. In a single process it all does nothing."""
+
+import atexit
+import os
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def _active() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def count() -> int:
+    return dist.get_world_size() if _active() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if _active() else 0
+
+
+def join(device: torch.device) -> torch.device:
+    """Under ``torchrun``, start the process group if the user has not. Returns this process's device."""
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return device
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if device.index is None else device.index)
+        torch.cuda.set_device(device)
+    if not _active():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: dist.destroy_process_group() if _active() else None)
+    return device
+
+
+def agree(value: T) -> T:
+    """Rank 0's value, on every rank."""
+    box = [value]
+    if count() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]

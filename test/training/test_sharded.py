@@ -1,0 +1,29 @@
+import socket
+import subprocess
+import sys
+
+import torch
+
+from test.helpers import ROOT
+from test.training.sharded_worker import from_factory, train
+
+
+def test_members_on_two_processes_equal_those_on_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", *launcher, "-m", "test.training.sharded_worker", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=400)
+
+    first, second = (torch.load(tmp_path / f"results-{rank}.pt") for rank in range(2))
+    members, outcomes = train()
+    for run in ("unbroken", "captured", "resumed"):
+        assert (list(first[run][0]), list(second[run][0])) == ([0, 1, 2], [3, 4])
+        torch.testing.assert_close(first[run][0] | second[run][0], members, rtol=1e-7, atol=1e-9)
+        torch.testing.assert_close([first[run][1], second[run][1]], [outcomes, outcomes], rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close([first["factory"], second["factory"]], [from_factory()] * 2)
+    assert "same rows" in first["other rows"] and "same rows" in second["other rows"]
+
+    # With the rows divided instead, the captured step averages gradients as DistributedDataParallel does.
+    torch.testing.assert_close(first["rows"][1], first["rows"][0])
+    torch.testing.assert_close(first["rows"][1], second["rows"][1], rtol=0, atol=0)
