@@ -4,8 +4,9 @@ import importlib
 from types import ModuleType
 
 from ._version import __version__
+from .blending import BlendSampler, ShuffleSampler, TokenBlendSampler
 from .distributions import Marginals
-from .ensembles import BaseEnsemble, Ensemble, FourierEnsemble, MLPEnsemble, MultiHeadEnsemble
+from .ensembles import BaseEnsemble, Ensemble, FourierEnsemble, MLPEnsemble, MultiHeadEnsemble, ShardedEnsemble
 from .kernels import (
     ConvNNGPKernel,
     EmpiricalNTKKernel,
@@ -39,11 +40,15 @@ from .prediction import (
     export,
     predict,
 )
-from .training import CheckpointError, History, NonFiniteLossError, fit
+from .recipes import from_networks
+from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError, fit
 from .variational import EnsembleVariationalStrategy
 
 __all__ = [
     "BaseEnsemble",
+    "BlendSampler",
+    "CaptureWarning",
+    "CapturedStep",
     "CheckpointError",
     "ClassificationPrediction",
     "ConvNNGPKernel",
@@ -76,8 +81,11 @@ __all__ = [
     "OrdinalPrediction",
     "PosteriorConstraint",
     "RegressionPrediction",
+    "ShardedEnsemble",
+    "ShuffleSampler",
     "SplitConformal",
     "TemperedSoftmaxLikelihood",
+    "TokenBlendSampler",
     "UniformSampler",
     "WeightPenalty",
     "ZeroInflatedLikelihood",
@@ -85,6 +93,7 @@ __all__ = [
     "calibrate",
     "export",
     "fit",
+    "from_networks",
     "predict",
 ]
 

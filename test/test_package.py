@@ -13,11 +13,11 @@ from test.helpers import ROOT, python_blocks
 PACKAGE = ROOT / "gpytorch_degp"
 LAYERS = [
     "operators distributions",
-    "ensembles kernels likelihoods measurement",
+    "ensembles kernels likelihoods measurement blending",
     "variational",
     "models mlls",
     "training prediction",
-    "baselines metrics",
+    "baselines metrics recipes",
     "sklearn botorch bandits plotting",
 ]
 

@@ -1,0 +1,53 @@
+"""Low-rank adapters (Hu et al., 2021): each member's own small change to the layers of one frozen network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_MEMBER: ContextVar[int | None] = ContextVar("member", default=None)
+_CONVOLUTIONS: dict[int, Any] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+
+
+@contextmanager
+def as_member(number: int) -> Iterator[None]:
+    """Turn on this member's adapters for a block, in this thread alone."""
+    token = _MEMBER.set(number)
+    try:
+        yield
+    finally:
+        _MEMBER.reset(token)
+
+
+def takes_adapter(layer: nn.Module) -> bool:
+    """Attention's output projection does not, as `MultiheadAttention` reads its weight without calling it."""
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return layer.groups == 1 and layer.padding_mode == "zeros"
+    return isinstance(layer, nn.Linear) and not isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
+
+
+class LowRankAdapter(nn.Module):
+    """A forward hook that turns a layer's weight W into W + BᵢAᵢ for member i. Each Bᵢ starts at zero."""
+
+    def __init__(self, layer: Any, num_members: int, rank: int) -> None:
+        super().__init__()
+        outputs, *inputs = layer.weight.shape
+        bound = layer.weight[0].numel() ** -0.5
+        self.down = nn.Parameter(layer.weight.new_empty(num_members, rank, *inputs).uniform_(-bound, bound))
+        self.up = nn.Parameter(layer.weight.new_zeros(num_members, outputs, rank, *[1] * (len(inputs) - 1)))
+        layer.register_forward_hook(self)
+
+    def forward(self, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if (member := _MEMBER.get()) is None or not arguments:
+            return output
+        down, up = self.down[member], self.up[member]
+        if down.dim() == 2:
+            return output + F.linear(F.linear(arguments[0], down), up)
+        convolve = _CONVOLUTIONS[down.dim()]
+        return torch.add(
+            output, convolve(convolve(arguments[0], down, None, layer.stride, layer.padding, layer.dilation), up)
+        )

@@ -1,0 +1,6 @@
+"""From a user's networks and data to a model that needs no tuning."""
+
+from .build import from_networks
+from .choices import Choices
+
+__all__ = ["Choices", "from_networks"]
