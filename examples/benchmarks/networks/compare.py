@@ -1,0 +1,169 @@
+"""`from_networks` with nothing set, against a plain ensemble, nearest neighbours, Mahalanobis distance and Laplace.
+
+python -m examples.benchmarks.networks.compare fashion-mnist --data-dir DIR --members 5
+python -m examples.benchmarks.networks.compare cifar-scratch cifar-pretrained text --data-dir DIR ... --seeds 3
+
+Every method has the members, batches, learning rate, epochs and validation rows that `from_networks` chose. A peer
+with several variants gets its best AUROC on the test rows.
+"""
+
+import argparse
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gpytorch_degp as degp
+from gpytorch_degp import metrics
+from gpytorch_degp.baselines import DeepEnsemble, Laplace
+
+from ..common import benchmark_parser, markdown_table, start, summarize, timed
+from . import peers, tasks
+
+METHODS = {
+    "degp": "DE-GP",
+    "plain": "Plain ensemble",
+    "remote": "Plain ensemble with the remoteness factor",
+    "neighbours": "Nearest neighbours",
+    "mahalanobis": "Mahalanobis distance",
+    "laplace": "Last-layer Laplace",
+    "from-trained": "DE-GP from the plain ensemble's networks",
+}
+Scores = dict[str, Any]
+
+
+class Trial:
+    """One seed of one task. Trained models are kept in checkpoints, so the peers can be run later."""
+
+    def __init__(self, problem: tasks.Problem, seed: int, folder: Path, arguments: argparse.Namespace) -> None:
+        self.problem, self.seed, self.folder, self.arguments = problem, seed, folder, arguments
+        self.plain = cache(partial(self._plain, "plain"))
+
+    def _recipe(self) -> tuple[Any, Any]:
+        torch.manual_seed(self.seed)
+        problem = self.problem
+        networks = problem.factory or nn.Linear(problem.unfamiliar.shape[1], problem.num_classes)
+        options = dict(num_members=self.arguments.members, num_outputs=None if problem.factory else problem.num_classes)
+        model, likelihood = degp.from_networks(networks, problem.train, **options, verbose=False)
+        model.fit_defaults["epochs"] = self.arguments.epochs or model.fit_defaults["epochs"]
+        return model, likelihood
+
+    def _fit(self, name: str, model: nn.Module, likelihood: Any, **options: Any) -> Scores:
+        path, arguments = self.folder / f"{name}.pt", self.arguments
+        options |= dict(device=arguments.device, mixed_precision=arguments.mixed_precision, capture=arguments.capture)
+        resumed, train = path.exists(), partial(degp.fit, model, likelihood, self.problem.train, **options)
+        history, seconds = timed(partial(train, checkpoint=path, seed=self.seed, progress=False))
+        return {"seconds": None if resumed else seconds, "epochs": len(history)}
+
+    def _plain(self, name: str) -> tuple[Any, Any, Scores]:
+        recipe, likelihood = self._recipe()
+        if name == "plain" and not self.problem.factory:
+            recipe.ensemble.remoteness = _Everywhere()
+        model = DeepEnsemble(recipe.ensemble)
+        options = {key: value for key, value in recipe.fit_defaults.items() if key not in ("kl_weight", "spread")}
+        return model, likelihood, self._fit(name, model, likelihood, **options)
+
+    def _scores(self, model: Any, likelihood: Any, *, or_entropy: bool, rows: Sequence[Tensor] = ()) -> Scores:
+        x, y = self.problem.test
+        predict = partial(degp.predict, model, likelihood, batch_size=128)
+        test, unfamiliar = map(predict, rows or (x, self.problem.unfamiliar))
+        aurocs = [metrics.auroc(test.mutual_information, unfamiliar.mutual_information)]
+        aurocs += [metrics.auroc(test.entropy, unfamiliar.entropy)] * or_entropy
+        return {"accuracy": metrics.accuracy(test, y), "nll": metrics.nll(test, y), "auroc": max(aurocs)}
+
+    @cache  # noqa: B019
+    @torch.no_grad()
+    def _features(self) -> list[Tensor]:
+        """Of the training, test and unfamiliar rows: the pretrained network's, or the first plain member's."""
+        inputs = [self.problem.plain_inputs[0], self.problem.test[0], self.problem.unfamiliar]
+        if not self.problem.factory:
+            return inputs
+        trunk, device = self.plain()[0].ensemble.members[0][:-1].eval(), self.arguments.device
+        batches = ([part.to(device, memory_format=torch.channels_last) for part in x.split(128)] for x in inputs)
+        return [torch.cat([trunk(part).cpu() for part in parts]) for parts in batches]
+
+    def run(self, method: str) -> Scores:
+        if method == "degp":
+            model, likelihood = self._recipe()
+            return self._fit(method, model, likelihood) | self._scores(model, likelihood, or_entropy=False)
+        if method in ("plain", "remote"):
+            model, likelihood, cost = self.plain() if method == "plain" else self._plain(method)
+            return cost | self._scores(model, likelihood, or_entropy=True)
+        if method == "from-trained":
+            torch.manual_seed(self.seed)
+            model, likelihood = degp.from_networks(self.plain()[0].ensemble.members, self.problem.train, verbose=False)
+            return self._fit(method, model, likelihood) | self._scores(model, likelihood, or_entropy=False)
+        (train, *rows), y = self._features(), self.problem.plain_inputs[1]
+        if method == "laplace":
+            return self._laplace(train, y, rows)
+        detector = peers.nearest_neighbours if method == "neighbours" else peers.mahalanobis
+        scores = (score.split([len(part) for part in rows]) for score in detector(train, y, torch.cat(rows)))
+        return {"auroc": max(metrics.auroc(*pair) for pair in scores)}
+
+    def _laplace(self, train: Tensor, y: Tensor, rows: list[Tensor]) -> Scores:
+        """On the first plain member's last layer, or on a linear layer that is trained on the pretrained features."""
+        torch.manual_seed(self.seed)
+        trained, classes = self.problem.factory is not None, self.problem.num_classes
+        layer = (
+            deepcopy(self.plain()[0].ensemble.members[0][-1]).cpu() if trained else nn.Linear(train.shape[1], classes)
+        )
+        model = Laplace(layer, curvature="kron", pretrained=trained)
+        likelihood = degp.TemperedSoftmaxLikelihood(classes).requires_grad_(False)
+        options = dict(epochs=1) if trained else dict(epochs=self.arguments.epochs or 20, lr=1e-2)
+        degp.fit(model, likelihood, (train, y), kl_weight=1.0, seed=self.seed, progress=False, **options)
+        return self._scores(model, likelihood, or_entropy=True, rows=rows)
+
+
+class _Everywhere(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return features.new_ones(len(features))
+
+
+def _table(runs: dict[str, list[Scores]]) -> str:
+    columns = {"Accuracy": ("accuracy", ".2%"), "NLL": ("nll", ".3f"), "AUROC": ("auroc", ".3f")}
+    columns |= {"Epochs": ("epochs", ".0f"), "Seconds": ("seconds", ".0f")}
+    rows = [
+        [METHODS[method], *(summarize((r[k] for r in own if r.get(k) is not None), f) for k, f in columns.values())]
+        for method, own in runs.items()
+    ]
+    return markdown_table(["Method", *columns], rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = benchmark_parser(__doc__, "networks", methods=METHODS, seeds=1, device=True)
+    parser.add_argument("tasks", nargs="+", choices=tasks.TASKS)
+    parser.add_argument("--data-dir", nargs="+", type=Path, default=[], help="folders that hold the data")
+    parser.add_argument("--members", type=int, default=10, help="M")
+    parser.add_argument("--epochs", type=int, default=0, help="passes over the data; 0 leaves them to from_networks")
+    parser.add_argument("--train-size", type=int, default=0, help="training rows to use; 0 is all")
+    parser.add_argument("--test-size", type=int, default=0, help="test and unfamiliar rows to use; 0 is all")
+    parser.add_argument("--mixed-precision", action="store_true", help="train the members in bfloat16")
+    parser.add_argument("--capture", action="store_true", help="replay each step from a CUDA graph")
+    parser.add_argument("--tune", action="store_true", help="score Fashion-MNIST on validation images and letters")
+    arguments = parser.parse_args(argv)
+    if arguments.tune and (arguments.tasks != ["fashion-mnist"] or not arguments.test_size):
+        parser.error("--tune is for fashion-mnist alone, and needs --test-size")
+    results = start(arguments)
+    names = ("members", "epochs", "train_size", "test_size", "mixed_precision", "tune")
+    settings = {name: getattr(arguments, name) for name in names}
+    for name in arguments.tasks:
+        sizes = arguments.train_size, arguments.test_size
+        problem = tasks.load(name, arguments.data_dir, arguments.out, *sizes, arguments.tune)
+        unsuited = "remote" if problem.factory else "from-trained"
+        runs: dict[str, list[Scores]] = {method: [] for method in arguments.methods if method != unsuited}
+        for seed in range(arguments.seeds):
+            folder = arguments.out / "checkpoints" / "-".join(map(str, (name, *settings.values(), seed)))
+            trial = Trial(problem, seed, folder, arguments)
+            for method, own in runs.items():
+                own.append(
+                    results.get(dict(task=name, method=method, seed=seed, **settings), partial(trial.run, method))
+                )
+        print(f"\n{name}\n\n{_table(runs)}")
+
+
+if __name__ == "__main__":
+    main()
