@@ -92,15 +92,16 @@ def test_a_factory_trains_in_one_run(kind, sampler, capsys):
 
 @pytest.mark.parametrize("outputs, unit", [(1, 1e3), (2, 1e-3)])
 def test_a_regression_in_any_unit(outputs, unit):
-    x = torch.randn(500, 4)
-    y = unit * (50 + x[:, :outputs].sin() + 0.1 * torch.randn(500, outputs)).squeeze(-1)
+    x = torch.randn(1400, 4)
+    y = unit * (50 + x[:, :outputs].sin() + 0.1 * torch.randn(1400, outputs)).squeeze(-1)
     x = 300 + 20 * x
-    model, likelihood = build(lambda: mlp(outputs), (x[:300], y[:300]), num_members=4)
+    model, likelihood = build(lambda: mlp(outputs), (x[:1000], y[:1000]), num_members=4)
     assert "inputs and targets standardised" in model.choices.members
-    degp.fit(model, likelihood, (x[:300], y[:300]), epochs=100, progress=False)
-    near, far = (degp.predict(model, likelihood, rows) for rows in (x[300:], x[300:] + 200))
-    assert (near.mean - y[300:]).square().mean().sqrt() < 0.25 * unit
-    assert 0.5 < ((near.mean - y[300:]).square() / near.variance).mean() < 2
+    degp.fit(model, likelihood, (x[:1000], y[:1000]), epochs=30, progress=False)
+    near, far = (degp.predict(model, likelihood, rows) for rows in (x[1000:], x[1000:] + 200))
+    assert (near.mean - y[1000:]).square().mean().sqrt() < 0.25 * unit
+    z = ((near.mean - y[1000:]) / near.variance.sqrt()).abs()
+    assert 0.8 < (z < 1.645).float().mean() < 0.97
     assert far.variance.mean() > 3 * near.variance.mean()
 
 
