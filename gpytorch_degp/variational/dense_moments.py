@@ -1,0 +1,35 @@
+"""The mean and the root of dense outputs, of which every temporary copy would take hundreds of megabytes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .moments import MIN_DIAGONAL, Moments
+
+
+def dense_training_moments(outputs: Tensor, basis: Tensor, diagonal_factor: float, log_noise: Tensor | None) -> Moments:
+    """q from outputs M×n×… and the `centring_basis`, with one λ for all values."""
+    mean, root = _MeanAndRoot.apply(outputs, basis.to(outputs))
+    variance = torch.linalg.vector_norm(root.detach(), dim=-1).square().mean((-2, -1), keepdim=True)
+    diag = (diagonal_factor * variance).clamp_min(MIN_DIAGONAL)
+    return Moments(mean, root, diag, log_noise, tuple(outputs.shape[2:]))
+
+
+class _MeanAndRoot(torch.autograd.Function):
+    """One row at a time forwards, and in a single product backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.basis, ctx.shape = basis, outputs.shape
+        mean = outputs.mean(0).flatten(1)
+        root = mean.new_empty(*mean.shape, basis.shape[1])
+        for row in range(len(mean)):
+            torch.mm((outputs[:, row].flatten(1) - mean[row]).T, basis, out=root[row])
+        return mean, root
+
+    @staticmethod
+    def backward(ctx: Any, mean_slope: Tensor, root_slope: Tensor) -> tuple[Tensor, None]:
+        # The basis's columns sum to zero, so nothing reaches the outputs through the root's centring.
+        slope = torch.addmm(mean_slope.flatten() / len(ctx.basis), ctx.basis, root_slope.flatten(0, 1).T)
+        return slope.view(ctx.shape), None
