@@ -4,7 +4,18 @@ from .._checks import require
 
 require("sklearn", "sklearn")
 
+from ._distribution import TargetDistribution  # noqa: E402
 from .classifier import DEGPClassifier  # noqa: E402
+from .conformal import ConformalEstimator  # noqa: E402
 from .regressor import DEGPRegressor  # noqa: E402
+from .scoring import crps_scorer, interval_scorer, nll_scorer  # noqa: E402
 
-__all__ = ["DEGPClassifier", "DEGPRegressor"]
+__all__ = [
+    "ConformalEstimator",
+    "DEGPClassifier",
+    "DEGPRegressor",
+    "TargetDistribution",
+    "crps_scorer",
+    "interval_scorer",
+    "nll_scorer",
+]

@@ -1,34 +1,36 @@
-"""What the regressor and the classifier share: training, updating and pickling."""
+"""What the regressor and the classifier share: fitting, updating, deployment and pickling."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from gpytorch.likelihoods import Likelihood
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
-from .._random import derive_seed, seeded
-from ..prediction import predict
-from ..training import History, fit
-from ..training.search import MIN_ROWS
-from ._columns import read_table
+from .._random import derive_seed
+from ._columns import matrix_layout, read_table
+from ._export import export_predictor
+from ._families import Family
+from ._metadata import read_metadata, read_validation_mask
 from ._model import TabularModel
-from ._scaling import Scaling
+from ._pickles import from_stored, to_stored
+from ._sample import Fold, Sample
+from ._search import Outcome, Search, Settings
+from ._update import update
+from .conformal import ConformalEstimator
 
-_PICKLE_VERSION = 1
 _MAX_KEPT_ROWS = 20_000
-_UPDATE_STEPS = 200
+_MAX_NOVEL_SHARE = 0.02  # Of the kept rows. With more, a new category or gap deserves features of its own.
 
 
 class DEGPEstimator(BaseEstimator):
-    _regression: bool
+    _columns: list[Any]
+    _column_names: list[Any] | None
 
     def __init__(
         self,
@@ -40,6 +42,8 @@ class DEGPEstimator(BaseEstimator):
         batch_size: int | None = None,
         lr: float = 0.01,
         calibrate: bool = True,
+        categorical_features: Sequence[str | int] | None = None,
+        keep_rows: bool = True,
         device: str = "cpu",
         progress: bool = False,
         random_state: int | np.random.RandomState | None = None,
@@ -51,125 +55,174 @@ class DEGPEstimator(BaseEstimator):
         self.batch_size = batch_size
         self.lr = lr
         self.calibrate = calibrate
+        self.categorical_features = categorical_features
+        self.keep_rows = keep_rows
         self.device = device
         self.progress = progress
         self.random_state = random_state
 
-    def _make_likelihood(self, num_outputs: int) -> Likelihood:
+    def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
+        """Checked targets for ``count`` rows, as `Sample` holds them."""
         raise NotImplementedError
 
-    def _encode(self, y: np.ndarray, *, reset: bool) -> Tensor:
-        """Targets as the model is trained on them."""
+    def _trainable(self, sample: Sample) -> Sample:
+        """The rows with the weights that they are trained with."""
         raise NotImplementedError
 
-    def _outgrew_scaling(self, y: np.ndarray) -> bool:
-        """Whether these targets are too spread out for the scaling that the model was trained with."""
+    def _choices(self, y: np.ndarray) -> list[list[Family]] | int:
+        """Each target's candidate families, or the number of classes."""
+        raise NotImplementedError
+
+    def _outgrew_targets(self, y: np.ndarray) -> bool:
+        """Whether these targets no longer suit the families that the model was trained with."""
         return False
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
+        return hasattr(self, "_predictor")
+
+    @property
+    def model_(self) -> TabularModel:
+        """The trained model, on encoded rows and scaled targets."""
+        check_is_fitted(self)
+        return self._predictor.model
+
+    @property
+    def likelihood_(self) -> Likelihood:
+        """Its likelihood, which holds the calibrated noise or temperature."""
+        check_is_fitted(self)
+        return self._predictor.likelihood
+
+    @property
+    def categories_(self) -> dict[Any, list[str]]:
+        """Each categorical column's levels, in lower case and in the order of `encode`'s codes."""
+        check_is_fitted(self)
+        names = self._column_names or range(len(self._columns))
+        return {name: list(c["levels"]) for name, c in zip(names, self._columns, strict=False) if "levels" in c}
+
+    @property
+    def _input_scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        arrays = self._predictor.encoder.arrays()
+        return arrays["center"], arrays["scale"]
+
+    def encode(self, X: Any) -> np.ndarray:
+        """The table as the float64 matrix that `export`'s program takes.
+
+        Numbers stay as they are, a date becomes seconds since 1970, a category its position in `categories_` or -1
+        if it is not there, and a missing value NaN. A column of free text becomes several columns.
+        """
+        check_is_fitted(self)
+        return read_table(self, X)
+
+    def export(self, X: Any) -> torch.export.ExportedProgram:
+        """Prediction as a graph that needs only PyTorch, with all scaling included. ``X`` is a few example rows.
+
+        The program takes `encode`'s matrix as a tensor. For a table of numbers that is the table itself, in float64.
+        It gives (mean, variance) in the target's units, or (probabilities, mutual information).
+        """
+        x = self.encode(X)
+        return export_predictor(self._predictor, x)
+
+    def conformalize(self, X: Any, y: Any) -> ConformalEstimator:
+        """Intervals or sets with guaranteed coverage, from rows that were not used in `fit`."""
+        check_is_fitted(self)
+        return ConformalEstimator(self, X, y)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """A failed or interrupted fit leaves the estimator as it was. Attributes are replaced, never changed."""
         before = dict(vars(self))
         try:
-            yield
+            with torch.inference_mode(False), torch.enable_grad():
+                yield
         except BaseException:
             self.__dict__.clear()
             self.__dict__.update(before)
             raise
 
-    def _start(self, x: np.ndarray, y: np.ndarray, num_outputs: int) -> None:
+    def _read(self, table: Any, y: Any, *metadata: Any, reset: bool = False, grow: bool = False) -> Sample:
+        x = read_table(self, table, reset=reset, grow=grow)
+        return Sample(x, self._read_targets(y, len(x), reset=reset), *read_metadata(len(x), *metadata))
+
+    def _start(self, sample: Sample, validation: Any) -> None:
         """Forget everything and train on these rows."""
         state = self.random_state  # None must not draw from, and so change, NumPy's global generator.
         generator = state if isinstance(state, np.random.RandomState) else np.random.RandomState(state)
-        self._seed = int(generator.randint(2**31))
-        self._architecture = (x.shape[1], tuple(self.hidden_features), num_outputs, self.num_members)
-        self.n_samples_seen_ = 0
-        self._kept = (x[:0].astype(np.float64), y[:0])
-        self._train_afresh(*self._remember(x, y))
+        self._seed, self.n_samples_seen_, held_out = int(generator.randint(2**31)), 0, None
+        if validation is not None:
+            sample, held_out = self._split_off(sample, validation)
+        self._kept: Sample | None = sample.take(np.arange(0))
+        self._train_afresh(self._remember(sample), held_out)
 
-    def _update(self, x: np.ndarray, y: np.ndarray) -> None:
-        """Train on the new rows and the kept ones: afresh if they have doubled or spread out, else briefly."""
-        x, y = self._remember(x, y)
-        if self.n_samples_seen_ >= 2 * self._rows_at_last_fit or self._outgrew_scaling(y):
-            self._train_afresh(x, y)
-            return
-        model, likelihood = deepcopy(self.model_).float(), deepcopy(self.likelihood_).float()
-        batch_size = self.batch_size or 128
-        epochs = max(3, math.ceil(_UPDATE_STEPS / math.ceil(len(x) / batch_size)))
-        options = {"epochs": min(epochs, self.epochs or epochs), "batch_size": batch_size, "lr": self.lr / 3}
-        # The likelihood stays as it was calibrated.
-        self._train(model, likelihood, x, y, False, kl_weight=self.kl_weight_, likelihood_lr=0, **options)
+    def _split_off(self, sample: Sample, validation: Any) -> tuple[Sample, Sample]:
+        if sample.groups is not None or sample.times is not None:
+            raise ValueError("validation, groups and times all say which rows to hold out. Pass validation alone.")
+        if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.ndim(validation[0]) == 2:
+            return sample, self._read(*validation)
+        mask = read_validation_mask(validation, len(sample.x))
+        return sample.take(np.flatnonzero(~mask)), sample.take(np.flatnonzero(mask))
 
-    def _remember(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The kept rows followed by the new ones. What is kept stays a uniform sample of all rows seen."""
-        counts = [len(self._kept[0]), len(x)]
-        self.n_samples_seen_ += len(x)
-        self._kept = x, y = np.concatenate([self._kept[0], x]), np.concatenate([self._kept[1], y])
-        if len(x) > _MAX_KEPT_ROWS:
-            generator = np.random.default_rng([self._seed, self.n_samples_seen_])
-            new = generator.binomial(_MAX_KEPT_ROWS, counts[1] / self.n_samples_seen_)
-            new = min(max(new, _MAX_KEPT_ROWS - counts[0]), counts[1])
-            old_rows = generator.choice(counts[0], _MAX_KEPT_ROWS - new, replace=False)
-            rows = np.concatenate([old_rows, counts[0] + generator.choice(counts[1], new, replace=False)])
-            self._kept = x[rows], y[rows]
-        return x, y
-
-    def _build(self) -> tuple[TabularModel, Likelihood]:
-        with seeded(self._seed):
-            return TabularModel(*self._architecture, self._regression), self._make_likelihood(self._architecture[2])
-
-    def _train_afresh(self, x: np.ndarray, y: np.ndarray) -> None:
-        self._input_scaling = tuple(Scaling.of(x))
-        self._rows_at_last_fit = self.n_samples_seen_
-        options = {name: getattr(self, name) for name in ("kl_weight", "epochs", "batch_size", "lr")}
-        self._train(*self._build(), x, y, True, calibrate=self.calibrate and len(x) >= MIN_ROWS, **options)
-
-    def _train(
-        self, model: TabularModel, likelihood: Likelihood, x: np.ndarray, y: np.ndarray, reset: bool, **options: Any
-    ) -> None:
-        data = Scaling(*self._input_scaling).squash(x).float(), self._encode(y, reset=reset)
-        seed = derive_seed(self._seed, self.n_samples_seen_)
-        with torch.enable_grad():
-            self.history_ = fit(
-                model.float(),
-                likelihood.float(),
-                data,
-                device=self.device,
-                progress=self.progress,
-                seed=seed,
-                **options,
+    def _continue(self, table: Any, y: Any, *metadata: Any) -> None:
+        """Train on the new rows and the kept ones: afresh if they have doubled or changed in kind, else briefly."""
+        if self._kept is None:
+            raise ValueError(
+                "partial_fit trains on earlier rows too, and with keep_rows=False none were kept. Call fit on all rows."
             )
-        self.kl_weight_ = self.history_.kl_weight
-        # In float32 a row's result would vary in the last digits with the rows around it.
-        self.model_, self.likelihood_ = model.double(), likelihood.double()
+        new = self._read(table, y, *metadata, grow=True)
+        for name in ("groups", "times"):
+            if (given := getattr(new, name) is not None) != (getattr(self._kept, name) is not None):
+                raise ValueError(f"Expected {'no ' * given}{name}, as in the first call. Pass them always or never.")
+        sample = self._remember(new)
+        novel = self._predictor.encoder.novel_rows(sample.x).mean() > _MAX_NOVEL_SHARE
+        if novel or self.n_samples_seen_ >= 2 * self._rows_at_last_fit or self._outgrew_targets(sample.y):
+            self._train_afresh(sample, None)
+        else:
+            seed = derive_seed(self._seed, self.n_samples_seen_)
+            self._adopt(update(self._predictor, self._prepared(sample), self._settings(), self.kl_weight_, seed))
 
-    def _predict(self, table: Any) -> Any:
-        check_is_fitted(self)
-        x = Scaling(*self._input_scaling).squash(read_table(self, table, reset=False))
-        return predict(self.model_, self.likelihood_, x, batch_size=256)
+    def _remember(self, new: Sample) -> Sample:
+        """The kept rows followed by the new ones. What is kept stays a uniform sample of all rows seen."""
+        assert self._kept is not None
+        counts = [len(self._kept.x), len(new.x)]
+        self.n_samples_seen_ += counts[1]
+        kept = sample = self._kept.join(new)
+        if len(sample.x) > _MAX_KEPT_ROWS:
+            generator = np.random.default_rng([self._seed, self.n_samples_seen_])
+            fresh = generator.binomial(_MAX_KEPT_ROWS, counts[1] / self.n_samples_seen_)
+            fresh = min(max(fresh, _MAX_KEPT_ROWS - counts[0]), counts[1])
+            old_rows = generator.choice(counts[0], _MAX_KEPT_ROWS - fresh, replace=False)
+            kept = sample.take(np.append(old_rows, counts[0] + generator.choice(counts[1], fresh, replace=False)))
+        self._kept = kept if self.keep_rows else None
+        return sample
+
+    def _prepared(self, sample: Sample) -> Sample:
+        sample = self._trainable(sample)
+        if not sample.weight.any():
+            raise ValueError("Expected some rows with a weight above zero, but all weights are zero.")
+        return sample.canonical()
+
+    def _train_afresh(self, sample: Sample, held_out: Sample | None) -> None:
+        settings, sample, fold = self._settings(), self._prepared(sample), None
+        if held_out is not None:
+            count, sample = len(sample.x), sample.join(self._prepared(held_out))
+            fold = Fold(np.arange(count), np.arange(count, len(sample.x)))
+        self._rows_at_last_fit = self.n_samples_seen_
+        search = Search(sample, matrix_layout(self._columns), self._choices(sample.y), settings, fold)
+        self._adopt(search.run(derive_seed(self._seed, len(sample.x))))
+
+    def _settings(self) -> Settings:
+        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+
+    def _adopt(self, outcome: Outcome) -> None:
+        self._predictor, self.history_ = outcome
+        self.kl_weight_ = self.history_.kl_weight
 
     def __getstate__(self) -> dict[str, Any]:
-        """Arrays and plain values only, so that a pickle depends on no class of ours or of GPyTorch but this one."""
-        state = {**super().__getstate__(), "_pickle_version": _PICKLE_VERSION}
-        if self.__sklearn_is_fitted__():
-            for name in ("model_", "likelihood_"):
-                state[name] = {key: value.cpu().numpy() for key, value in state[name].state_dict().items()}
-            state["history_"] = asdict(self.history_)
-        return state
+        return to_stored(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (version := state.pop("_pickle_version")) > _PICKLE_VERSION:
-            raise ValueError(
-                f"This estimator was pickled in format {version}, and this release reads up to {_PICKLE_VERSION}. "
-                "Upgrade gpytorch-degp."
-            )
-        super().__setstate__(state)
-        if "model_" in state:
-            for name, module in zip(("model_", "likelihood_"), self._build(), strict=True):
-                module.double().load_state_dict({key: torch.tensor(value) for key, value in state[name].items()})
-                setattr(self, name, module.eval())
-            self.history_ = History(**state["history_"])
+        super().__setstate__(type(self)().get_params() | from_stored(state, regression=hasattr(self, "predict_std")))

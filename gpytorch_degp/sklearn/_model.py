@@ -1,88 +1,111 @@
-"""The DE-GP that the estimators train on standardised rows."""
+"""The DE-GP that the estimators train on encoded rows."""
 
 from collections.abc import Sequence
-from copy import deepcopy
+from typing import Any
 
 import torch
-from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from ..ensembles import MLPEnsemble
 from ..ensembles.mlp import BatchedLinear
-from ..mlls import Regularizer
-from ..models import DeepEnsembleGP, Objective, TrainingSet, as_method
-from ..models.ensemble_gp import EnsembleGPMethod
-from ._prior import RelevanceKernel
+from ..measurement import NearDataSampler
+from ..models import DeepEnsembleGP
+from ._prior import RelevanceKernel, forest_relevance
 
 # Standard deviations of the sine features' first frequencies, from smooth to fine, by the most features they
 # are used for. On wide tables they cost more than they give.
 _FREQUENCY_SCALES = {32: (0.4, 1.0, 2.4, 6.0), 64: (1.0, 4.0)}
 _EXTRA_POINTS = 32
-_PRIOR_ROWS = 256
 _LOGIT_VARIANCE = 16.0
 # A prior wider than the fitted one lets α stay large, which spreads the members in gaps, without flattening the mean.
 _PRIOR_WIDENING = 5.0
 
 
 class PeriodicMLPEnsemble(MLPEnsemble):
-    """SiLU networks that read each feature and a few sines of it, at learned frequencies and with a learned gain.
+    """SiLU networks that read each feature with a learned gain, and a few sines of the first ``num_continuous``.
 
     A plain MLP is slow to learn sharp changes along one feature, which tables are full of.
+
+    Attributes:
+        linear: The weights of a linear model, with its intercepts in the last row.
+        linear_share: How far each output's mean is moved to the linear model's. The members' spread stays.
     """
 
-    def __init__(self, num_features: int, hidden_features: Sequence[int], num_outputs: int, num_members: int) -> None:
+    linear: Tensor
+    linear_share: Tensor
+
+    def __init__(
+        self, num_features: int, hidden_features: Sequence[int], num_outputs: int, num_members: int, num_continuous: int
+    ) -> None:
         super().__init__(num_features, hidden_features, num_outputs, num_members=num_members, activation=nn.SiLU)
-        scales = torch.tensor(next((s for most, s in _FREQUENCY_SCALES.items() if num_features <= most), ()))
-        shape = (num_members, 1, len(scales), num_features)
+        scales = torch.tensor(next((s for most, s in _FREQUENCY_SCALES.items() if num_continuous <= most), ()))
+        shape = (num_members, 1, len(scales), num_continuous)
         self.frequency = nn.Parameter(torch.randn(shape) * scales.unsqueeze(-1))
         self.phase = nn.Parameter(torch.rand(shape) * 2 * torch.pi)
         self.gain = nn.Parameter(torch.ones(num_members, 1, 1, num_features))
         width = (*hidden_features, num_outputs)[0]
-        self.layers[0] = BatchedLinear(num_features * (1 + len(scales)), width, num_members)
+        self.layers[0] = BatchedLinear(num_features + len(scales) * num_continuous, width, num_members)
+        self.register_buffer("linear", torch.zeros(num_features + 1, num_outputs))
+        self.register_buffer("linear_share", torch.zeros(num_outputs))
 
-    def embed(self, x: Tensor) -> Tensor:
-        x = x.unsqueeze(1).expand(self.num_members, -1, -1, -1)
-        return (torch.cat([x, torch.addcmul(self.phase, x, self.frequency).sin()], 2) * self.gain).flatten(2)
+    def columns(self) -> list[Tensor]:
+        """Views of the parameters in the order and the shapes that `run_members` takes."""
+        waves = (part.squeeze(1).unsqueeze(-1) for part in (self.frequency, self.phase))
+        return [self.gain.squeeze(1).mT, *waves, *(part.mT for part in self.layers.parameters())]
+
+    def evaluate_members(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        outputs = run_members(self.columns(), rows.T.expand(self.num_members, -1, -1)).mT
+        outputs = outputs + self.linear_share * (self.linear_outputs(rows) - outputs.mean(0))
+        return outputs if x.dim() == 2 else outputs.unflatten(1, x.shape[:-1])
+
+    def linear_outputs(self, x: Tensor) -> Tensor:
+        return x @ self.linear[:-1] + self.linear[-1]
 
 
-class FeatureResampler(nn.Module):
-    """Training rows with a random share of their features redrawn over the features' range.
-
-    In many dimensions, uniform points are all far from the data. These also fill the gaps beside it.
-    """
-
-    low: Tensor
-    high: Tensor
-
-    def __init__(self, num_features: int) -> None:
-        super().__init__()
-        self.register_buffer("low", -torch.ones(num_features))
-        self.register_buffer("high", torch.ones(num_features))
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x[torch.randint(len(x), (_EXTRA_POINTS,), device=x.device)]
-        redrawn = torch.rand_like(rows) < torch.rand_like(rows[:, :1])
-        return torch.where(redrawn, torch.lerp(self.low, self.high, torch.rand_like(rows)), rows)
+def run_members(weights: Sequence[Tensor], x: Tensor) -> Tensor:
+    """The outputs, M×C×n, of members on their own inputs, M×d×n. With the rows last, a step is a third faster."""
+    gain, frequency, phase, first, bias, *others = weights
+    continuous = frequency.shape[2]
+    sines = torch.addcmul(phase, x[:, None, :continuous], frequency).sin() * gain[:, None, :continuous]
+    hidden = torch.baddbmm(bias, first, torch.cat([x * gain, sines.flatten(1, 2)], 1))
+    for weight, bias in zip(others[::2], others[1::2], strict=True):
+        hidden = torch.baddbmm(bias, weight, silu(hidden))
+    return hidden
 
 
 class TabularModel(DeepEnsembleGP):
-    """Fits its prior to the rows of its first training run. Regression has a noise output for each target."""
+    """Regression has a noise output for each of its ``num_outputs``."""
 
-    adapted: Tensor
+    ensemble: Any
+    export_advice = (
+        "an estimator's model_ reads encoded rows and predicts scaled targets. Call the estimator's own export "
+        "method, which includes the encoding and the scaling."
+    )
 
     def __init__(
-        self, num_features: int, hidden_features: Sequence[int], num_outputs: int, num_members: int, regression: bool
+        self,
+        num_features: int,
+        hidden_features: Sequence[int],
+        num_outputs: int,
+        num_members: int,
+        regression: bool,
+        num_continuous: int | None = None,
     ) -> None:
+        continuous = num_features if num_continuous is None else num_continuous
         super().__init__(
-            PeriodicMLPEnsemble(num_features, hidden_features, num_outputs * (1 + regression), num_members),
+            PeriodicMLPEnsemble(num_features, hidden_features, num_outputs * (1 + regression), num_members, continuous),
             RelevanceKernel(num_features),
-            measurement_sampler=FeatureResampler(num_features),
+            measurement_sampler=NearDataSampler(
+                -torch.ones(num_features), torch.ones(num_features), num_points=_EXTRA_POINTS
+            ),
             diagonal_factor=0.01,
             prior_jitter=1e-3,
             noise_outputs=regression,
         )
         self.num_outputs, self.regression = num_outputs, regression
-        self.register_buffer("adapted", torch.tensor(False))
+        self.architecture = num_features, tuple(hidden_features), num_outputs, num_members, regression, continuous
 
     @torch.no_grad()
     def span(self, x: Tensor) -> None:
@@ -93,44 +116,11 @@ class TabularModel(DeepEnsembleGP):
 
     @torch.no_grad()
     def adapt(self, x: Tensor, y: Tensor) -> None:
+        """Fit the prior, and the members' first gains, to standardised targets or class indicators, n×T."""
         kernel = self.covar_module
-        rows = torch.randperm(len(x))[:_PRIOR_ROWS]
-        if self.regression:
-            kernel.fit(x[rows], y[rows].clamp(-6, 6))
-            kernel.scale.mul_(_PRIOR_WIDENING)
-        else:  # Regression on the labels finds the relevant features, and logits need a wider range.
-            labels = nn.functional.one_hot(y[rows], self.num_outputs).to(x.dtype)
-            labels = labels - labels.mean(0)
-            kernel.fit(x[rows], labels / labels.square().mean().sqrt().clamp_min(1e-3))
-            kernel.scale.mul_(_LOGIT_VARIANCE)
-        gain = kernel.relevance.sqrt()
+        if not self.regression:  # A few hundred labels say too little about which features matter.
+            kernel.relevance.copy_(first := forest_relevance(x, y))
+        kernel.fit(x, y.clamp(-6, 6))
+        kernel.scale.mul_(_PRIOR_WIDENING if self.regression else _LOGIT_VARIANCE)
+        gain = kernel.relevance.sqrt() if self.regression else first
         self.ensemble.get_parameter("gain").copy_(gain / gain.square().mean().sqrt())
-        self.adapted.fill_(True)
-
-
-@as_method.register(TabularModel)
-class _TabularMethod(EnsembleGPMethod):
-    _last_adaptation: tuple[TrainingSet, dict[str, Tensor]] | None = None
-
-    def objective(
-        self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
-    ) -> Objective:
-        # Done in each run, on that run's rows, so that the prior never sees the rows held out from it.
-        if not self.model.adapted:
-            self._adapt(data)
-        return super().objective(likelihood, data, kl_weight, regularizers)
-
-    def _adapt(self, data: TrainingSet) -> None:
-        """Runs start from the same weights and seed, so those on the same rows can share the result.
-
-        The final run on all rows keeps the last fold's prior too. Another sample of rows can give a very
-        different one, which the fold's calibration would not suit.
-        """
-        batches, last = list(data), self._last_adaptation
-        x = torch.cat([batch.x for batch in batches])
-        if last is not None and (last[0] is data or last[0].num_rows < data.num_rows):
-            self.model.load_state_dict(last[1])
-        else:
-            self.model.adapt(x, torch.cat([batch.y for batch in batches]))
-            self._last_adaptation = data, deepcopy(self.model.state_dict())
-        self.model.span(x)

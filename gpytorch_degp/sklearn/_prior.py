@@ -2,14 +2,30 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from torch import Tensor
+from gpytorch.priors import NormalPrior
+from sklearn.ensemble import ExtraTreesRegressor
+from torch import Tensor, nn
 
 from ..kernels import NNGPKernel
+from ..models.prior_fitting import fit_prior
 
-_STEPS, _LEARNING_RATE = 30, 0.2
-_HYPERPRIOR_VARIANCE = 4.0
+_ROWS, _STEPS = 256, 12
+_HYPERPRIOR_SPREAD = 2.0
+_FOREST_ROWS = 4000
+
+
+def forest_relevance(x: Tensor, y: Tensor) -> Tensor:
+    """The square root of each feature's importance to a small forest, with a mean square of 1."""
+    rows = torch.randperm(len(x))[:_FOREST_ROWS]
+    forest = ExtraTreesRegressor(30, min_samples_leaf=10, max_features=0.5, random_state=0)
+    forest.fit(x[rows].cpu(), y[rows].squeeze(-1).cpu())
+    with np.errstate(invalid="ignore"):  # They are 0 / 0 where no split gains anything.
+        importance = x.new_tensor(forest.feature_importances_).nan_to_num(0, 0, 0).clamp_min(0) + 1e-6
+    importance = importance / importance.mean() + 0.01
+    return (importance / importance.mean()).sqrt()
 
 
 class RelevanceKernel(Kernel):
@@ -30,29 +46,34 @@ class RelevanceKernel(Kernel):
         second = first if x2 is x1 else x2.to(first.dtype) * self.relevance
         return self.scale * self.base_kernel.forward(first, second, diag)
 
-    @torch.enable_grad()
-    def fit(self, x: Tensor, y: Tensor) -> Tensor:
-        """Raise the exact GP's marginal likelihood of a few standardised rows (n×d, n×C). Returns its noise.
+    def fit(self, x: Tensor, y: Tensor) -> None:
+        """Raise the exact GP's marginal likelihood of a few of these standardised rows (n×d, n×C).
 
         Learning these by the functional ELBO instead would let the prior shrink onto the posterior.
         """
-        x, y = x.double(), y.double()
-        logs = x.new_zeros(x.shape[1] + 3)  # Each feature's relevance, a factor on all of them, the scale, the noise.
-        logs[-1] = -2
-        optimizer = torch.optim.Adam([logs.requires_grad_()], _LEARNING_RATE, betas=(0.8, 0.95))
-        identity = torch.eye(len(x), dtype=x.dtype, device=x.device)
-        for _ in range(_STEPS):
-            weighted = x * (logs[:-3] + logs[-3]).exp()
-            covariance = logs[-2].exp() * self.base_kernel.forward(weighted, weighted)
-            covariance = covariance + (logs[-1].exp() + 1e-4) * identity
-            with torch.no_grad():  # The gradient in the covariance has a closed form, cheaper than autograd's.
-                inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
-                weights = inverse @ y
-                slope = (y.shape[1] * inverse - weights @ weights.T) / 2
-            optimizer.zero_grad()
-            ((slope * covariance).sum() + logs[:-1].square().sum() / (2 * _HYPERPRIOR_VARIANCE)).backward()
-            optimizer.step()
-        logs = logs.detach()
-        self.relevance.copy_((logs[:-3] + logs[-3]).exp())
-        self.scale.copy_(logs[-2].exp())
-        return logs[-1].exp()
+        free = _FreeRelevanceKernel(self.base_kernel, self.relevance)
+        fit_prior(free, x, y, min_noise=1e-4, max_rows=_ROWS, steps=_STEPS)
+        with torch.no_grad():
+            self.relevance.copy_(free.relevance)
+            self.scale.copy_(free.logs[-1].exp())
+
+
+class _FreeRelevanceKernel(Kernel):
+    """Its parameters are the logarithms of a factor on each relevance, of one on all of them, and of the scale."""
+
+    first: Tensor
+
+    def __init__(self, base_kernel: Kernel, first: Tensor) -> None:
+        super().__init__()
+        self.base_kernel = base_kernel
+        self.register_buffer("first", first.clone())
+        self.logs = nn.Parameter(first.new_zeros(len(first) + 2))
+        self.register_prior("logs_prior", NormalPrior(0.0, _HYPERPRIOR_SPREAD).to(first.device), "logs")
+
+    @property
+    def relevance(self) -> Tensor:
+        return self.first * (self.logs[:-2] + self.logs[-2]).exp()
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        first = x1 * self.relevance
+        return self.logs[-1].exp() * self.base_kernel.forward(first, first if x2 is x1 else x2 * self.relevance, diag)

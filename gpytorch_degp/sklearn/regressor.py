@@ -1,37 +1,42 @@
-"""Regression with calibrated error bars."""
+"""Regression with a calibrated distribution for each row."""
 
-from typing import Any, Self
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
-from gpytorch.likelihoods import Likelihood
+import torch
 from sklearn.base import RegressorMixin
-from sklearn.utils import Tags, check_array, check_consistent_length
+from sklearn.utils import Tags, check_array
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ..likelihoods import HeteroscedasticLikelihood
 from ._base import DEGPEstimator
-from ._columns import read_table
-from ._scaling import Scaling
-
-_MAX_TARGET = 100.0  # In standard deviations. Past it, one row would set the tails for all the others.
-_CONSTANT_SPREAD = 1e-6  # So that a constant target is predicted as that constant.
-_MAX_SCALE_GROWTH = 3.0
+from ._columns import check_target_rows, read_numbers
+from ._distribution import TargetDistribution
+from ._families import Family, candidates, check_support, strays
+from ._sample import Sample
 
 
 class DEGPRegressor(RegressorMixin, DEGPEstimator):
-    """A DE-GP for one or several real targets, with noise that depends on the input and may be heavy-tailed.
+    """A DE-GP for one or several numeric targets, from a raw table.
 
-    It scales the inputs and targets itself, and chooses its prior, α, training length and calibration from
-    the training rows.
+    It encodes the columns itself, and chooses the target's family, its prior, α, training length and calibration
+    from the training rows.
 
     Args:
+        distribution: ``"auto"``, ``"symmetric"``, ``"skewed"``, ``"positive"``, ``"count"`` or ``"zero_inflated"``,
+            or a list with one for each target.
         num_members: M.
         hidden_features: The width of each hidden layer.
         kl_weight: α, or ``"auto"``. At 0 the result is a plain ensemble.
         epochs: Passes over the data in each training run. By default it is chosen from the data.
-        batch_size: As for `fit`.
+        batch_size: Rows in a step. By default it is 64 to 256, by the table's length.
         lr: Adam's first learning rate.
         calibrate: Whether to calibrate on held-out training rows. It needs at least 30 rows.
+        categorical_features: The names or positions of columns that are categories although their type does not
+            say so, such as integer codes.
+        keep_rows: Whether to keep up to 20,000 training rows, in pickles too. `partial_fit` needs them.
         device: Where to train and predict. An unpickled estimator predicts on the CPU.
         progress: Whether to show progress bars.
         random_state: Makes fitting repeatable. The global random state is left alone either way.
@@ -39,87 +44,168 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
     Attributes:
         kl_weight_: The α that was used.
         history_: The last `History`.
-        model_: The trained model, on scaled inputs and targets.
-        likelihood_: Its likelihood.
+
+    Example:
+        >>> import pandas as pd
+        >>> from gpytorch_degp.sklearn import DEGPRegressor
+        >>> table = pd.DataFrame({"town": ["Leeds", "York", None] * 8, "age": range(24)})
+        >>> regressor = DEGPRegressor(distribution="count", epochs=2).fit(table, [0, 3, 1] * 8)
+        >>> regressor.predict_quantiles(table, [0.1, 0.5, 0.9]).shape
+        (24, 3)
     """
 
-    _regression = True
+    def __init__(
+        self,
+        *,
+        distribution: str | Sequence[str] = "auto",
+        num_members: int = 8,
+        hidden_features: Sequence[int] = (64, 64),
+        kl_weight: float | Literal["auto"] = "auto",
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float = 0.01,
+        calibrate: bool = True,
+        categorical_features: Sequence[str | int] | None = None,
+        keep_rows: bool = True,
+        device: str = "cpu",
+        progress: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.distribution = distribution
+        super().__init__(
+            num_members=num_members,
+            hidden_features=hidden_features,
+            kl_weight=kl_weight,
+            epochs=epochs,
+            batch_size=batch_size,
+            lr=lr,
+            calibrate=calibrate,
+            categorical_features=categorical_features,
+            keep_rows=keep_rows,
+            device=device,
+            progress=progress,
+            random_state=random_state,
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train on a numeric table ``X`` (n×d) and targets ``y`` (n, or n×C)."""
+    @property
+    def distribution_(self) -> str | list[str]:
+        """The name of the family that was chosen, or a list of them for targets of shape n×C."""
+        check_is_fitted(self)
+        names = [family.name for family in self._predictor.families]
+        return names if self._target_shape else names[0]
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, times: Any = None, validation: Any = None
+    ) -> Self:
+        """Train on a table and its targets.
+
+        Args:
+            X: A pandas or polars frame, an array or a sparse matrix, n×d.
+            y: Targets, n or n×C.
+            sample_weight: How many rows each row counts for.
+            groups: A label for each row. Groups are held out whole, so that intervals suit new groups.
+            times: A number or date for each row. The latest are held out, so that intervals suit later rows.
+            validation: The rows to choose and calibrate on, which are then never trained on: (X, y),
+                (X, y, sample_weight), or n booleans that mark some of these rows.
+        """
         with self._all_or_nothing():
-            x = read_table(self, X, reset=True)
-            y = self._read_targets(x, y)
-            self._target_shape = y.shape[1:]
-            columns = y.reshape(len(y), -1)
-            self._start(x, columns, columns.shape[1])
+            self._start(self._read(X, y, sample_weight, groups, times, reset=True), validation)
         return self
 
-    def partial_fit(self, X: Any, y: Any) -> Self:
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, times: Any = None) -> Self:
         """Learn from more rows, without forgetting: up to 20,000 earlier rows are kept and trained on too."""
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y)
+            return self.fit(X, y, sample_weight, groups, times)
         with self._all_or_nothing():
-            x = read_table(self, X, reset=False)
-            self._update(x, self._known_targets(x, y))
+            self._continue(X, y, sample_weight, groups, times)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """The predictive mean, shaped as ``y`` was, and optionally the standard deviation with the noise."""
-        prediction = self._predict(X)
-        mean = self._to_target_units(prediction.mean)
-        return (mean, self._to_target_units(prediction.stddev, shift=False)) if return_std else mean
+        distribution = self.predict_distribution(X)
+        mean = self._shaped(distribution.mean)
+        return (mean, self._shaped(distribution.stddev)) if return_std else mean
 
     def predict_std(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The epistemic and the aleatoric standard deviation. Their squares add up to the predictive variance."""
-        prediction = self._predict(X)
-        return (
-            self._to_target_units(prediction.epistemic_variance.sqrt(), shift=False),
-            self._to_target_units(prediction.aleatoric_variance.sqrt(), shift=False),
-        )
+        distribution = self.predict_distribution(X)
+        return self._shaped(distribution.epistemic_variance) ** 0.5, self._shaped(
+            distribution.aleatoric_variance
+        ) ** 0.5
 
     def predict_interval(self, X: Any, level: float = 0.95) -> np.ndarray:
         """The central interval that holds a target with probability ``level``: n×2, or n×C×2 for several targets."""
-        ends = np.stack([self._to_target_units(end) for end in self._predict(X).interval(level)], -1)
-        return ends[:, 0] if self._target_shape == (1,) else ends
+        return torch.stack(self.predict_distribution(X).interval(level), -1).cpu().numpy()
+
+    def predict_quantiles(self, X: Any, levels: Sequence[float]) -> np.ndarray:
+        """The quantiles at these probabilities: n×len(levels), or n×C×len(levels) for several targets."""
+        if np.ndim(levels) != 1 or not len(levels):
+            raise ValueError(f"Expected levels to be a list of probabilities, such as [0.1, 0.5, 0.9], got {levels!r}.")
+        distribution = self.predict_distribution(X)
+        return torch.stack([distribution.quantile(level) for level in np.asarray(levels).tolist()], -1).cpu().numpy()
+
+    def predict_distribution(self, X: Any) -> TargetDistribution:
+        """Each row's whole distribution, in the target's units."""
+        x, predictor = self.encode(X), self._predictor
+        return TargetDistribution.of(predictor.families, predictor.likelihood, predictor.in_chunks(x), len(x))
 
     def log_predictive_density(self, X: Any, y: Any) -> np.ndarray:
-        """The log density of each row's targets, in their own units."""
-        prediction, scaling = self._predict(X), Scaling(*self._target_scaling)
-        targets = scaling.standardize(self._known_targets(prediction.mean, y))
-        return prediction.log_prob(targets).cpu().numpy() - np.log(scaling.scale).sum()
+        """The log density of each row's targets, or the log probability of a whole number or an inflated zero."""
+        distribution = self.predict_distribution(X)
+        return distribution.log_prob(torch.tensor(self._read_targets(y, len(distribution.mean)))).cpu().numpy()
 
-    def _read_targets(self, rows: Any, y: Any) -> np.ndarray:
+    def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
         if y is None:
             raise ValueError("DEGPRegressor requires y to be passed, but the target y is None.")
-        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
-        check_consistent_length(rows, y)
-        return y
-
-    def _known_targets(self, rows: Any, y: Any) -> np.ndarray:
-        columns = self._read_targets(rows, y).reshape(len(rows), -1)
-        if columns.shape[1] != self._architecture[2]:
-            raise ValueError(f"Expected {self._architecture[2]} target(s) a row, as in fit, got {columns.shape[1]}.")
+        values = np.asarray(y)
+        if values.ndim not in (1, 2) or not values.size or values.dtype.kind == "c":
+            check_array(y, ensure_2d=False, input_name="y", estimator=self)  # It says what is wrong.
+        columns = np.column_stack([read_numbers("y", column) for column in values.reshape(len(values), -1).T])
+        check_target_rows(np.isnan(columns).any(1), count)
+        check_array(columns, input_name="y", estimator=self)
+        if reset:
+            self._target_shape = values.shape[1:]
+        elif columns.shape[1] != (expected := int(np.prod(self._target_shape))):
+            raise ValueError(f"Expected {expected} target(s) a row, as in fit, got {columns.shape[1]}.")
         return columns
 
-    def _make_likelihood(self, num_outputs: int) -> Likelihood:
-        return HeteroscedasticLikelihood(num_outputs, heavy_tails=True)
+    def _read(self, *arguments: Any, **options: bool) -> Sample:
+        sample = super()._read(*arguments, **options)
+        for label, name, column in self._named(sample.y):
+            check_support(np.where(sample.weight > 0, column, 1), name, label)
+        return sample
 
-    def _encode(self, y: np.ndarray, *, reset: bool) -> Tensor:
-        if reset:
-            self._target_scaling = tuple(Scaling.of(y, _CONSTANT_SPREAD))
-        return Scaling(*self._target_scaling).standardize(y).clamp(-_MAX_TARGET, _MAX_TARGET).float()
+    def _named(self, y: np.ndarray) -> list[tuple[str, str, np.ndarray]]:
+        """Each target's label, the name of its family and its values."""
+        count, given = y.shape[1], self.distribution
+        names: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
+        if len(names) != count:
+            raise ValueError(f"Expected one distribution for each of {count} target(s), got {self.distribution!r}.")
+        return [("y" if count == 1 else f"y[:, {c}]", str(names[c]), y[:, c]) for c in range(count)]
 
-    def _outgrew_scaling(self, y: np.ndarray) -> bool:
-        growth = Scaling.of(y, _CONSTANT_SPREAD).scale / Scaling(*self._target_scaling).scale
-        return bool((growth > _MAX_SCALE_GROWTH).any())
+    def _trainable(self, sample: Sample) -> Sample:
+        weight, rows = sample.weight.copy(), np.flatnonzero(sample.weight)
+        for label, name, column in self._named(sample.y):
+            if name in ("auto", "symmetric") and len(rows) and len(far := rows[strays(column[rows])]):
+                warnings.warn(
+                    f"{label} has {len(far)} value(s), such as {column[far[0]]:g}, over 50 times as far from the "
+                    "median as all others. They are taken for mistakes and left out. If they are real, choose "
+                    "distribution='skewed', 'positive' or 'zero_inflated'.",
+                    stacklevel=2,
+                )
+                weight[far] = 0
+        return sample._replace(weight=weight)
 
-    def _to_target_units(self, values: Tensor, *, shift: bool = True) -> np.ndarray:
-        center, scale = self._target_scaling
-        scaled = values.cpu().numpy().reshape(len(values), -1) * scale
-        return (scaled + center if shift else scaled).reshape(len(values), *self._target_shape)
+    def _choices(self, y: np.ndarray) -> list[list[Family]]:
+        return [candidates(column, name, label) for label, name, column in self._named(y)]
+
+    def _outgrew_targets(self, y: np.ndarray) -> bool:
+        return not all(family.suits(column) for family, column in zip(self._predictor.families, y.T, strict=True))
+
+    def _shaped(self, values: Tensor) -> np.ndarray:
+        return values.cpu().numpy().reshape(len(values), *self._target_shape)

@@ -86,6 +86,7 @@ def spoil(values, index):
     ],
     ids=["constant column", "duplicate rows", "wild input", "wild target"],
 )
+@pytest.mark.filterwarnings("ignore:y has 1 value")
 def test_awkward_tables_still_learn(change):
     x, y = change(*table(150))
     mean, std = quick(calibrate=True).fit(x, y).predict(x[10:150], return_std=True)
@@ -167,8 +168,7 @@ def test_data_frame_in_a_grid_searched_pipeline():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x.assign(a=x["a"].where(x.index != 4)), "column 'a'.*position 4"),
-        (lambda x: x.assign(count=x["count"].where(x.index != 4)), "column 'count'.*NaN"),
+        (lambda x: x.assign(a=x["a"].where(x.index != 4, np.inf)), "column 'a'.*infinity.*position 4"),
         (lambda x: x.assign(flag="yes"), "column 'flag' holds text"),
         (lambda x: x.assign(flag=pd.Categorical(["01"] * len(x))), "column 'flag' holds text"),
         (lambda x: x.assign(a=pd.Timestamp("2020-01-01")), "column 'a' holds text or dates"),

@@ -47,10 +47,12 @@ PUBLISHED = {
 GAP_FEATURES = 3
 
 
-def build(method: str, seed: int, smoke: bool):
+def build(method: str, seed: int, smoke: bool, whole: bool = False):
     if method in ("GP", "NGBoost"):
         return (GaussianProcess if method == "GP" else NGBoost)(seed, effort=0.0 if smoke else 1.0)
     options = {"epochs": 1} if smoke else {}
+    if whole:  # The default would give probabilities, which cannot be compared with the others' densities.
+        options["distribution"] = "symmetric"
     return DEGPRegressor(kl_weight="auto" if method == "DE-GP" else 0.0, random_state=seed, **options)
 
 
@@ -99,7 +101,8 @@ def measure_scale(smoke: bool) -> dict[str, float]:
 def run(results: Results, args: argparse.Namespace) -> None:
     def record(part, name, index, method, rows):
         key = {"part": part, "set": name, "index": index, "method": method, "smoke": args.smoke}
-        values = results.get(key, lambda: score(build(method, index, args.smoke), *rows))
+        whole = bool((rows[1] == rows[1].round()).all())
+        values = results.get(key, lambda: score(build(method, index, args.smoke, whole), *rows))
         print(f"{part} {name} {index} {method}: NLL {values['nll']:.3f} in {values['seconds']:.0f} s", flush=True)
 
     data = {name: load(args.data_dir, name) for name in args.sets}

@@ -1,0 +1,83 @@
+"""An estimator's pickled state: arrays and plain values only, so that it depends on no class but the estimator's."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._random import seeded
+from .._scaling import Scaling
+from ..training import History
+from ._columns import Column
+from ._families import Family
+from ._features import Encoder
+from ._model import TabularModel
+from ._predictor import Predictor
+from ._sample import Sample
+
+_VERSION = 2
+
+
+def to_stored(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {**attributes, "_pickle_version": _VERSION}
+    if (predictor := state.get("_predictor")) is not None:
+        state["_predictor"] = {
+            "architecture": predictor.model.architecture,
+            "encoder": predictor.encoder.arrays(),
+            "families": [family._asdict() for family in predictor.families],
+            "model": _arrays(predictor.model),
+            "likelihood": _arrays(predictor.likelihood),
+        }
+        state["history_"] = asdict(state["history_"])
+        state["_kept"] = tuple(state["_kept"]) if state["keep_rows"] and state["_kept"] is not None else None
+    return state
+
+
+def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
+    state = dict(stored)
+    if (version := state.pop("_pickle_version")) > _VERSION:
+        raise ValueError(
+            f"This estimator was pickled in format {version}, and this release reads up to {_VERSION}. "
+            "Upgrade gpytorch-degp."
+        )
+    if version == 1:
+        _upgrade_first(state, regression)
+    if (parts := state.get("_predictor")) is not None:
+        with seeded(0):
+            model = TabularModel(*parts["architecture"])
+        predictor = Predictor(Encoder(parts["encoder"]), model, [Family(**family) for family in parts["families"]])
+        _load(predictor.model, parts["model"])
+        _load(predictor.likelihood, parts["likelihood"])
+        state["_predictor"], state["history_"] = predictor, History(**state["history_"])
+        state["_kept"] = None if state["_kept"] is None else Sample(*state["_kept"])
+    return state
+
+
+def _upgrade_first(state: dict[str, Any], regression: bool) -> None:
+    """Format 1 had columns of numbers, symmetric noise and no linear model."""
+    if regression:
+        state["distribution"] = "symmetric"
+    if "model_" not in state:
+        return
+    (x, y), weights = state["_kept"], dict(state.pop("model_"))
+    del weights["adapted"]
+    scalings = zip(*state.pop("_target_scaling"), strict=True) if regression else ()
+    state["_predictor"] = {
+        "architecture": (*state.pop("_architecture"), regression),
+        "encoder": Encoder.of_scaling(Scaling(*state.pop("_input_scaling")), x).arrays(),
+        "families": [{"base": "symmetric", "center": float(c), "scale": float(s)} for c, s in scalings],
+        "model": weights,
+        "likelihood": state.pop("likelihood_"),
+    }
+    state["_kept"], state["_columns"] = (x, y, np.ones(len(x))), [Column(kind="number")] * x.shape[1]
+
+
+def _arrays(module: nn.Module) -> dict[str, np.ndarray]:
+    return {key: value.cpu().numpy() for key, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
+
+
+def _load(module: nn.Module, arrays: dict[str, np.ndarray]) -> None:
+    """What an older format lacks stays as the module was built."""
+    module.load_state_dict(module.state_dict() | {key: torch.tensor(value) for key, value in arrays.items()})

@@ -1,0 +1,149 @@
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from joblib import Parallel, delayed
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GroupKFold, cross_validate
+
+from gpytorch_degp.sklearn import DEGPClassifier, nll_scorer
+from gpytorch_degp.sklearn._model import TabularModel
+from gpytorch_degp.sklearn._objective import Precision, kl_divergence
+from gpytorch_degp.sklearn._sample import Sample, make_folds
+from test.sklearn.helpers import quick, shops
+
+
+def test_the_side_by_side_kl_and_its_gradient_are_those_of_the_dense_normals():
+    torch.manual_seed(0)
+    model = TabularModel(3, (4,), 2, 4, False).double()
+    points, values = torch.randn(2, 7, 3).double(), torch.randn(2, 4, 7, 2).double().requires_grad_()
+    found, slope = kl_divergence(values, Precision.of(model, points), 0.01)
+    for run in range(2):
+        flat, kernel = values[run].flatten(1), model.covar_module(points[run]).to_dense()
+        prior = torch.kron(kernel + 1e-3 * kernel.diag().mean() * torch.eye(7), torch.eye(2))
+        spread = flat.T.cov(correction=0)
+        q = torch.distributions.MultivariateNormal(
+            flat.mean(0), spread + 0.01 * spread.diag().mean().detach() * torch.eye(14)
+        )
+        expected = torch.distributions.kl_divergence(q, torch.distributions.MultivariateNormal(0 * q.mean, prior))
+        torch.testing.assert_close(found[run], expected, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(slope[run], torch.autograd.grad(expected, values)[0][run], rtol=1e-4, atol=1e-4)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.integers(30, 300), st.integers(2, 40), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_folds_keep_groups_whole_and_hold_out_the_latest(count, levels, grouped, timed, seed):
+    generator = np.random.default_rng(seed)
+    groups, times = (generator.permutation(count) % levels if wanted else None for wanted in (grouped, timed))
+    sample = Sample(generator.normal(size=(count, 1)), np.zeros(count), np.ones(count), groups, times)
+    for training, held_out in make_folds(sample, sample.units(), seed, 150, None)[0]:
+        assert len(training) and len(held_out) and sorted([*training, *held_out]) == list(range(count))
+        assert not grouped or not set(groups[training]) & set(groups[held_out])
+        assert grouped or not timed or times[training].max() < times[held_out].min()
+
+
+def coverage(estimator, x, y):
+    lower, upper = estimator.predict_interval(x, 0.9).T
+    return np.mean((lower <= y) & (y <= upper))
+
+
+def test_groups_make_intervals_suit_new_groups():
+    generator = np.random.default_rng(0)
+    person = np.arange(1600) // 8
+    x = generator.normal(size=(200, 8))[person] + 0.01 * generator.normal(size=(1600, 8))
+    y = generator.normal(size=200)[person] + 0.1 * generator.normal(size=1600)
+    estimator = quick(calibrate=True, epochs=30)
+    assert coverage(estimator.fit(x[:400], y[:400]), x[400:], y[400:]) < 0.7
+    assert coverage(estimator.fit(x[:400], y[:400], groups=[f"p{p}" for p in person[:400]]), x[400:], y[400:]) > 0.82
+
+
+def test_times_make_intervals_suit_later_rows():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(800, 1))
+    y = x[:, 0] + np.where(np.arange(800) < 320, 0.2, 1) * generator.normal(size=800)
+    estimator = quick(calibrate=True)
+    assert coverage(estimator.fit(x[:400], y[:400]), x[400:], y[400:]) < 0.75
+    assert coverage(estimator.fit(x[:400], y[:400], times=pd.date_range("2020", periods=400)), x[400:], y[400:]) > 0.82
+
+
+def test_validation_rows_calibrate_and_are_not_trained_on():
+    (x, y), mask = shops(), np.arange(200) >= 140
+    pair = quick(calibrate=True).fit(x[~mask], y[~mask], validation=(x[mask], y[mask]))
+    marked = quick(calibrate=True).fit(x, y, validation=mask)
+    np.testing.assert_array_equal(pair.predict_interval(x), marked.predict_interval(x))
+    shifted = quick(calibrate=True).fit(x, y + 3 * mask, validation=mask)
+    assert abs(np.mean(shifted.predict(x) - y)) < 0.3
+    assert shifted.predict(x, return_std=True)[1].mean() > 3 * pair.predict(x, return_std=True)[1].mean()
+
+
+def test_weights_move_the_probabilities():
+    x, y = np.random.default_rng(0).normal(size=(300, 1)), np.where(np.arange(300) % 5, "no", "yes")
+    for options, weights, expected in [
+        ({}, None, 0.2),
+        ({"class_weight": "balanced"}, None, 0.5),
+        ({"class_weight": {"yes": 4}}, np.where(y == "yes", 4, 1), 0.8),
+    ]:
+        estimator = quick(DEGPClassifier, calibrate=True, epochs=10, **options).fit(x, y, weights)
+        assert estimator.predict_proba(x)[:, 1].mean() == pytest.approx(expected, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sample_weight": -np.ones(40)}, "at least 0"),
+        ({"sample_weight": np.zeros(40)}, "all weights are zero"),
+        ({"groups": ["a"] * 40}, "two different groups"),
+        ({"groups": [None] + ["a"] * 39}, "groups for every row"),
+        ({"times": np.arange(39)}, "each of 40 rows"),
+        ({"validation": 0.2}, r"\(X, y\)"),
+        ({"validation": np.arange(40) < 9, "times": np.arange(40)}, "validation alone"),
+    ],
+)
+def test_bad_metadata_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        quick(calibrate=True).fit(*shops(40), **options)
+
+
+def test_partial_fit_does_not_drop_groups():
+    estimator = quick(epochs=1).fit(*shops(40), groups=np.arange(40))
+    with pytest.raises(ValueError, match="Expected groups"):
+        estimator.partial_fit(*shops(5))
+
+
+def test_metadata_is_routed():
+    (x, y), groups, weights = shops(80), np.arange(80) // 4, np.arange(80.0)
+    with sklearn.config_context(enable_metadata_routing=True):
+        estimator = quick(epochs=2, calibrate=True).set_fit_request(groups=True, sample_weight=True)
+        options = {"params": {"groups": groups, "sample_weight": weights}, "return_indices": True}
+        found = cross_validate(estimator, x, y, cv=GroupKFold(2), scoring=nll_scorer, **options)
+    train, test = (found["indices"][side][0] for side in ("train", "test"))
+    direct = estimator.fit(x.iloc[train], y[train], weights[train], groups[train])
+    expected = np.average(direct.log_predictive_density(x.iloc[test], y[test]), weights=weights[test])
+    assert found["test_score"][0] == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")
+def test_a_default_classifier_on_a_faint_signal_is_as_good_as_a_linear_one():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(3400, 30))
+    y = generator.logistic(size=3400) < 0.7 * x[:, 0] - 1.5
+    linear = LogisticRegressionCV(scoring="neg_log_loss", cv=3)
+    ours, theirs = (
+        log_loss(y[400:], model.fit(x[:400], y[:400]).predict_proba(x[400:]))
+        for model in (DEGPClassifier(random_state=0), linear)
+    )
+    assert ours < theirs + 0.01
+
+
+def test_fits_repeat_in_threads_and_without_gradients():
+    x, y = shops(60)
+
+    def run():
+        with torch.inference_mode():
+            return quick(epochs=3, calibrate=True).fit(x, y).predict(x)
+
+    np.testing.assert_allclose(Parallel(2, backend="threading")(delayed(run)() for _ in range(2)), [run()] * 2, 1e-9)
