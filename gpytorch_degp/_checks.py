@@ -122,10 +122,12 @@ def match_labels(labels: Any, shape: torch.Size, num_classes: int, ignored: int 
         raise ValueError(
             f"Expected labels of shape {tuple(shape)}, one class index for each row, got {tuple(labels.shape)}.{advice}"
         )
-    indices, absent = labels.long(), labels != labels
+    indices = labels.long()
+    unusable = indices.clamp(0, num_classes - 1) != labels
+    bad = unusable & (labels == labels) if labels.is_floating_point() else unusable
     if ignored is not None:
-        absent = absent | (indices == ignored)
-    bad = ((indices != labels) | (indices < 0) | (indices >= num_classes)) & ~absent
+        bad = bad & (indices != ignored)
+        unusable = unusable | (indices == ignored) if 0 <= ignored < num_classes else unusable
     if bad.any():
         value = labels[bad][0].item()
         advice = "Number the classes from 0, and mark rows to skip with the likelihood's ignore_index."
@@ -134,7 +136,7 @@ def match_labels(labels: Any, shape: torch.Size, num_classes: int, ignored: int 
             + (advice if value == int(value) else "Real targets need a likelihood for regression.")
         )
     # A captured step runs on past a failed check, and an index out of range would be fatal on a GPU.
-    return indices.masked_fill(absent | bad, -1).reshape(shape)
+    return indices.masked_fill(unusable, -1).reshape(shape)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -83,7 +83,9 @@ def _is_tuple_of_arrays(value: Any) -> bool:
 
 def items(x: Any) -> Iterator[tuple[Any, Tensor]]:
     """Each tensor with its position or keyword."""
-    return iter(x.items()) if isinstance(x, Mapping) else enumerate((x,) if isinstance(x, Tensor) else x)
+    if isinstance(x, Tensor):
+        return enumerate((x,))
+    return iter(x.items()) if isinstance(x, Mapping) else enumerate(x)
 
 
 def first(x: Inputs) -> Tensor:

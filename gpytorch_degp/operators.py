@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from linear_operator.operators import (
+    DenseLinearOperator,
     DiagLinearOperator,
     LinearOperator,
     LowRankRootAddedDiagLinearOperator,
@@ -18,11 +19,41 @@ from torch import Tensor
 from ._modes import SETTINGS
 
 
+class _EagerMatrix(DenseLinearOperator):
+    """Multiplies at once. The lazy products of a small root take longer to build than to compute."""
+
+    def matmul(self, other: Any) -> Tensor:
+        return self.tensor @ other.to_dense()
+
+    @property
+    def mT(self) -> "_EagerMatrix":
+        return _EagerMatrix(self.tensor.mT)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.tensor.shape[:-2]
+
+
+class _Assembled(LowRankRootAddedDiagLinearOperator):
+    """Skips the base class's broadcasting where the shapes agree. It would take a tenth of a small model's step."""
+
+    def __init__(self, *parts: Any, preconditioner_override: Any = None) -> None:
+        low_rank, diagonal = parts[0], parts[-1]
+        plain = isinstance(low_rank, LowRankRootLinearOperator) and type(diagonal) is DiagLinearOperator
+        if not plain or len(parts) != 2 or low_rank.root.shape[:-1] != diagonal._diag.shape:
+            super().__init__(*parts, preconditioner_override=preconditioner_override)
+            return
+        LinearOperator.__init__(self, *parts, preconditioner_override=preconditioner_override)
+        self.linear_ops, self._linear_op, self._diag_tensor = parts, low_rank, diagonal
+        self.preconditioner_override = preconditioner_override
+
+    def _size(self) -> torch.Size:
+        return self._diag_tensor._size()
+
+
 def factorized(root: Tensor, diag: Tensor) -> LowRankRootAddedDiagLinearOperator:
     """RRᵀ + D in float64, with the Cholesky factor of I + RᵀD⁻¹R in its cache."""
-    operator = LowRankRootAddedDiagLinearOperator(
-        LowRankRootLinearOperator(root.double()), DiagLinearOperator(diag.double())
-    )
+    operator = _Assembled(LowRankRootLinearOperator(_EagerMatrix(root.double())), DiagLinearOperator(diag.double()))
     # The matrix is positive definite unless R has NaNs, and those should reach the caller's result. In this
     # mode the factorisation's status is not read back, which would also stall a GPU.
     with SETTINGS, trace_mode(True):
@@ -30,7 +61,7 @@ def factorized(root: Tensor, diag: Tensor) -> LowRankRootAddedDiagLinearOperator
     return operator
 
 
-class EnsembleCovariance(LowRankRootAddedDiagLinearOperator):
+class EnsembleCovariance(_Assembled):
     """The matrix RRᵀ + D, with R of shape N×K and D diagonal. Every operation is linear in N.
 
     The base class estimates roots and samples by Lanczos iteration once N passes 800, and

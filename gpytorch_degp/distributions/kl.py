@@ -110,7 +110,7 @@ class FactoredPrior:
 
         q_diag = diag.flatten(-2)
         q_covariance = factorized(root.flatten(-3, -2), q_diag)
-        q_logdet = q_covariance.logdet()
+        q_logdet = q_covariance._logdet()
 
         inverse, logdet = _inverse_cholesky(self.covariance)
         rows = inverse.shape[-1]
@@ -172,7 +172,7 @@ def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> t
 
 def _add_jitter(matrix: Tensor, jitter: float) -> Tensor:
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    return matrix.diagonal_scatter(diagonal + jitter * diagonal.mean(-1, keepdim=True), dim1=-2, dim2=-1)
+    return matrix.diagonal_scatter(diagonal.add(diagonal.mean(-1, keepdim=True), alpha=jitter), dim1=-2, dim2=-1)
 
 
 def _inverse_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:

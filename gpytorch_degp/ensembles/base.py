@@ -44,8 +44,7 @@ class BaseEnsemble(StoresSettings):
 
     @property
     def dtype(self) -> torch.dtype:
-        floats = (parameter.dtype for parameter in self.parameters() if parameter.is_floating_point())
-        return next(floats, torch.get_default_dtype())
+        return _float_dtype(self) or torch.get_default_dtype()
 
     def row_dim(self, x: Tensor) -> int:
         """The dimension of ``x`` that counts its rows. Those before it are GPyTorch's batch dimensions."""
@@ -119,3 +118,11 @@ class BaseEnsemble(StoresSettings):
         """Each parameter with the number of inputs to its unit, or None if it is not a weight matrix."""
         for parameter in self.parameters():
             yield parameter, parameter[0].numel() if parameter.dim() > 1 else None
+
+
+def _float_dtype(module: Any) -> torch.dtype | None:
+    """That of the first floating-point parameter. Each step asks several times, and ``parameters()`` is slow."""
+    for parameter in module._parameters.values():
+        if parameter is not None and parameter.is_floating_point():
+            return parameter.dtype
+    return next(filter(None, (_float_dtype(child) for child in module._modules.values() if child is not None)), None)

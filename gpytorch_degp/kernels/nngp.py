@@ -57,7 +57,7 @@ class NNGPKernel(NetworkKernel):
     def _propagate(self, x1: Tensor, x2: Tensor, diag: bool, *, tangent: bool) -> Tensor:
         """K after the last layer, or Θ if ``tangent``."""
         weight, bias = self.weight_variance, self.bias_variance
-        input_bias = getattr(self, "input_bias_variance", bias)
+        input_bias = self.input_bias_variance if "raw_input_bias_variance" in self._parameters else bias
         activation = ACTIVATIONS[self.activation]
 
         result = covariance = torch.addcmul(input_bias, weight, inner_products(x1, x2, diag))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import _rows
 from .._checks import check_count, check_finite, check_number
-from .._modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers
+from .._modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers, without_autocast
 from .._record import RemembersTraining
 from .._rows import Inputs
 from ..distributions import Layout
@@ -134,7 +134,7 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
         mean = outputs.mean(0)
         if self._basis.device != outputs.device:
             self._basis = self._basis.to(outputs.device)
-        with torch.autocast(outputs.device.type, enabled=False):
+        with without_autocast(outputs.device):
             root = ((outputs - mean).flatten(1).T @ self._basis.to(outputs.dtype)).view(*mean.shape, -1)
         if per_row:
             root = root * self.variance_scale.sqrt().to(root.dtype)

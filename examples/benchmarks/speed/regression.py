@@ -15,7 +15,7 @@ import torch
 import gpytorch_degp
 from examples.benchmarks.common import benchmark_parser, start, timed
 
-BATCH, STEPS = 64, 32
+BATCH, STEPS, EPOCHS = 64, 32, 5
 WORKS = {"1 target": 1, "4 targets": 4, "10 classes": 10}
 
 
@@ -28,7 +28,7 @@ def package_at(checkout: Path):
 
 
 def training(degp, work: str):
-    """Two epochs of `fit` on small members, where the package's own overhead shows most."""
+    """A run of `fit` on small members, where the package's own overhead shows most."""
     torch.manual_seed(0)
     outputs, x = WORKS[work], torch.randn(BATCH * STEPS, 8)
     if "classes" in work:
@@ -39,7 +39,7 @@ def training(degp, work: str):
         y, likelihood = x[:, 0], gpytorch.likelihoods.GaussianLikelihood()
     members, sampler = degp.MLPEnsemble(8, (64, 64), outputs, num_members=10), degp.UniformSampler(-3, 3, num_points=32)
     model = degp.DeepEnsembleGP(members, degp.NNGPKernel(2), measurement_sampler=sampler)
-    return lambda: degp.fit(model, likelihood, (x, y), epochs=2, batch_size=BATCH, kl_weight=0.1, progress=False)
+    return lambda: degp.fit(model, likelihood, (x, y), epochs=EPOCHS, batch_size=BATCH, kl_weight=0.1, progress=False)
 
 
 def main(argv=None) -> None:
@@ -50,7 +50,7 @@ def main(argv=None) -> None:
 
     def measure(work: str) -> dict[str, float]:
         runs = [training(package, work) for package in (gpytorch_degp, other)]
-        turns = [[timed(run)[1] for run in runs] for _ in range(1 if arguments.smoke else 21)]
+        turns = [[timed(run)[1] for run in runs] for _ in range(1 if arguments.smoke else 9)]
         return {"ratio": statistics.median(own / max(theirs, 1e-9) for own, theirs in turns)}
 
     for work in WORKS:
