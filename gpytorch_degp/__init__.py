@@ -42,7 +42,7 @@ from .prediction import (
 )
 from .recipes import from_networks
 from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError, fit
-from .variational import EnsembleVariationalStrategy
+from .variational import EnsembleVariationalStrategy, Remainder
 
 __all__ = [
     "BaseEnsemble",
@@ -81,6 +81,7 @@ __all__ = [
     "OrdinalPrediction",
     "PosteriorConstraint",
     "RegressionPrediction",
+    "Remainder",
     "ShardedEnsemble",
     "ShuffleSampler",
     "SplitConformal",

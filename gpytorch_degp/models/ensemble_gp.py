@@ -1,6 +1,6 @@
 """A model with an `EnsembleVariationalStrategy`, seen as a `Method`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gpytorch.distributions import MultivariateNormal
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._record import RemembersTraining
 from .._rows import Batch, Inputs
 from ..distributions import Marginals
+from ..likelihoods.protocol import AdditiveObservations, as_observation_model
 from ..mlls import FunctionalELBO, Regularizer
 from ..variational import EnsembleVariationalStrategy
 from .deep_ensemble_gp import DeepEnsembleGP
@@ -23,6 +24,7 @@ class EnsembleGPMethod(Method):
 
     tunes_kl_weight = True
     takes_sample_weight = True
+    _fits_remainder = False
 
     def __init__(self, model: ApproximateGP) -> None:
         nn.Module.__init__(self)
@@ -52,11 +54,39 @@ class EnsembleGPMethod(Method):
     ) -> Objective:
         elbo = FunctionalELBO(likelihood, self.model, kl_weight=kl_weight, regularizers=regularizers)
 
+        strategy = self.model.variational_strategy
+        self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
+
         def terms(batch: Batch) -> dict[str, Tensor]:
+            nonlocal unchecked
+            if unchecked:  # Whatever the remainder cannot do should be refused before the run, not after it.
+                unchecked = False
+                self._fit_remainder(likelihood, [batch.take(slice(2))], weighted=False)
+                strategy.remainder.clear()
             noise: dict[str, Any] = {} if batch.noise is None else {"noise": batch.noise}
             return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight, **noise)
 
         return terms
+
+    def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
+        if self._fits_remainder:
+            self._fit_remainder(likelihood, data)
+
+    def _fit_remainder(self, likelihood: Likelihood, batches: Iterable[Batch], *, weighted: bool = True) -> None:
+        strategy = self.model.variational_strategy
+        # A model's own __call__ can put the targets in other units than those of f.
+        additive = isinstance(as_observation_model(likelihood), AdditiveObservations) and not self._has_own_call
+
+        def parts() -> Iterator[tuple[Inputs, Tensor | None]]:
+            for batch in batches:
+                batch = batch.take(batch.weight > 0) if weighted and batch.weight is not None else batch
+                if len(batch.y) and self._has_own_call:
+                    self.model(batch.x)
+                    yield strategy.measurement_points, None
+                elif len(batch.y):
+                    yield batch.x, batch.y if additive else None
+
+        strategy.fit_remainder_in_parts(parts())
 
     def marginals(self, x: Inputs) -> Marginals:
         return self.scaled_marginals(x).scale_variance(1 / self.variance_scale)

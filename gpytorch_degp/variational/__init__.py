@@ -1,5 +1,6 @@
 """The variational strategy that reads an ensemble as a Gaussian process."""
 
+from .remainder import Remainder
 from .strategy import EnsembleVariationalStrategy
 
-__all__ = ["EnsembleVariationalStrategy"]
+__all__ = ["EnsembleVariationalStrategy", "Remainder"]

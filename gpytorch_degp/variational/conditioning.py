@@ -78,12 +78,8 @@ def condition(
         noise: Variances that broadcast to the targets. Used in place of the likelihood's.
         likelihood: A Gaussian likelihood of any kind.
     """
-    targets, has_output_dim = _checked_targets(targets, q.mean.shape)
-    residual, root = (targets.to(q.mean.device) - q.mean.double()).unsqueeze(-1), q.root.double()
-    if noise is None:
-        variance, shared = _likelihood_noise(likelihood, q)
-    else:
-        variance, shared = _checked_noise(noise, residual.shape[:-1], has_output_dim).to(root), None
+    targets, variance, shared = noisy_targets(q, targets, noise, likelihood)
+    residual, root = (targets - q.mean.double()).unsqueeze(-1), q.root.double()
     variance = variance + q.diag.double().expand(q.mean.shape)
     if shared is None:
         scale = variance.sqrt().unsqueeze(-1)
@@ -103,6 +99,18 @@ def condition(
     if earlier is not None:
         shift, factor = earlier.shift + earlier.factor.double() @ shift, earlier.factor.double() @ factor
     return WeightPosterior(shift, factor)
+
+
+def noisy_targets(
+    q: Moments, targets: Any, noise: Any, likelihood: Likelihood | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The targets as …×n×C, the noise's independent variance, and any C×C covariance that adds to it."""
+    targets, has_output_dim = _checked_targets(targets, q.mean.shape)
+    targets = targets.to(q.mean.device)
+    if noise is None:
+        return targets, *_likelihood_noise(likelihood, q)
+    shape = torch.broadcast_shapes(targets.shape, q.mean.shape)
+    return targets, _checked_noise(noise, shape, has_output_dim).to(targets), None
 
 
 def _checked_targets(targets: Any, shape: torch.Size) -> tuple[Tensor, bool]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import gpytorch
 import torch
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from .. import _rows
 from .._checks import check_count, check_finite, check_number
 from .._modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers, without_autocast
-from .._record import RemembersTraining
 from .._rows import Inputs
 from ..distributions import Layout
 from ..ensembles import BaseEnsemble
-from .conditioning import WeightPosterior, condition, frozen
+from .conditioning import WeightPosterior, condition, frozen, noisy_targets
 from .moments import MIN_DIAGONAL, Moments, centring_basis
+from .remainder import Remainder
+from .remainder_conditioning import Observations
+from .remainder_posterior import WithRemainder
 
 # Layers that read several positions of a row, or indices. Without them, n×T×d inputs can be a batch of n data sets.
 _ROW_READERS = (
@@ -28,12 +30,12 @@ _ROW_READERS = (
 )
 
 
-class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
+class EnsemblePosterior(WithRemainder, _VariationalStrategy):
     """The half of `EnsembleVariationalStrategy` that needs no measurement set."""
 
-    _adopted_settings = (*RemembersTraining._adopted_settings, "diagonal_factor", "noise_outputs")
+    _adopted_settings = (*WithRemainder._adopted_settings, "diagonal_factor", "noise_outputs")
     model: Any
-    conditioning: WeightPosterior | None
+    conditioning: WeightPosterior | Observations | None
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
         diagonal_factor: float,
         noise_outputs: bool,
         prior_inputs: Callable[..., Tensor] | None,
+        remainder: Remainder | None,
     ) -> None:
         gpytorch.Module.__init__(self)  # The base class's constructor needs inducing points.
         if not isinstance(ensemble, BaseEnsemble):
@@ -53,6 +56,8 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
             raise ValueError("Expected at least 2 members, got 1: one member has no covariance. Try num_members=10.")
         if prior_inputs is not None and not callable(prior_inputs):
             raise TypeError(f"Expected prior_inputs to be a function of the members' inputs, got {prior_inputs!r}.")
+        if not isinstance(remainder, Remainder | None):
+            raise TypeError(f"Expected remainder to be Remainder() or None, got {remainder!r}.")
         object.__setattr__(self, "model", model)  # As a submodule it would make a cycle.
         self.ensemble = ensemble
         self.diagonal_factor = check_number("diagonal_factor", diagonal_factor)
@@ -60,6 +65,7 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
         self.prior_inputs = prior_inputs
         self.register_buffer("variance_scale", torch.tensor(1.0))
         self.conditioning = None
+        self.remainder = remainder
         self._basis = centring_basis(ensemble.num_members)  # Not a buffer, which float() would round.
 
     def _learner(self) -> nn.Module:
@@ -72,8 +78,13 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
         """
         x, tasks = self._without_tasks(x)
         x = self.ensemble.cast(x)
-        q = self._moments(self.ensemble(x), x, per_row=True, rows_first=rows_first)
+        q = self.member_moments(x, rows_first=rows_first)
+        q = self._add_remainder(x, q) if self.has_remainder else q
         return q if tasks is None else q.of_tasks(tasks)
+
+    def member_moments(self, x: Inputs, *, rows_first: bool = False) -> Moments:
+        """q at ``x`` without the remainder."""
+        return self._moments(self.ensemble(x), x, per_row=True, rows_first=rows_first)
 
     def prior_rows(self, x: Inputs, batch_dims: int = 0) -> Tensor:
         """What the prior reads of the members' inputs: …×n×d, in floating point unless it has an embedding layer."""
@@ -143,7 +154,7 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
         else:
             variance = root.detach().square().sum(-1).mean((-2, -1), keepdim=True)
         moments = Moments(mean, root, (self.diagonal_factor * variance).clamp_min(MIN_DIAGONAL), log_noise, shape)
-        if self.conditioning is None:
+        if not isinstance(self.conditioning, WeightPosterior):
             return moments
         return self.conditioning(moments, self.variance_scale if per_row else torch.ones_like(self.variance_scale))
 
@@ -157,8 +168,9 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
     ) -> gpytorch.models.ApproximateGP:
         """A copy of the model, in evaluation mode, whose q is conditioned on Gaussian observations.
 
-        The update is exact and takes no gradient step. It can move q only within the M − 1 directions
-        that the members span, and leaves λ as it is. Call it as ``model.get_fantasy_model(...)``.
+        The update is exact and takes no gradient step. With a `Remainder` it has full rank. Without one it moves q
+        only within the M − 1 directions that the members span, and leaves λ as it is. Call it
+        as ``model.get_fantasy_model(...)``.
 
         Args:
             inputs: The n new rows. The update is differentiable in them and in the targets, but not in the weights.
@@ -174,8 +186,11 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
         likelihood = getattr(model, "likelihood", None) if likelihood is None else deepcopy(likelihood).eval()
         # A graph through the weights would be kept for as long as the copy, and serve only one backward pass.
         with frozen(model, likelihood):
-            q = strategy.moments(inputs)
-            strategy.conditioning = condition(q, self.variance_scale, self.conditioning, targets, noise, likelihood)
+            if self.has_remainder:
+                strategy._observe(inputs, lambda q: noisy_targets(q, targets, noise, likelihood))
+            else:
+                q, earlier = strategy.moments(inputs), cast(WeightPosterior | None, self.conditioning)
+                strategy.conditioning = condition(q, self.variance_scale, earlier, targets, noise, likelihood)
         return model.eval()
 
     def sample_functions(self, num_samples: int) -> Callable[[Inputs], Tensor]:
@@ -183,7 +198,12 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
 
         The white-noise term λ is left out, so the samples are as smooth as the members. They follow
         the members' current weights, and carry gradients to the weights and the inputs.
+
+        With a `Remainder` they include it. Their means and variances are then exact, their correlations are
+        approximate, and they last until the model is trained again.
         """
+        if self.has_remainder:
+            return self._full_rank_functions(check_count("num_samples", num_samples))
         weights = torch.randn(self.ensemble.num_members - 1, check_count("num_samples", num_samples))
 
         def functions(x: Inputs) -> Tensor:
@@ -203,6 +223,7 @@ class EnsemblePosterior(RemembersTraining, _VariationalStrategy):
             self.conditioning = WeightPosterior(*(part.detach().to(device, copy=True) for part in saved))
         elif any(key.startswith(f"{prefix}ensemble.") for key in state_dict):
             self.conditioning = None
+        self._load_remainder(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from ..measurement import MeasurementSampler
 from .measurement import Measurement, factored_prior
 from .moments import Moments
 from .posterior import EnsemblePosterior
+from .remainder import Remainder
 
 
 class EnsembleVariationalStrategy(EnsemblePosterior):
@@ -44,6 +45,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         max_measurement_size: The largest matrix that the KL may factor.
         prior_inputs: Says what the prior reads. It is called as a member is, and returns a tensor with a row for
             each input. By default the prior reads the floating-point inputs, flattened and joined.
+        remainder: A `Remainder`, which adds the prior's own conditional to q in evaluation mode.
 
     Attributes:
         variance_scale: Multiplies q's covariance in evaluation mode. `calibrate` sets it.
@@ -66,8 +68,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         noise_outputs: bool = False,
         max_measurement_size: int = MAX_FACTOR_SIZE,
         prior_inputs: Callable[..., Tensor] | None = None,
+        remainder: Remainder | None = None,
     ) -> None:
-        super().__init__(model, ensemble, diagonal_factor, noise_outputs, prior_inputs)
+        super().__init__(model, ensemble, diagonal_factor, noise_outputs, prior_inputs, remainder)
         if measurement_sampler is not None and not callable(measurement_sampler):
             raise TypeError("Expected measurement_sampler to be callable. For a tensor, use DatasetSampler.")
         # GPyTorch would count the members' weights as hyperparameters, and find no variational parameters.
@@ -141,7 +144,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
             )
         extra = self._extra_points(x)
         outputs = self.ensemble(x, extra)
-        noted = self.trained and not self.calibrated and self.seen_rows is None
+        noted = self.trained and not self.calibrated and self.seen_rows is None and not self.has_remainder
         if not noted and outputs.requires_grad and not torch.compiler.is_compiling():
             outputs.register_hook(lambda _: self.note_training())
         moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
