@@ -1,20 +1,21 @@
 """A model of each action's reward that takes contexts and rewards in their own units."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
 
-from .._modes import evaluating
+from .._modes import device_of, evaluating
 from .._scaling import Scaling
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
-from ..prediction.predict import device_of
 from ..training import fit
+from ..variational import Remainder
 from ._likelihood import ChosenActionLikelihood
 
 _MAX_STANDARDISED = 100.0
@@ -22,15 +23,21 @@ _MAX_STANDARDISED = 100.0
 _CHUNK_ROWS = 4096
 
 
-def default_model(num_features: int, num_actions: int, hidden: Sequence[int], num_members: int) -> DeepEnsembleGP:
+def default_model(
+    num_features: int, num_actions: int, hidden: Sequence[int], num_members: int, remainder: bool
+) -> DeepEnsembleGP:
     ensemble = MLPEnsemble(num_features, hidden, num_actions, num_members=num_members, activation=nn.SiLU)
     kernel = NNGPKernel(len(hidden), weight_variance=1.5, bias_variance=0.05)
-    return DeepEnsembleGP(ensemble, kernel, prior_jitter=1e-2)
+    return DeepEnsembleGP(ensemble, kernel, prior_jitter=1e-2, remainder=Remainder() if remainder else None)
 
 
 class _Table(TensorDataset):
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
         return self[torch.tensor(rows)]  # One indexing operation a batch instead of one a row.
+
+
+def _collate(items: Any) -> Any:
+    return items if isinstance(items, tuple) else default_collate(items)
 
 
 class RewardModel(nn.Module):
@@ -62,9 +69,14 @@ class RewardModel(nn.Module):
             y = torch.stack([actions.double(), (rewards - self.reward_center) / self.reward_scale], -1)
             table = _Table(x, y.to(x.dtype))
             sampler = RandomSampler(table, num_samples=steps * batch_size)
-            loader = DataLoader(table, batch_size, sampler=sampler, collate_fn=tuple)
-            with torch.enable_grad():
+            loader = DataLoader(table, batch_size, sampler=sampler, collate_fn=_collate)
+            with torch.enable_grad(), _without_remainder(self.model) as strategy:
                 fit(self.model, self.likelihood, loader, epochs=1, calibrate=False, progress=False, **options)
+            if strategy is not None and options["kl_weight"] > 0:
+                known = y.new_full((len(y), self.likelihood.num_tasks), torch.nan).scatter(
+                    1, actions[:, None], y[:, 1:]
+                )
+                strategy.fit_remainder(x.to(device_of(self.model)), known)
         except BaseException:
             self.load_state_dict(before)
             raise
@@ -101,6 +113,21 @@ class RewardModel(nn.Module):
             variances.append((marginals.loc.var(0, correction=0) + marginals.component_variance).cpu())
         mean, deviation = torch.cat(means).double(), torch.cat(variances).double().sqrt()
         return self.reward_center + self.reward_scale * mean, self.reward_scale * deviation
+
+
+@contextmanager
+def _without_remainder(model: nn.Module) -> Iterator[Any]:
+    """Yield the strategy if it has a remainder, and hide that from `fit`, which cannot read (action, reward) pairs."""
+    strategy: Any = getattr(model, "variational_strategy", None)
+    if (remainder := getattr(strategy, "remainder", None)) is None:
+        yield None
+        return
+    remainder.clear()
+    strategy.remainder = None
+    try:
+        yield strategy
+    finally:
+        strategy.remainder = remainder
 
 
 def _reward_scaling(rewards: np.ndarray) -> Scaling:

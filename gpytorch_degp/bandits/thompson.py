@@ -10,14 +10,16 @@ import torch
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
+from .. import _storage
 from .._checks import as_tensor, check_count, check_finite, check_number
 from .._random import derive_seed, seeded
-from ..training import CheckpointError
-from . import _storage
+from .._settings import is_setting
+from .._storage import CheckpointError
 from ._history import Rounds
 from ._reward_model import RewardModel, default_model
 
 _MAX_REFITS_AT_ONCE = 20
+_FORMAT, _VERSION = "gpytorch_degp.bandit", 2
 
 
 class ThompsonSampling:
@@ -42,6 +44,8 @@ class ThompsonSampling:
             data outweigh the prior as they accumulate. Other methods get it unchanged, as they do that themselves.
         noise: The reward's noise variance as a fraction of its total variance. By default it is learned.
         lr: The learning rate at the start of each refit. By default, that of `fit`.
+        remainder: Whether the default model has a `Remainder`, which keeps each action uncertain in contexts
+            where it has not been tried. To give a ``model`` one, build it with one.
 
     Example:
         >>> agent = ThompsonSampling(num_features=3, num_actions=2, seed=0)
@@ -64,6 +68,7 @@ class ThompsonSampling:
         kl_weight: float = 1.0,
         noise: float | None = None,
         lr: float | None = None,
+        remainder: bool = False,
     ) -> None:
         num_features, num_actions = (
             check_count("num_features", num_features),
@@ -82,11 +87,16 @@ class ThompsonSampling:
             "kl_weight": check_number("kl_weight", kl_weight),
             "noise": None if noise is None else check_number("noise", noise, allow_zero=False),
             "lr": None if lr is None else check_number("lr", lr, allow_zero=False),
+            "remainder": remainder,
         }
+        if not isinstance(remainder, bool) or (remainder and model is not None):
+            raise ValueError("Expected remainder to be False, or True with the default model. Build yours with one.")
         self._own_model = model is None
         with seeded(derive_seed(seed, 0)):
             if model is None:
-                model = default_model(num_features, num_actions, self._settings["hidden_features"], num_members)
+                model = default_model(
+                    num_features, num_actions, self._settings["hidden_features"], num_members, remainder
+                )
             self._rewards = RewardModel(model, num_features, num_actions, self._settings["noise"])
             outputs = self._rewards.moments(torch.zeros(1, num_features))[0].shape[-1]
         if outputs != num_actions:
@@ -181,7 +191,7 @@ class ThompsonSampling:
             "num_refits": self._num_refits,
             "num_fitted": self._num_fitted,
         }
-        _storage.write(Path(path), state)
+        _storage.write(Path(path), _FORMAT, _VERSION, state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, model: nn.Module | None = None) -> "ThompsonSampling":
@@ -194,19 +204,27 @@ class ThompsonSampling:
         Raises:
             CheckpointError: The file is damaged, foreign or newer, or does not fit ``model``.
         """
-        state = _storage.read(Path(path))
+        expected = f"Expected an agent written by ThompsonSampling.save at {path}"
+        state = _storage.read(Path(path), _FORMAT, _VERSION, lambda why: CheckpointError(f"{expected}, but {why}."))
         if model is None and not state["own_model"]:
             raise CheckpointError(f"The agent in {path} was given a model. Build that again and pass it as model=.")
-        agent = cls(**state["settings"], model=model)
-        weights = agent._rewards.state_dict()
-        if misfits := {(k, v.shape) for k, v in weights.items()} ^ {(k, v.shape) for k, v in state["weights"].items()}:
+        agent = cls(**{"remainder": False, **state["settings"]}, model=model)  # Version 1 had no remainder.
+        if misfits := _layout(agent._rewards.state_dict()) ^ _layout(state["weights"]):
             raise CheckpointError(f"Expected a model like the one saved in {path}, but {min(misfits)[0]} differs.")
-        agent._rewards.load_state_dict(state["weights"])
+        try:
+            agent._rewards.load_state_dict(state["weights"])
+        except ValueError as error:
+            raise CheckpointError(f"Expected a model like the one saved in {path}. {error}") from error
         if len(state["rounds"][0]):
             agent._rounds.add(*state["rounds"])
         agent._generator.set_state(state["generator"])
         agent._num_refits, agent._num_fitted = state["num_refits"], state["num_fitted"]
         return agent
+
+
+def _layout(weights: dict[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    """Without the settings, which version 1 lacks, and the remainder, whose size follows the history."""
+    return {(key, value.shape) for key, value in weights.items() if not is_setting(key) and ".remainder." not in key}
 
 
 def _check_mask(available: Any, shape: tuple[int, int]) -> Tensor:
