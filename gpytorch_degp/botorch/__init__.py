@@ -4,7 +4,10 @@ from .._checks import require
 
 require("botorch", "botorch")
 
+from . import _ax, _pathwise  # noqa: E402, F401
 from .fitting import fit_degp_model  # noqa: E402
 from .model import DEGPModel  # noqa: E402
+
+_ax.register_if_imported()
 
 __all__ = ["DEGPModel", "fit_degp_model"]

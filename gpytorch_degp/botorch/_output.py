@@ -1,6 +1,7 @@
 """The DE-GP of one output, on transformed inputs and outcomes."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 
 import torch
 from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
@@ -10,8 +11,12 @@ from torch import Tensor, nn
 
 from ..ensembles import BaseEnsemble
 from ..models import DeepEnsembleGP
+from ..variational.remainder_correction import CorrectingRemainder
+from ..variational.remainder_kernel import AdaptiveKernel
 
 _CHUNK_ROWS = 512
+_STORED_ROWS = 512
+_CUBE_SPREAD = 12**-0.5
 
 
 class _CubeEnsemble(BaseEnsemble):
@@ -52,15 +57,26 @@ class OutputGP(DeepEnsembleGP):
 
     noise: Tensor
 
-    def __init__(self, members: BaseEnsemble, covar_module: Kernel | None, num_features: int) -> None:
+    def __init__(self, members: BaseEnsemble, covar_module: Kernel | None, num_features: int, remainder: bool) -> None:
         if not isinstance(members, BaseEnsemble):
             raise TypeError(f"Expected ensemble to build an Ensemble or an MLPEnsemble, got {type(members).__name__}.")
+        # The members are held to a Matérn prior. The exact GP beside them may be smoother, and has its own scale.
+        kernel = AdaptiveKernel(num_features, _CUBE_SPREAD) if covar_module is None else deepcopy(covar_module)
         if covar_module is None:
             covar_module = get_covar_module_with_dim_scaled_prior(num_features, use_rbf_kernel=False)
         super().__init__(_CubeEnsemble(members), covar_module, mean_module=ConstantMean(), prior_jitter=1e-2)
+        if remainder:
+            self.variational_strategy.remainder = CorrectingRemainder(kernel, max_rows=_STORED_ROWS)
+            self.untrained = [deepcopy(self.ensemble)]  # For cross-validation. In a list, it is not part of the state.
         self.register_buffer("noise", torch.tensor(1e-2))
         self.trainable = frozenset(name for name, parameter in self.named_parameters() if parameter.requires_grad)
         self.requires_grad_(False)
+
+    @property
+    def uses_members(self) -> bool:
+        """False if the fit chose the exact GP, and so did not train the members."""
+        strategy = self.variational_strategy
+        return not strategy.has_remainder or bool(strategy.remainder.member_weight)
 
     def unfreeze(self, *parts: str) -> None:
         """Require gradients for the parameters of these submodules that came with them, and no others."""

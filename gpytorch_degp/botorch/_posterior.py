@@ -10,6 +10,23 @@ from torch import Tensor
 from ..distributions import ensemble_normal
 
 
+def check_base_samples(posterior: GPyTorchPosterior, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
+    """Return them with one dimension of samples."""
+    if base_samples.shape != (expected := (*sample_shape, *posterior.base_sample_shape)):
+        raise ValueError(
+            f"Expected base samples of shape {expected}, which is sample_shape + base_sample_shape, got "
+            f"{tuple(base_samples.shape)}."
+        )
+    return base_samples.reshape(-1, *posterior.base_sample_shape)
+
+
+def scalarizing_weights(transform: ScalarizedPosteriorTransform, mean: Tensor) -> Tensor:
+    weights = cast(Tensor, transform.weights).to(mean)
+    if weights.shape != mean.shape[-1:]:
+        raise ValueError(f"Expected a weight for each of {mean.shape[-1]} outputs, got {len(weights)}.")
+    return weights
+
+
 class LowRankPosterior(GPyTorchPosterior):
     """The law of mean + root·w + √diag·ε, with ``mean`` and ``diag`` …×q×m and ``root`` …×q×m×K.
 
@@ -31,22 +48,14 @@ class LowRankPosterior(GPyTorchPosterior):
         return 0, -1
 
     def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
-        if base_samples.shape != (expected := (*sample_shape, *self.base_sample_shape)):
-            raise ValueError(
-                f"Expected base samples of shape {expected}, which is sample_shape + base_sample_shape, got "
-                f"{tuple(base_samples.shape)}."
-            )
-        rank = self._root.shape[-1]
-        base = base_samples.reshape(-1, *self.base_sample_shape)
+        rank, base = self._root.shape[-1], check_base_samples(self, sample_shape, base_samples)
         smooth = (self._root.flatten(-3, -2) @ base[..., :rank].movedim(0, -1)).movedim(-1, 0)
         deviation = torch.addcmul(smooth, self._diag.sqrt().flatten(-2), base[..., rank:])
         return (self._mean + deviation.reshape(*sample_shape, *self._mean.shape)).contiguous()
 
     def scalarize(self, transform: ScalarizedPosteriorTransform) -> "LowRankPosterior":
         """The transform's weighted sum of outputs. Its own method would form the dense covariance."""
-        weights = cast(Tensor, transform.weights).to(self._mean)
-        if weights.shape != self._mean.shape[-1:]:
-            raise ValueError(f"Expected a weight for each of {self._mean.shape[-1]} outputs, got {len(weights)}.")
+        weights = scalarizing_weights(transform, self._mean)
         return LowRankPosterior(
             (self._mean @ weights + transform.offset).unsqueeze(-1),
             (weights @ self._root).unsqueeze(-2),

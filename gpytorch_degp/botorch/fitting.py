@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from .._random import seeded
 from ..measurement import NearDataSampler
 from ..models.prior_fitting import fit_prior
 from ..training import fit
+from ..variational.remainder_correction import CorrectingRemainder
+from . import _correction
 from ._output import OutputGP
 from .model import DEGPModel
 
@@ -24,6 +27,7 @@ _PRIOR_ROWS = 300
 _MIN_TRAINING_NOISE = 1e-2
 """Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
 _EXTRA_POINTS = 32
+_TRIAL_STEPS = 300
 
 
 def fit_degp_model(
@@ -40,8 +44,9 @@ def fit_degp_model(
     """Fit the model in place, from its current weights, and return it.
 
     For each outcome, the prior's hyperparameters and the noise maximise the exact marginal likelihood of
-    at most 300 rows. Then the members maximise the functional ELBO on all rows under that prior, and with
-    more rows than that so does the noise. If fitting fails or is interrupted, the model is left as it was.
+    at most 300 rows. Cross-validation then decides how much weight the members get beside the exact GP. Unless
+    that is none, they maximise the functional ELBO on all rows. Without the remainder they are the whole model.
+    If fitting fails or is interrupted, the model is left as it was.
 
     Args:
         model: New, fitted before, or the result of `condition_on_observations`.
@@ -50,7 +55,7 @@ def fit_degp_model(
             600, or 200 from fitted weights, and more with thousands of rows.
         batch_size: The most rows in a step.
         kl_weight: α while the data fit in one batch. With N rows it is multiplied by B/N. At 0 the members
-            are a plain deep ensemble.
+            are a plain deep ensemble, without the remainder.
         lr: The first learning rate. By default, that of `fit`.
         progress: Whether to show a progress bar.
         seed: Makes fitting repeatable from the same weights, and leaves the global random state alone.
@@ -62,12 +67,10 @@ def fit_degp_model(
         raise ValueError(f"Cannot fit a batch {tuple(model.batch_shape)} of fantasies. Fit the model they came from.")
     kl_weight, batch_size = check_number("kl_weight", kl_weight), check_count("batch_size", batch_size)
     num_rows = len(model.train_X)
-    if steps is None:
-        warm = (model if warm_start is None else warm_start)._fitted
-        steps = round((200 if warm else 600) * min(max(1.0, num_rows / 1000) ** 0.5, 4.0))
-    batches = math.ceil(num_rows / batch_size)
-    options = {
-        "epochs": math.ceil(check_count("steps", steps) / batches),
+    steps = None if steps is None else check_count("steps", steps)
+    batches, growth = math.ceil(num_rows / batch_size), min(max(1.0, num_rows / 1000) ** 0.5, 4.0)
+    source = model if warm_start is None else warm_start
+    options: dict[str, Any] = {
         "batch_size": batch_size,
         "kl_weight": kl_weight / batches,
         "lr": lr,
@@ -84,8 +87,17 @@ def fit_degp_model(
         for index, output in enumerate(draft.models):
             output.variational_strategy.conditioning = None  # Those observations are among the rows.
             known = None if Yvar is None else Yvar[:, index]
-            _fit_prior(output, X, Y[:, index], known)
-            _fit_members(output, X, Y[:, index], known, sampler, options)
+            warm = source._fitted and source.models[index].uses_members
+            options["epochs"] = math.ceil((steps or round((200 if warm else 600) * growth)) / batches)
+            train = partial(_fit_members, output, X, Y[:, index], known, sampler, options)
+            if output.variational_strategy.remainder is None:
+                train()
+            elif kl_weight == 0:
+                output.variational_strategy.remainder.clear()
+                train()
+            else:
+                trial_steps = round(_TRIAL_STEPS * min(growth, 2.0)) if steps is None else math.ceil(steps / 2)
+                _fit_with_remainder(output, X, Y[:, index], known, train, trial_steps, batch_size)
     for name, module in draft.named_children():
         setattr(model, name, module)
     model._fitted.fill_(True)
@@ -93,7 +105,10 @@ def fit_degp_model(
 
 
 def _copy_weights(source: DEGPModel, target: DEGPModel) -> None:
-    given, own = (dict(model.models.named_parameters()) for model in (source, target))
+    given, own = (
+        {name: value for name, value in model.models.named_parameters() if ".remainder." not in name}
+        for model in (source, target)
+    )
     if misfits := {(k, v.shape) for k, v in given.items()} ^ {(k, v.shape) for k, v in own.items()}:
         raise ValueError(
             f"Expected warm_start to have the same inputs, outcomes, members and kernel, but {min(misfits)[0]} differs."
@@ -112,9 +127,38 @@ def _measurement_sampler(model: DEGPModel) -> NearDataSampler:
     return NearDataSampler(*pool.aminmax(dim=0), num_points=_EXTRA_POINTS, move="line")
 
 
+def _fit_with_remainder(
+    output: OutputGP,
+    X: Tensor,
+    y: Tensor,
+    known_noise: Tensor | None,
+    train_members: Callable[[], None],
+    trial_steps: int,
+    batch_size: int,
+) -> None:
+    """Fit the exact GP, train the members only if they would improve on it, and join the two."""
+    strategy, inputs, y64 = output.variational_strategy, X.double(), y.double()
+    remainder: CorrectingRemainder = strategy.remainder
+    remainder.clear()
+    known = None if known_noise is None else known_noise.double()
+    prior = _correction.fit_kernel(remainder.kernel_for(output), inputs, y64, known, _PRIOR_ROWS, remainder.max_rows)
+    choice, noise = _correction.choose(prior, output.untrained[0], inputs, y64, trial_steps, batch_size), prior.noise
+    if choice.member_weight:
+        train_members()
+        if known is None:  # The GP takes for noise whatever it cannot follow.
+            noise = noise.clamp_max(choice.errors.square().mean())
+    with torch.no_grad():
+        q = strategy.eval().member_moments(X)
+    settings = {"offset": prior.offset, "member_weight": choice.member_weight, "amplitude": choice.amplitude}
+    inflation = _correction.inflation(choice, prior, q.root[:, 0], noise)
+    remainder.correct(prior.basis, q, y64.unsqueeze(-1), prior.noise, inflation=inflation, **settings)
+    output.noise = noise.mean().to(X)
+
+
 def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, known_noise: Tensor | None) -> None:
     output.unfreeze("covar_module", "mean_module")
-    options: dict[str, Any] = {"noise": known_noise, "noise_prior": LogNormalPrior(-4.0, 1.0), "max_rows": _PRIOR_ROWS}
+    noise_prior = LogNormalPrior(*_correction.NOISE_PRIOR)
+    options: dict[str, Any] = {"noise": known_noise, "noise_prior": noise_prior, "max_rows": _PRIOR_ROWS}
     found = fit_prior(output.covar_module, X, y, mean_module=output.mean_module, **options)
     output.noise = X.new_tensor(found.noise) if known_noise is None else known_noise.mean()
     output.requires_grad_(False)
@@ -128,6 +172,7 @@ def _fit_members(
     sampler: Callable[[Tensor], Tensor],
     options: dict[str, Any],
 ) -> None:
+    _fit_prior(output, X, y, known_noise)
     # A few of many rows lie too far apart to tell noise from signal, and their estimate of it can be far too low.
     learn_noise = known_noise is None and len(y) > _PRIOR_ROWS
     if learn_noise:
@@ -135,13 +180,15 @@ def _fit_members(
         likelihood.noise = output.noise.item() + 2 * _MIN_TRAINING_NOISE
     else:
         noise = output.noise.expand(len(y)) if known_noise is None else known_noise
+        if known_noise is None and output.variational_strategy.remainder is not None:
+            noise = torch.zeros_like(y)  # These members have been seen to follow what the prior takes for noise.
         likelihood = FixedNoiseGaussianLikelihood(noise.float().clamp_min(_MIN_TRAINING_NOISE))
-    output.variational_strategy.measurement_sampler = sampler
+    strategy = output.variational_strategy
+    remainder, strategy.remainder, strategy.measurement_sampler = strategy.remainder, None, sampler
     output.unfreeze("variational_strategy")
     output.ensemble.float()  # Faster, and the KL is in float64 regardless.
     fit(output, likelihood, (X.float(), y.float()), **options)
-    output.variational_strategy.measurement_sampler = None
-    output.variational_strategy._last = None
+    strategy.remainder, strategy.measurement_sampler = remainder, None
     output.requires_grad_(False).to(X)
     if learn_noise:
         q = output.eval()(X)

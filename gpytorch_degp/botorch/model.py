@@ -13,13 +13,16 @@ from botorch.models.transforms import Normalize, Standardize
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.posteriors import Posterior
+from botorch.utils.datasets import SupervisedDataset
 from botorch.utils.types import DEFAULT, _DefaultType
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .._checks import as_tensor, check_count, check_finite
+from .._checks import as_tensor, check_finite
 from ..ensembles import BaseEnsemble, MLPEnsemble
+from . import _ax, _transforms
 from ._data import append_rows, check_bounds, check_points, check_training_data, check_variances
+from ._full_rank import FullRankPosterior
 from ._output import OutputGP
 from ._posterior import LowRankPosterior
 
@@ -39,6 +42,8 @@ class DEGPModel(Model, FantasizeMixin):
             with a lengthscale for each input. Its parameters are fitted unless they are frozen.
         input_transform: Should map the search space to the unit cube, as the default `Normalize` does.
         outcome_transform: Should give mean 0 and variance 1, as the default `Standardize` does.
+        remainder: Whether to join the members to the prior's exact regression on at most 512 stored rows. The model
+            then interpolates, and conditions at full rank. Without it the posterior is the members' alone.
 
     Example:
         >>> model = fit_degp_model(DEGPModel(train_X, train_Y, bounds=bounds))
@@ -58,15 +63,19 @@ class DEGPModel(Model, FantasizeMixin):
         train_X: Tensor,
         train_Y: Tensor,
         train_Yvar: Tensor | None = None,
-        *,
+        # Not keyword-only, because Ax reads only arguments of this kind.
         bounds: Tensor | None = None,
         num_members: int = 24,
         ensemble: Callable[[int], BaseEnsemble] | None = None,
         covar_module: Kernel | None = None,
         input_transform: InputTransform | _DefaultType | None = DEFAULT,
         outcome_transform: OutcomeTransform | _DefaultType | None = DEFAULT,
+        remainder: bool = True,
     ) -> None:
         super().__init__()
+        _ax.register_if_imported()
+        if not isinstance(remainder, bool):
+            raise TypeError(f"Expected remainder to be True or False, got {type(remainder).__name__}.")
         X, Y, Yvar = check_training_data(train_X, train_Y, train_Yvar)
         box = torch.stack(X.aminmax(dim=0)) if bounds is None else check_bounds(bounds, X)
         # Not in the state_dict, so that a model with more data can load another's.
@@ -93,8 +102,13 @@ class DEGPModel(Model, FantasizeMixin):
             MLPEnsemble, hidden_features=(48, 48), out_features=1, num_members=num_members, activation=nn.SiLU
         )
         width = self._fit_transforms()[0].shape[-1]
-        self.models: Any = nn.ModuleList(OutputGP(build(width), deepcopy(covar_module), width) for _ in Y.T)
+        self.models: Any = nn.ModuleList(OutputGP(build(width), deepcopy(covar_module), width, remainder) for _ in Y.T)
         self.to(X).eval()
+
+    @classmethod
+    def construct_inputs(cls, training_data: SupervisedDataset, **options: Any) -> dict[str, Any]:
+        """The constructor's arguments for a data set, with any others passed on, as Ax's ``model_options`` are."""
+        return {**super().construct_inputs(training_data), **options}
 
     @property
     def num_outputs(self) -> int:
@@ -112,7 +126,10 @@ class DEGPModel(Model, FantasizeMixin):
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
-        """The joint posterior at ``X`` (…×q×d). Its moments and samples cost time and memory linear in q.
+        """The joint posterior at ``X`` (…×q×d).
+
+        Means and variances cost time and memory linear in q. So do samples, except that with the remainder up to
+        2,048 points are drawn exactly, from a Cholesky factor.
 
         Args:
             X: In the original units.
@@ -126,38 +143,41 @@ class DEGPModel(Model, FantasizeMixin):
                 observation_noise = observation_noise[..., output_indices]
             return self.subset_output(output_indices).posterior(X, None, observation_noise, posterior_transform)
         X = check_points(X, self.train_X)
-        mean, root, diag = self._moments(X)
+        self._prepare()
+        inputs = self.transform_inputs(X)
+        zeros = inputs.new_zeros(
+            *torch.broadcast_shapes(self.batch_shape, inputs.shape[:-2]), inputs.shape[-2], self.num_outputs
+        )
+        noise = zeros
         if isinstance(observation_noise, Tensor):
-            diag = diag + check_variances("observation_noise", observation_noise, mean.shape).to(diag)
+            noise = check_variances("observation_noise", observation_noise, zeros.shape).to(zeros)
         elif observation_noise:
-            diag = diag + torch.stack([model.noise for model in self.models])
-        transform = getattr(self, "outcome_transform", None)
-        if transform is not None and transform._is_linear:  # Its own method would lose the structure.
-            mean, squared_scale = transform.untransform(mean, torch.ones_like(mean), X=X)
-            root, diag, transform = root * squared_scale.sqrt().unsqueeze(-1), diag * squared_scale, None
-        # Each outcome has weights of its own.
-        root = root.mT.diag_embed().movedim(-3, -1).flatten(-2) if self.num_outputs > 1 else root
-        posterior = LowRankPosterior(mean, root, diag)
-        if transform is not None:
-            posterior = transform.untransform_posterior(posterior, X=X)
+            noise = zeros + torch.stack([model.noise for model in self.models])
+        steps, shift, scale = _transforms.steps_of(getattr(self, "outcome_transform", None)), zeros, zeros + 1
+        while steps and steps[-1]._is_linear:  # Their own method would lose the structure.
+            shift, squared_scale = steps.pop().untransform(shift, scale.square(), X=X)
+            scale = cast(Tensor, squared_scale).sqrt()
+        posterior: Any = self._gaussian_posterior(inputs, noise, shift, scale)
+        if steps:
+            posterior = _transforms.untransform_posterior(posterior, steps, X)
         elif type(posterior_transform) is ScalarizedPosteriorTransform:
             return posterior.scalarize(posterior_transform)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
     def sample_functions(self, num_samples: int) -> Callable[[Tensor], Tensor]:
-        """Draw functions from the posterior, without its white-noise term λ.
+        """Draw functions from the posterior.
 
         The result maps any …×n×d inputs to ``num_samples``×…×n×m outcomes, is differentiable, and gives
         the same values at each call, even after this model is refitted.
         """
         model = deepcopy(self)
-        rank = self.models[0].ensemble.num_members - 1
-        weights = torch.randn(self.num_outputs, rank, check_count("num_samples", num_samples)).to(self.train_X)
+        model._prepare()
+        draws = [output.variational_strategy.sample_functions(num_samples) for output in model.models]
 
         def functions(X: Tensor) -> Tensor:
             X = check_points(X, model.train_X)
-            mean, root, _ = model._moments(X)
-            values = mean + torch.einsum("...mk,mks->s...m", root, weights)
+            inputs = model.transform_inputs(X)
+            values = torch.cat([draw(inputs) for draw in draws], -1)
             if hasattr(model, "outcome_transform"):
                 return model.outcome_transform.untransform(values, X=X)[0]
             return values
@@ -235,22 +255,25 @@ class DEGPModel(Model, FantasizeMixin):
         if self.training:
             self.eval()
         if not self._fitted:
-            warnings.warn("This DEGPModel has random weights. Call fit_degp_model(model) first.", stacklevel=4)
+            warnings.warn("This DEGPModel has random weights. Call fit_degp_model(model) first.", stacklevel=3)
 
-    def _moments(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """In transformed units: the mean (…×q×m), each outcome's root (…×q×m×K) and λ (…×q×m)."""
-        self._prepare()
-        inputs = self.transform_inputs(X)
-        parts = [model.variational_strategy.moments(inputs) for model in self.models]
+    def _gaussian_posterior(self, inputs: Tensor, noise: Tensor, shift: Tensor, scale: Tensor) -> Posterior:
+        """The law of shift + scale·(f + noise) at transformed inputs. The last three are …×q×m."""
+        strategies = [model.variational_strategy for model in self.models]
+        if strategies[0].has_remainder:
+            return FullRankPosterior(strategies, inputs, noise, shift, scale)
+        parts = [strategy.moments(inputs) for strategy in strategies]
         mean, root = torch.cat([q.mean for q in parts], -1), torch.cat([q.root for q in parts], -2)
-        return mean, root, torch.cat([q.diag for q in parts], -1).expand(mean.shape)
+        diag, root = torch.cat([q.diag for q in parts], -1) + noise, root * scale.unsqueeze(-1)
+        # Each outcome has weights of its own.
+        root = root.mT.diag_embed().movedim(-3, -1).flatten(-2) if self.num_outputs > 1 else root
+        return LowRankPosterior(shift + scale * mean, root, diag * scale.square())
 
     def _fit_transforms(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Let the transforms learn from the training data, and return it transformed."""
         X, Y, Yvar = self.train_X, self.train_Y, self.train_Yvar
         if hasattr(self, "outcome_transform"):
-            Y, Yvar = self.outcome_transform.train()(Y, Yvar, X=X)
-            self.outcome_transform.eval()
+            Y, Yvar = _transforms.learn(self.outcome_transform, Y, Yvar, X)
             check_finite("train_Y after the outcome transform", Y)
         if hasattr(self, "input_transform"):
             X = self.input_transform.train()(X)

@@ -1,4 +1,5 @@
 import copy
+from functools import cache
 
 import pytest
 
@@ -11,21 +12,26 @@ def _no_compiler(monkeypatch):
     monkeypatch.setattr("botorch.acquisition.multi_objective.logei._load_attempted", True, raising=False)
 
 
-@pytest.fixture(scope="session")
-def _models():
-    return {outputs: fitted(*observations(outputs=outputs)) for outputs in (1, 2)}
+@cache
+def _model(outputs, remainder):
+    return fitted(*observations(outputs=outputs), remainder=remainder)
+
+
+@pytest.fixture(params=[False, True], ids=["members alone", "remainder"])
+def remainder(request):
+    return request.param
 
 
 @pytest.fixture
-def single(_models):
-    return copy.deepcopy(_models[1])
+def single(remainder):
+    return copy.deepcopy(_model(1, remainder))
 
 
 @pytest.fixture
-def double(_models):
-    return copy.deepcopy(_models[2])
+def double(remainder):
+    return copy.deepcopy(_model(2, remainder))
 
 
 @pytest.fixture(params=[1, 2], ids=["one outcome", "two outcomes"])
-def model(request, _models):
-    return copy.deepcopy(_models[request.param])
+def model(request, remainder):
+    return copy.deepcopy(_model(request.param, remainder))

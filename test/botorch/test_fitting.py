@@ -27,25 +27,27 @@ def test_learns_each_outcome(model):
 def test_the_prior_keeps_the_members_apart_away_from_the_data():
     X = torch.linspace(0, 0.3, 8).double()[:, None]
     bounds, far = torch.tensor([[0.0], [1.0]]).double(), torch.tensor([[0.9]]).double()
-    model = fitted(X, (15 * X).sin(), bounds=bounds, steps=300)
+    model = fitted(X, (15 * X).sin(), bounds=bounds, steps=300, remainder=False)
     # Several lengthscales from the data, an exact GP returns to the outcomes' own spread.
     assert 0.5 < model.posterior(far).variance.sqrt() / (15 * X).sin().std() < 1.5
     assert model.posterior(X).variance.max() < 0.05 * model.posterior(far).variance
 
 
+@pytest.mark.parametrize("remainder", [False])
 def test_a_warm_start_needs_few_steps_and_spares_its_source(single):
     before = copy.deepcopy(single)
-    warm, cold = (DEGPModel(*observations(18), bounds=BOUNDS, num_members=8) for _ in range(2))
+    warm, cold = (DEGPModel(*observations(18), bounds=BOUNDS, num_members=8, remainder=False) for _ in range(2))
     fit_degp_model(warm, warm_start=single, steps=10, lr=1e-3)
     fit_degp_model(cold, steps=10, lr=1e-3)
     assert relative_error(warm) < 0.25 < 0.75 < relative_error(cold)
     assert_same_state(single, before)
 
 
-def test_refitting_a_conditioned_model_uses_all_its_data(single):
+def test_refitting_a_conditioned_model_uses_all_its_data(single, remainder):
     X, Y = observations(20)
     updated = fit_degp_model(single.condition_on_observations(X[16:], Y[16:]), steps=5, seed=0)
-    fresh = fit_degp_model(DEGPModel(X, Y, bounds=BOUNDS, num_members=8), warm_start=single, steps=5, seed=0)
+    fresh = DEGPModel(X, Y, bounds=BOUNDS, num_members=8, remainder=remainder)
+    fit_degp_model(fresh, warm_start=single, steps=5, seed=0)
     assert_close(updated.posterior(X).mean, fresh.posterior(X).mean)
 
 
@@ -112,9 +114,9 @@ def test_refusals(single, double):
         fit_degp_model(single, steps=0)
 
 
-def test_the_noise_is_inferred_from_all_of_many_rows(monkeypatch):
+def test_the_noise_is_inferred_from_all_of_many_rows(monkeypatch, remainder):
     monkeypatch.setattr("gpytorch_degp.botorch.fitting._PRIOR_ROWS", 4)  # Too few to say anything about it.
     X = torch.rand(2000, 1, dtype=torch.float64)
-    model = fitted(X, (6 * X).sin() + 0.3 * torch.randn_like(X), bounds=None, steps=200)
+    model = fitted(X, (6 * X).sin() + 0.3 * torch.randn_like(X), bounds=None, steps=200, remainder=remainder)
     noise = model.posterior(X[:1], observation_noise=True).variance - model.posterior(X[:1]).variance
     assert noise.sqrt().item() == pytest.approx(0.3, rel=0.1)

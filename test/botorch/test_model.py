@@ -39,6 +39,7 @@ def assert_matches(actual, expected):
     assert_close(actual, expected, rtol=1e-6, atol=1e-13)
 
 
+@pytest.mark.parametrize("remainder", [False])
 def test_the_posterior_is_the_members_mean_and_covariance_in_original_units(model):
     X, m = points(5), model.num_outputs
     mean, covariance = moments(model, X)
@@ -69,12 +70,12 @@ def test_samples_have_the_posteriors_covariance(model, q):
     assert_close(root.T @ root, moments(model, X)[1], rtol=1e-6, atol=1e-10)
 
 
-def test_a_function_sample_is_one_function(model):
+def test_a_function_sample_is_one_function(model, remainder):
     X, functions = points(4), model.sample_functions(20_000)
     values, posterior = functions(X), model.posterior(X)
     assert_close(functions(X.flip(0)[:, None])[:, :, 0], values.flip(1))
     assert ((values.mean(0) - posterior.mean).abs() < 0.04 * posterior.variance.sqrt()).all()
-    assert_close(values.var(0) * 1.05, posterior.variance, rtol=0.05, atol=0)
+    assert_close(values.var(0) * (1 if remainder else 1.05), posterior.variance, rtol=0.05, atol=0)
     next(model.parameters()).data.add_(1)
     assert torch.equal(functions(X), values)
 

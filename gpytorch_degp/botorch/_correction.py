@@ -1,0 +1,154 @@
+"""Choosing how much of a surrogate is its members, and how much the exact GP, by cross-validation."""
+
+import math
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import ConstantMean
+from gpytorch.priors import LogNormalPrior
+from torch import Tensor
+
+from ..ensembles import BaseEnsemble
+from ..models.prior_fitting import fit_prior
+from ..variational.remainder_correction import LEAST_VARIANCE
+from ..variational.remainder_kernel import AdaptiveKernel
+from ..variational.remainder_regression import Basis, Regression, sample_rows
+
+NOISE_PRIOR = (-4.0, 1.0)
+"""BoTorch's log-normal prior on the noise variance."""
+_FOLDS, _CHECKED_ROWS, _LEAST_ROWS = 8, 4000, 12
+_AMPLITUDES = (1.0, 0.1, 0.01, 1e-3)
+_GOOD_ENOUGH = 1e-4
+"""A mean squared error, in standardised units, on which members could not improve."""
+_WEIGHTS, _HANDICAP = (0.25, 0.5, 0.75, 1.0), 0.1
+"""Members at full weight must save this share of the GP's error, since many settings are tried on the same rows."""
+_TRIAL_RATE = 0.04
+_INFLATION_RANGE = (1.6, 20.0)
+"""Even the exact GP is too sure, as it takes its fitted hyperparameters for known."""
+
+
+class Prior(NamedTuple):
+    """A fitted kernel on the training rows, with the constant mean and each row's noise variance."""
+
+    basis: Basis
+    offset: float
+    noise: Tensor
+
+
+class Choice(NamedTuple):
+    """A setting of `CorrectingRemainder`, with its errors and its prior's variances at held-out ``rows``."""
+
+    member_weight: float
+    amplitude: float
+    rows: Tensor
+    errors: Tensor
+    variances: Tensor
+
+
+def fit_kernel(given: Kernel, X: Tensor, y: Tensor, noise: Tensor | None, prior_rows: int, max_rows: int) -> Prior:
+    """Fit a copy of the kernel. An `AdaptiveKernel` takes the smoothness with the higher evidence."""
+    rows = sample_rows(len(y), prior_rows)
+    options: dict[str, Any] = {"noise": None if noise is None else noise[rows], "max_rows": prior_rows}
+    kernel, mean, fits = given, ConstantMean().to(X), []
+    for smooth in (False, True) if isinstance(given, AdaptiveKernel) else (None,):
+        kernel, mean = deepcopy(kernel).to(X), deepcopy(mean)
+        if isinstance(kernel, AdaptiveKernel):
+            kernel.smooth.fill_(bool(smooth))
+        noise_prior = LogNormalPrior(*NOISE_PRIOR).to(X.device)
+        fits.append(
+            (fit_prior(kernel, X[rows], y[rows], mean_module=mean, noise_prior=noise_prior, **options), kernel, mean)
+        )
+    found, kernel, mean = max(fits, key=lambda entry: entry[0].log_evidence)
+    basis, offset = Basis(kernel, X, max_rows, _candidates(y, max_rows)), mean.constant.item()
+    if noise is None:
+        level = found.noise if len(y) <= prior_rows else _noise_of_all_rows(basis, y - offset, found.noise)
+        noise = y.new_full(y.shape, level)
+    return Prior(basis, offset, noise)
+
+
+def _candidates(y: Tensor, max_rows: int) -> Tensor:
+    """A sample of the rows, and those with extreme outcomes, near which an optimiser will look."""
+    extremes = [y.topk(min(len(y), max_rows // 4), largest=largest).indices.cpu() for largest in (True, False)]
+    return torch.cat([sample_rows(len(y), 2 * max_rows), *extremes]).unique()
+
+
+def _noise_of_all_rows(basis: Basis, y: Tensor, guess: float) -> float:
+    """A few of many rows lie too far apart to tell noise from signal."""
+    rows, level = sample_rows(len(y), _CHECKED_ROWS), guess
+
+    def loss(noise: float) -> float:
+        errors, variances = Regression(basis, y.unsqueeze(-1), noise, rows).leave_one_out()
+        return (errors[:, 0].square() / (variances + noise) + (variances + noise).log()).mean().item()
+
+    for factor in (10.0, 3.0, 1.7, 1.3, 1.1):
+        level = min((level, level * factor, level / factor), key=loss)
+    return level
+
+
+def choose(prior: Prior, untrained: BaseEnsemble, X: Tensor, y: Tensor, steps: int, batch_size: int) -> Choice:
+    """The exact GP, unless copies of the members that have not seen some rows predict those clearly better."""
+    rows, centred = sample_rows(len(y), _CHECKED_ROWS).to(y.device), y - prior.offset
+    errors, variances = Regression(prior.basis, centred.unsqueeze(-1), prior.noise, rows).leave_one_out()
+    exact = Choice(0.0, 1.0, rows, errors[:, 0], variances)
+    if len(y) < _LEAST_ROWS or errors.square().mean() < _GOOD_ENOUGH:
+        return exact
+    count = min(_FOLDS, untrained.num_members)
+    folds = (torch.randperm(len(rows)) % count).to(y.device)
+    columns = centred.new_zeros(count, len(y), 2)
+    columns[..., 0] = centred
+    columns[:, rows, 1] = _cross_fitted(untrained, X[rows], y[rows], folds, steps, batch_size).to(y) - prior.offset
+    choices = []
+    for amplitude in _AMPLITUDES:
+        left = centred.new_empty(len(rows), 2)  # What the GP of the other folds leaves of y, and of the members' mean.
+        for fold in range(count):
+            regression = Regression(prior.basis, columns[fold], prior.noise / amplitude, rows[folds != fold])
+            left[folds == fold] = columns[fold, rows[folds == fold]] - regression.mean_at(rows[folds == fold])
+        if amplitude == 1:
+            baseline = left[:, 0]
+        for weight in _WEIGHTS:
+            choices.append(Choice(weight, amplitude, rows, left[:, 0] - weight * left[:, 1], variances))
+    handicap = _HANDICAP * min(1.0, math.sqrt(100 / len(rows)))  # Luck counts for less among many rows.
+    scores = [_score(choice.errors) * (1 + handicap * choice.member_weight) for choice in choices]
+    best = min(range(len(scores)), key=scores.__getitem__)
+    return choices[best] if scores[best] < _score(baseline) * (1 - handicap / 4) else exact
+
+
+def _score(errors: Tensor) -> float:
+    """Between the mean and the root mean square, so that one row on a jump does not decide alone."""
+    return (errors.abs().mean() * errors.square().mean().sqrt()).sqrt().item()
+
+
+def _cross_fitted(untrained: BaseEnsemble, X: Tensor, y: Tensor, folds: Tensor, steps: int, size: int) -> Tensor:
+    """For each fold, the mean at all rows of members that were trained on the other folds, side by side."""
+    members, X, y = deepcopy(untrained).to(X.device).float().train(), X.float(), y.float()
+    count = int(folds.max()) + 1
+    own = torch.arange(members.num_members, device=y.device) % count
+    optimizer = torch.optim.Adam(members.parameters(), _TRIAL_RATE, betas=(0.9, 0.99), fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = _TRIAL_RATE * min(1.0, (step + 1) / 20, 2 * (1 - step / steps))
+        rows = torch.randint(len(y), (size,)) if len(y) > size else slice(None)
+        errors = (members(X[rows])[..., 0] - y[rows]) * (own.unsqueeze(-1) != folds[rows])
+        optimizer.zero_grad()
+        errors.square().mean(-1).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        values = members.eval()(X)[..., 0]
+    return torch.stack([values[own == fold].mean(0) for fold in range(count)])
+
+
+def inflation(choice: Choice, prior: Prior, root: Tensor, noise: Tensor) -> float:
+    """The factor on q's covariance at which its bands hold held-out rows. ``root`` is the members' at all rows, n×K."""
+    variances = max(choice.amplitude, LEAST_VARIANCE) * choice.variances
+    if choice.member_weight:
+        spread = Regression(prior.basis, root, prior.noise / choice.amplitude, choice.rows).leave_one_out()[0]
+        variances = variances + choice.member_weight**2 * spread.square().sum(-1)
+    least, most = _INFLATION_RANGE
+    if choice.member_weight and prior.basis.left_out.mean() > choice.variances.mean() / 2:
+        least /= 20  # What the stored rows leave out of the prior is no uncertainty, as the members saw the others.
+    squares = choice.errors.square()
+    # A jump's few large errors are not noise, so the median error bounds that.
+    noise = noise[choice.rows] * (squares.median() / 0.6745**2 / noise.mean().clamp_min(1e-30)).clamp_max(1)
+    needed = (squares / 1.96**2 - noise) / variances.clamp_min(1e-30)
+    return needed.quantile(0.94).clamp(least, most).item() if len(root) >= _LEAST_ROWS else least
