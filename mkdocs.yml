@@ -33,6 +33,7 @@ nav:
       - metrics.md
       - bandits.md
       - bayesian-optimization.md
+      - remainder.md
       - conditioning.md
       - formats.md
       - troubleshooting.md
@@ -42,6 +43,7 @@ nav:
       - benchmarks/images.md
       - benchmarks/speed.md
       - benchmarks/targets.md
+      - benchmarks/decisions.md
   - API reference:
       - reference/core.md
       - reference/fit.md

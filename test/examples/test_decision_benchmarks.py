@@ -8,7 +8,13 @@ import torch
 from scipy import stats
 
 from examples.benchmarks.common import Results
-from examples.benchmarks.decisions import bandit_tasks, bandits, bayesian_optimization, surrogate_scale
+from examples.benchmarks.decisions import (
+    bandit_tasks,
+    bandits,
+    bayesian_optimization,
+    surrogate_accuracy,
+    surrogate_scale,
+)
 
 
 @pytest.fixture
@@ -41,6 +47,27 @@ def test_mushroom_pays_as_its_protocol_says(data_dir):
     assert set(task.rewards[edible, 1]) == {5} and set(task.rewards[~edible, 1]) == {5, -35}
     assert task.rewards[~edible, 1].mean() == pytest.approx(-15, abs=1.5)
     assert task.regret(np.ones(4000, int)).sum() == 15 * (~edible).sum()
+
+
+def test_the_wheel_pays_only_at_its_rim():
+    task = bandit_tasks.wheel("", 4000, seed=0)
+    rim = np.linalg.norm(task.contexts, axis=1) > 0.95
+    assert rim.mean() == pytest.approx(1 - 0.95**2, abs=0.015)
+    assert (task.expected.max(1) == np.where(rim, 50, 1.2)).all()
+    assert (task.expected[rim & (task.contexts > 0).all(1)].argmax(1) == 1).all()
+
+
+def test_surrogate_accuracy_resumes(tmp_path, capsys, monkeypatch):
+    arguments = ["--problems", "Branin", "--seeds", "1", "--smoke", "--out", str(tmp_path)]
+    assert len(assert_resumes(surrogate_accuracy, arguments, capsys, monkeypatch)) == 3
+
+
+def test_the_last_layer_proposes_within_the_bounds(monkeypatch):
+    monkeypatch.setattr("examples.benchmarks.decisions.last_layer.COLD_STEPS", 2)
+    bounds = torch.tensor([[2.0], [3.0]]).double()
+    X = 2 + torch.rand(5, 1).double()
+    batch = bayesian_optimization.LastLayer(X, X.sin(), bounds, None).propose(2)
+    assert batch.shape == (2, 1) and 2 <= batch.min() <= batch.max() <= 3
 
 
 def test_a_missing_table_is_named(tmp_path):

@@ -1,4 +1,4 @@
-"""Contextual bandits made from two UCI tables, and the loop that plays them.
+"""Contextual bandits made from two UCI tables and the wheel, and the loop that plays them.
 
 The data folder holds ``agaricus-lepiota.data.gz`` (Mushroom, donated by J. Schlimmer: a header line, then
 the class and 22 attributes a row) and ``covertype.npz`` (Covertype, by J. Blackard and Colorado State
@@ -55,7 +55,21 @@ def covertype(data_dir: str | Path, rounds: int, seed: int) -> Task:
     return Task(x[rows], np.eye(7)[y[rows]], np.eye(7)[y[rows]])
 
 
-TASKS = {"mushroom": mushroom, "covertype": covertype}
+def wheel(data_dir: str | Path, rounds: int, seed: int) -> Task:
+    """The wheel bandit of Riquelme, Tucker and Snoek, on which an agent that settles early earns little.
+
+    Contexts are uniform in the unit disc. Action 0 pays 1.2 and the other four pay 1, except beyond a radius of 0.95,
+    where each of the four pays 50 in a quadrant of its own. The noise has a deviation of 0.01.
+    """
+    random = np.random.default_rng(seed)
+    radius, angle = np.sqrt(random.random(rounds)), 2 * np.pi * random.random(rounds)
+    expected = np.tile([1.2, 1.0, 1.0, 1.0, 1.0], (rounds, 1))
+    expected[radius > 0.95, 1 + (angle[radius > 0.95] // (np.pi / 2)).astype(int)] = 50.0
+    contexts = radius[:, None] * np.column_stack([np.cos(angle), np.sin(angle)])
+    return Task(contexts, random.normal(expected, 0.01), expected)
+
+
+TASKS = {"mushroom": mushroom, "covertype": covertype, "wheel": wheel}
 
 
 def play(agent, task: Task, block: int = 1) -> np.ndarray:

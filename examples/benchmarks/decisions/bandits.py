@@ -1,9 +1,9 @@
-"""Thompson sampling on Mushroom and Covertype with DE-GP and its baselines (Section 5.4 of the paper).
+"""Thompson sampling on Mushroom, Covertype and the wheel with DE-GP and its baselines (Section 5.4 of the paper).
 
     python -m examples.benchmarks.decisions.bandits --data-dir DATA/bandits
 
 All neural agents are `ThompsonSampling` with the same networks and training, and differ in its model. Each method
-first chooses its main setting and then its learning rate, the same for both tasks, from runs of half the length on
+first chooses its main setting and then its learning rate, the same for all tasks, from runs of half the length on
 two seeds that are not reported.
 """
 
@@ -30,6 +30,7 @@ TUNING_SEEDS = (1000, 1001)
 CANDIDATES = {
     "DE-GP": [{"kl_weight": value} for value in (0.1, 0.3, 1.0, 3.0, 10.0)],
     "DE-GP, defaults": [{}],
+    "DE-GP with the remainder": [{"remainder": True}],
     "Plain ensemble": [{}],
     "Regularised ensemble": [{"kl_weight": value} for value in (0.01, 0.03, 0.1, 0.3, 1.0)],
     "Anchored ensemble": [{"kl_weight": value} for value in (0.0001, 0.001, 0.01, 0.1, 1.0)],
@@ -103,7 +104,9 @@ def make_agent(method: str, task: Task, seed: int, options: dict, *, width: int,
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = benchmark_parser(__doc__, "bandits", data=True, methods=CANDIDATES, seeds=5)
+    parser = benchmark_parser(__doc__, "bandits", data=True, methods=CANDIDATES, seeds=20)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="report only these")
+    parser.add_argument("--untuned", action="store_true", help="give each method its middle setting and default rate")
     parser.add_argument("--rounds", type=int, default=2000)
     parser.add_argument("--width", type=int, default=64, help="the paper has 256")
     parser.add_argument("--steps", type=int, default=32, help="in a refit; the paper has 100 epochs")
@@ -135,14 +138,16 @@ def main(argv: list[str] | None = None) -> None:
         return np.mean([record["relative_regret"] for record in records])
 
     def choose(method: str) -> dict:
+        if args.untuned:
+            return CANDIDATES[method][len(CANDIDATES[method]) // 2]
         regret = partial(tuning_regret, method)
         best = min(CANDIDATES[method], key=regret)
         rates = () if method in NO_RATE_TO_CHOOSE else OTHER_RATES
         return min([best, *({**best, "lr": rate} for rate in rates)], key=regret)
 
     chosen = {method: choose(method) for method in args.methods}
-    runs = {name: {method: [] for method in args.methods} for name in TASKS}
-    for seed, name, method in product(range(args.seeds), TASKS, args.methods):
+    runs = {name: {method: [] for method in args.methods} for name in args.tasks}
+    for seed, name, method in product(range(args.seeds), args.tasks, args.methods):
         runs[name][method].append(run(name, method, chosen[method], seed, args.rounds))
     report(runs, chosen, args.out)
 

@@ -1,8 +1,8 @@
-"""Bayesian optimisation with DE-GP, an exact GP and a plain ensemble, beside random search.
+"""Bayesian optimisation with DE-GP, an exact GP, a plain ensemble and a Bayesian last layer, beside random search.
 
     python -m examples.benchmarks.decisions.bayesian_optimization
 
-All surrogates start from the same points and propose batches with `qLogExpectedImprovement`.
+All surrogates start from the same points. All but the last layer propose batches with `qLogExpectedImprovement`.
 """
 
 import warnings
@@ -25,7 +25,22 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch_degp.botorch import DEGPModel, fit_degp_model
 
 from ..common import benchmark_parser, markdown_table, start, summarize, timed
+from .last_layer import LastLayer
 from .plots import plot_curves
+
+
+class Cliff(SyntheticTestFunction):
+    """A bowl whose lowest point lies on an oblique edge, beyond which the value jumps, as where a process fails."""
+
+    _optimal_value = 0.0
+
+    def __init__(self, dim: int, negate: bool = False) -> None:
+        self.dim, self.continuous_inds, self._bounds = dim, list(range(dim)), [(0.0, 1.0)] * dim
+        super().__init__(negate=negate)
+
+    def _evaluate_true(self, X: torch.Tensor) -> torch.Tensor:
+        offset = X - torch.linspace(0.35, 0.7, self.dim).to(X)
+        return offset.square().sum(-1) + (offset.sum(-1) > 0)
 
 
 @dataclass(frozen=True)
@@ -41,11 +56,13 @@ PROBLEMS = {
     "Hartmann-6": Problem(partial(Hartmann, 6), initial=12, batch=4, batches=16),
     # Off centre, so that a model cannot win by liking the middle of the box.
     "Ackley-20": Problem(partial(Ackley, 20, bounds=[(-5.0, 10.0)] * 20), initial=40, batch=5, batches=16),
+    "Cliff-5": Problem(partial(Cliff, 5), initial=20, batch=4, batches=12),
 }
 TUNING_PROBLEMS = {
     "Camel": Problem(SixHumpCamel, initial=6, batch=2, batches=10),
     "Hartmann-3": Problem(partial(Hartmann, 3), initial=6, batch=2, batches=10),
     "Levy-16": Problem(partial(Levy, 16, bounds=[(-5.0, 10.0)] * 16), initial=32, batch=5, batches=10),
+    "Cliff-3": Problem(partial(Cliff, 3), initial=12, batch=3, batches=10),
 }
 
 
@@ -65,9 +82,13 @@ METHODS = {
     "SingleTaskGP": fit_exact_gp,
     "Random search": None,
 }
+PEERS = {"VBLL": LastLayer}
+"""Run only when named with --methods."""
 
 
 def propose(model, best: torch.Tensor, bounds: torch.Tensor, batch: int) -> torch.Tensor:
+    if isinstance(model, LastLayer):
+        return model.propose(batch)
     acquisition = qLogExpectedImprovement(model, best, sampler=SobolQMCNormalSampler(torch.Size([128])))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimization failed")  # The best point so far is still returned.
@@ -97,7 +118,8 @@ def optimise(problem: Problem, fit_surrogate, seed: int) -> list[float]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = benchmark_parser(__doc__, "bayesian_optimization", methods=METHODS, seeds=5)
+    parser = benchmark_parser(__doc__, "bayesian_optimization", methods=METHODS | PEERS, seeds=10)
+    parser.set_defaults(methods=list(METHODS))
     problems = PROBLEMS | TUNING_PROBLEMS
     parser.add_argument("--problems", nargs="+", choices=problems, default=list(PROBLEMS))
     parser.add_argument("--batches", type=int, help="batches of proposals; by default, each problem's own number")
@@ -108,7 +130,7 @@ def main(argv: list[str] | None = None) -> None:
         problem = replace(problems[name], batches=args.batches or problems[name].batches)
 
         def measure() -> dict:
-            regret, seconds = timed(lambda: optimise(problem, METHODS[method], seed))
+            regret, seconds = timed(lambda: optimise(problem, (METHODS | PEERS)[method], seed))
             print(f"{name}, {method}, seed {seed}: regret {regret[-1]:.3g} in {seconds:.0f} s", flush=True)
             return {"regret": regret, "seconds": seconds}
 
@@ -121,7 +143,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = [
         [
             method,
-            *(summarize((r["regret"][-1] for r in runs[name][method]), ".3f") for name in runs),
+            *(summarize((r["regret"][-1] for r in runs[name][method]), ".4f") for name in runs),
             summarize((r["seconds"] for name in runs for r in runs[name][method]), ".0f"),
         ]
         for method in args.methods
