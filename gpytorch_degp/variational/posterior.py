@@ -18,6 +18,7 @@ from .._rows import Inputs
 from ..distributions import Layout
 from ..ensembles import BaseEnsemble
 from .conditioning import WeightPosterior, condition, frozen, noisy_targets
+from .dense_moments import dense_training_moments
 from .moments import MIN_DIAGONAL, Moments, centring_basis
 from .remainder import Remainder
 from .remainder_conditioning import Observations
@@ -140,6 +141,8 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
                 )
             outputs, noise = outputs.chunk(2, dim)
             log_noise = noise.mean(0).flatten(1) if dense else noise.mean(0)
+        if dense and not per_row and self.conditioning is None and not torch.compiler.is_compiling():
+            return dense_training_moments(outputs, self._basis, self.diagonal_factor, log_noise)
         if dense:
             shape, outputs = tuple(outputs.shape[2:]), outputs.flatten(2)
         mean = outputs.mean(0)
