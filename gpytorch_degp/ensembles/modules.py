@@ -50,7 +50,10 @@ class Ensemble(BaseEnsemble):
 
     @classmethod
     def from_modules(cls, modules: Iterable[nn.Module]) -> "Ensemble":
-        """Wrap existing networks, trained or not, without copying them."""
+        """Wrap existing networks, trained or not, without copying them.
+
+        `fit` cannot know which rows trained networks have seen. Pass it ``validation`` rows that they have not.
+        """
         members = list(modules)
         return cls(iter(members).__next__, len(members))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from .. import _rows
 from ..likelihoods import ObservationModel
@@ -20,8 +20,8 @@ __all__ = ["Rows", "as_rows", "check_against"]
 def as_rows(data: Any, batch_size: int | None, device: torch.device, columns: dict[str, Any] | None = None) -> Rows:
     """``columns`` holds weights, noise, groups or times, with a value for each row of the data or its data set."""
     rows: Rows
-    if type(data) is TensorDataset or (type(data) is Subset and type(data.dataset) is TensorDataset):
-        data = data.tensors if isinstance(data, TensorDataset) else data.dataset[torch.as_tensor(data.indices).long()]
+    if type(data) is TensorDataset:
+        data = data.tensors
     if isinstance(data, IterableDataset):
         data = DataLoader(data, batch_size or 64)
     if isinstance(data, DataLoader):

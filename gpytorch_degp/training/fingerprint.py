@@ -85,7 +85,7 @@ def _from_library(value: Any) -> bool:
 
 def _choices(value: Any) -> Iterator[tuple[str, Any]]:
     """The attributes that are named as a constructor's arguments, and what else a user's own class seems to set."""
-    attributes, arguments = getattr(value, "__dict__", {}), set()
+    attributes, arguments = getattr(value, "__dict__", {}), {"autocast_dtype"}
     for kind in type(value).__mro__:
         if isinstance(constructor := vars(kind).get("__init__"), FunctionType):
             arguments |= inspect.signature(constructor).parameters.keys()

@@ -36,6 +36,10 @@ class Job:
     def read(self, data: Any, validation: Any, columns: dict[str, Any]) -> None:
         """Count and check the rows, and find whether some can be held out. Nothing has changed if this fails."""
         options, self.method = self.options, as_method(self.model)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise ValueError(
+                "Expected every layer's size to be known, got lazy layers. Call model(x) on a batch first."
+            )
         with seeded(options.seed or 0):  # Counting a loader's rows draws random numbers.
             self.rows = rows = as_rows(data, options.batch_size, self.device, columns)
             own = validation is not None and options.fraction is None

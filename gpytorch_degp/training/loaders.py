@@ -1,6 +1,6 @@
 """Rows whose batches, order and sharding a user's `DataLoader` decides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import chain, islice
 from typing import Any
@@ -15,8 +15,8 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
-    TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from .. import _rows
@@ -24,7 +24,7 @@ from .._loaders import options_of, rows_of, with_batches
 from .._random import derive_seed
 from .._rows import Batch
 from . import distributed
-from .rows import Rows, digest_of, gather_columns
+from .rows import Rows, digest_of, gather_columns, keys_of
 
 _MAX_TRIAL_EPOCHS = 20
 _MAX_SPARE_BYTES = 2**27
@@ -64,7 +64,6 @@ class LoaderRows(Rows):
     def __init__(self, loader: Any, device: torch.device) -> None:
         self._loader = self._source = loader
         self._device, self.columns = device, {}
-        self._keys: list[Tensor] = []
         batches, sampler = [rows_of(batch) for batch in loader.batch_sampler], _sampler(loader)
         self.steps, self.batch_size = len(batches), loader.batch_size or max(map(len, batches), default=0)
         if not batches:
@@ -74,7 +73,9 @@ class LoaderRows(Rows):
         self.size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else int(self._index[-1]) + 1
         plain = type(sampler) in (RandomSampler, SequentialSampler) and loader.batch_size is not None
         self.splittable = plain and len(sampler) == len(sampler.data_source) == self.size
-        self.attach(gather_columns(self._read, torch.arange(self.size).split(self.batch_size)))
+        self.attach(
+            gather_columns(self._items, torch.tensor(batches[0]), torch.arange(self.size).split(self.batch_size))
+        )
 
     def _drawn(self, batches: list[list[int]]) -> np.ndarray:
         sampler = _sampler(self._loader)
@@ -92,12 +93,12 @@ class LoaderRows(Rows):
                 break
         return np.array(sorted(drawn))
 
-    def _read(self, index: Tensor) -> Any:
-        return self._source.collate_fn([self._source.dataset[row] for row in index.tolist()])
+    def _items(self, indices: Sequence[Tensor], generator: torch.Generator | None = None) -> DataLoader:
+        """Through the loader's own workers, as a data set may be unable to open its files anywhere else."""
+        return with_batches(self._source, [part.tolist() for part in indices], generator)
 
-    def _batches(self, indices: list[Tensor], generator: torch.Generator | None = None) -> Iterator[Batch]:
-        loader = with_batches(self._source, [part.tolist() for part in indices], generator)
-        for index, item in zip(indices, loader, strict=True):
+    def _batches(self, indices: Sequence[Tensor], generator: torch.Generator | None = None) -> Iterator[Batch]:
+        for index, item in zip(indices, self._items(indices, generator), strict=True):
             x, y, _ = _rows.split_item(item)
             if len(y) == len(index):
                 yield self._batch(x, y, index)
@@ -110,7 +111,7 @@ class LoaderRows(Rows):
                 )
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._batches(list(self._index.split(self.batch_size)))
+        return self._batches(self._index.split(self.batch_size))
 
     def epoch(self, seed: int, number: int) -> Iterator[Batch]:
         _start_epoch(self._source, seed, number)
@@ -134,22 +135,14 @@ class LoaderRows(Rows):
         return part
 
     def keys(self) -> Tensor | None:
-        dataset = self._source.dataset
-        if type(dataset) is not TensorDataset or self._source.collate_fn is not torch.utils.data.default_collate:
-            return None
-        if not self._keys:
-            self._keys.append(_rows.row_keys(_rows.split_item(dataset.tensors)[0]))
-        return self._keys[0][self._index]
-
-    def first_copies(self) -> Tensor:
-        return torch.arange(self.num_rows)  # Other splits would not resume the checkpoints of version 1.
+        return keys_of(self._source.dataset, self._index) if self._source.collate_fn is default_collate else None
 
     def outline(self) -> str:
         return super().outline() if self._source.batch_size else f"{self.num_rows} rows"
 
     def _content(self) -> Any:
         loader = self._source
-        content = digest_of(self._read, self._index.split(self.batch_size))
+        content = digest_of(self._items, self._index.split(self.batch_size))
         return content, _rows.digest(self._index), loader.batch_sampler
 
 

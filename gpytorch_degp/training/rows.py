@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from .. import _rows
 from .._random import derive_seed, seeded
@@ -83,11 +83,8 @@ class Rows:
         return None
 
     def first_copies(self) -> Tensor:
-        """For each row, the position of the first row with the same input, as far as the inputs are at hand."""
-        if (keys := self.keys()) is None:
-            return torch.arange(self.num_rows)
-        _, first, inverse = np.unique(keys.numpy(), return_index=True, return_inverse=True)
-        return torch.from_numpy(first[inverse])
+        """For each row, the position of the first row with the same input. Only tensors are searched."""
+        return torch.arange(self.num_rows)
 
     def outline(self) -> str:
         """What a checkpoint of version 1 recorded of the data."""
@@ -164,6 +161,10 @@ class TensorRows(_IndexedRows):
             self._keys.append(_rows.row_keys(self._x))
         return self._keys[0][self._index]
 
+    def first_copies(self) -> Tensor:
+        _, first, inverse = np.unique(self.keys().numpy(), return_index=True, return_inverse=True)
+        return torch.from_numpy(first[inverse])
+
     def outline(self) -> str:
         x = _rows.first(self._x)
         sample = b"".join(t[:: max(1, x.numel() // 2**20)].double().cpu().numpy().tobytes() for t in (x, self._y))
@@ -183,7 +184,7 @@ class DatasetRows(_IndexedRows):
         self._dataset = dataset
         super().__init__(len(dataset), batch_size, device)
         if self.size:
-            self.attach(gather_columns(self._read, self._index.split(self.batch_size)))
+            self.attach(gather_columns(self._items, self._index[:1], self._index.split(self.batch_size)))
 
     def _read(self, index: Tensor) -> Any:
         items = [self._dataset[row] for row in index.tolist()]
@@ -193,26 +194,45 @@ class DatasetRows(_IndexedRows):
             error.add_note("For rows of different lengths, pass a DataLoader whose collate_fn pads them.")
             raise
 
+    def _items(self, batches: Sequence[Tensor]) -> Iterable[Any]:
+        return map(self._read, batches)
+
     def _fetch(self, index: Tensor) -> Batch:
         return self._batch(*_rows.split_item(self._read(index))[:2], index)
 
+    def keys(self) -> Tensor | None:
+        return keys_of(self._dataset, self._index)
+
     def _content(self) -> str:
-        return digest_of(self._read, self._index.split(self.batch_size))
+        return digest_of(self._items, self._index.split(self.batch_size))
 
 
-def gather_columns(read: Callable[[Any], Any], batches: Any) -> dict[str, Any]:
-    """The weights, noise, groups and times that come with a data set's items. If the first has none, none is read."""
-    names = _rows.split_item(read(batches[0][:1]))[2].keys()
-    parts = [_rows.split_item(read(batch))[2] for batch in batches] if names else []
+Reader = Callable[[Sequence[Tensor]], Iterable[Any]]
+"""From batches of positions in a data set to its collated items."""
+
+
+def keys_of(dataset: Any, index: Tensor) -> Tensor | None:
+    """A hash of the inputs at these positions of a `TensorDataset`, or of a `Subset` of one."""
+    if type(dataset) is Subset:
+        return keys_of(dataset.dataset, torch.as_tensor(dataset.indices)[index])
+    if type(dataset) is not TensorDataset:
+        return None
+    return torch.cat([_rows.row_keys(_rows.split_item(dataset[part])[0]) for part in index.split(1024)])
+
+
+def gather_columns(read: Reader, sample: Tensor, batches: Sequence[Tensor]) -> dict[str, Any]:
+    """The weights, noise, groups and times that come with a data set's items. If ``sample`` has none, none is read."""
+    names = _rows.split_item(*read([sample]))[2].keys()
+    parts = [_rows.split_item(item)[2] for item in read(batches)] if names else []
     return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
-def digest_of(read: Callable[[Any], Any], batches: Any) -> str:
+def digest_of(read: Reader, batches: Sequence[Tensor]) -> str:
     """A hash of a data set's items under one seed. Transforms that a seed does not repeat leave nothing to hash."""
 
-    def digests(chosen: Any) -> str:
+    def digests(chosen: Sequence[Tensor]) -> str:
         with seeded(0):
-            return "".join(_rows.digest(*_rows.split_item(read(batch))[:2]) for batch in chosen)
+            return "".join(_rows.digest(*_rows.split_item(item)[:2]) for item in read(chosen))
 
     if digests(batches[:1]) != digests(batches[:1]):
         return "random items"

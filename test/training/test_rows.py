@@ -185,3 +185,14 @@ def test_fit_trains_where_gradients_are_off(mode):
     expected = degp.fit(*deepcopy(pair), (X, Y), **options)
     with mode():
         assert degp.fit(*pair, (X, Y), **options) == expected
+
+
+class OpenedInWorkers(td.TensorDataset):
+    def __getitem__(self, row):
+        assert td.get_worker_info() is not None
+        return super().__getitem__(row)
+
+
+def test_a_loaders_items_are_read_only_by_its_workers(tmp_path):
+    loader = td.DataLoader(OpenedInWorkers(X, Y), 40, num_workers=1)
+    torch.testing.assert_close(one_step(loader, checkpoint=tmp_path / "run.pt")[0], one_step((X, Y))[0])
