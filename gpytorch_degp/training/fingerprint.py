@@ -84,14 +84,19 @@ def _from_library(value: Any) -> bool:
 
 
 def _choices(value: Any) -> Iterator[tuple[str, Any]]:
-    """The attributes that are named as a constructor's arguments, and what else a user's own class seems to set."""
-    attributes, arguments = getattr(value, "__dict__", {}), {"autocast_dtype"}
-    for kind in type(value).__mro__:
+    """The attributes that are named as a constructor's arguments, and what else a user's own class seems to set.
+
+    Those at their defaults are left out, so that a later release can add arguments and still resume this one's runs.
+    """
+    defaults: dict[str, Any] = {"autocast_dtype": None}
+    for kind in reversed(type(value).__mro__):
         if isinstance(constructor := vars(kind).get("__init__"), FunctionType):
-            arguments |= inspect.signature(constructor).parameters.keys()
-    for name, item in sorted(attributes.items()):
-        named = name in arguments and (_from_library(value) or isinstance(value, nn.Module | Sampler))
-        if name not in _IGNORED and (named or (not _from_library(value) and name[0] != "_" and _is_constant(item))):
+            defaults |= {name: p.default for name, p in inspect.signature(constructor).parameters.items()}
+    for name, item in sorted(getattr(value, "__dict__", {}).items()):
+        named = name in defaults and (_from_library(value) or isinstance(value, nn.Module | Sampler))
+        own = not _from_library(value) and name[0] != "_" and _is_constant(item)
+        usual = named and isinstance(item, bool | int | float | str | None) and repr(item) == repr(defaults[name])
+        if name not in _IGNORED and (named or own) and not usual:
             yield name, item
 
 
@@ -101,8 +106,12 @@ def _is_constant(value: Any) -> bool:
 
 
 def _fields(fields: Mapping[Any, Any], depth: int) -> str:
-    shown = ((name, value) for name, value in fields.items() if not (isinstance(value, list) and not value))
+    shown = ((name, value) for name, value in fields.items() if not _is_empty(value))
     return ", ".join(f"{name}={_describe(value, depth + 1)}" for name, value in shown)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _describe(value: Any, depth: int) -> str:
@@ -159,8 +168,9 @@ def optimizer_choices(optimizer: Any, scheduled: bool) -> Any:
     if not isinstance(optimizer, Optimizer):
         return optimizer
     moved = ("params", "param_names", *(("lr", "momentum", "betas") if scheduled else ()))
-    groups = [
-        {"size": len(group["params"]), **{name: value for name, value in sorted(group.items()) if name not in moved}}
-        for group in optimizer.param_groups
-    ]
-    return [type(optimizer), optimizer.defaults, groups]
+
+    def set_in(options: dict[str, Any], *others: str) -> dict[str, Any]:  # Releases of torch add flags that are off.
+        return {name: value for name, value in sorted(options.items()) if name not in others and value is not False}
+
+    groups = [(len(group["params"]), set_in(group, *moved)) for group in optimizer.param_groups]
+    return [type(optimizer), set_in(optimizer.defaults), groups]
