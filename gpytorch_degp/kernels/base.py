@@ -1,6 +1,7 @@
 """The weight and bias variances that all network kernels have."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,10 @@ class NetworkKernel(StoresSettings, Kernel):
     """
 
     _adopted_settings = ("depth", "activation", "kernel_size", "stride", "scale_by_fan_in")
+    batch_shape: torch.Size
+    active_dims: Tensor | None
+    raw_weight_variance: Tensor
+    register_constraint: Callable[..., None]
     weight_variance = Variance()
     bias_variance = Variance()
 

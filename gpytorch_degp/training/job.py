@@ -79,8 +79,8 @@ class Job:
             state = self._begin() if saved is None else self._resume(saved)
             with seeded(state["seed"]):
                 history, trained_on = self._train(Runs(trainer, file, self.options.checkpoint_every, state))
-        known = state.get("seen_rows"), trained_on.keys()
-        self.method.record.seen_rows = None if known[0] is None or known[1] is None else torch.cat(known).unique()
+        if state.get("seen_rows") is not None and (keys := trained_on.keys()) is not None:
+            self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         self.modules.eval()
         file.save({"seed": state["seed"], "result": {"weights": self.modules.state_dict(), "history": vars(history)}})

@@ -181,7 +181,8 @@ class StreamRows(Rows):
             )
         counts = distributed.gather((sum(sizes), weight, tuple(first_digests)))
         self._sharded = len(set(counts)) > 1
-        self.num_rows, weight = (sum(count[i] for count in counts[: None if self._sharded else 1]) for i in (0, 1))
+        shares = counts if self._sharded else counts[:1]
+        self.num_rows, weight = sum(share[0] for share in shares), sum(share[1] for share in shares)
         self.steps, self.batch_size = len(sizes), max(sizes, default=0)
         if "sample_weight" in self.columns:
             if not weight:
