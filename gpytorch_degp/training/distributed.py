@@ -92,7 +92,7 @@ def total_norm(parameters: Iterable[nn.Parameter], *, of_gradients: bool) -> Ten
     def norm(chosen: Iterable[nn.Parameter]) -> Tensor:
         values = [value for p in chosen if (value := p.grad if of_gradients else p) is not None]
         dense = [value.coalesce().values() if value.is_sparse else value for value in values]
-        return nn.utils.get_total_norm(dense, foreach=True) if dense else parameters[0].new_zeros(())
+        return nn.utils.get_total_norm(dense or [p.new_zeros(1) for p in parameters[:1]], foreach=True)
 
     if not own:
         return norm(parameters)
