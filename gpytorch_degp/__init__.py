@@ -42,7 +42,7 @@ from .prediction import (
 )
 from .recipes import from_networks
 from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError, fit
-from .variational import EnsembleVariationalStrategy, Remainder
+from .variational import EnsembleVariationalStrategy, Remainder, TrainingWarning
 
 __all__ = [
     "BaseEnsemble",
@@ -87,6 +87,7 @@ __all__ = [
     "SplitConformal",
     "TemperedSoftmaxLikelihood",
     "TokenBlendSampler",
+    "TrainingWarning",
     "UniformSampler",
     "WeightPenalty",
     "ZeroInflatedLikelihood",
@@ -99,7 +100,7 @@ __all__ = [
 ]
 
 # Imported on first use, as most of them need an optional dependency.
-_SUBMODULES = ("bandits", "baselines", "botorch", "metrics", "plotting", "sklearn")
+_SUBMODULES = ("bandits", "baselines", "botorch", "lightning", "metrics", "plotting", "sklearn")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -21,10 +21,12 @@ class EnsembleNormal(MultivariateNormal):
     Attributes:
         log_noise: The members' mean noise output, shaped as the mean, if they have one.
         on_scoring: Set by the strategy, and called when an objective starts to score this distribution.
+        kl_to: Set by the strategy on its ``variational_distribution``: its own way to take the KL to its prior.
     """
 
     log_noise: Tensor | None = None
     on_scoring: Callable[[], None] | None = None
+    kl_to: Callable[[FactoredPrior], Tensor] | None = None
 
     @property
     def event_shape(self) -> torch.Size:
@@ -35,7 +37,7 @@ class EnsembleNormal(MultivariateNormal):
         return super().event_shape
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "on_scoring": None}
+        return {**vars(self), "on_scoring": None, "kl_to": None}
 
     @property
     def variance(self) -> Tensor:
@@ -102,6 +104,8 @@ def ensemble_normal(mean: Tensor, root: Tensor, diag: Tensor, log_noise: Tensor 
 @register_kl(EnsembleNormal, MultivariateNormal)
 def _kl_divergence(q: EnsembleNormal, p: MultivariateNormal) -> Tensor:
     """Make ``torch.distributions.kl_divergence`` exact too; GPyTorch's is an estimate above 800 values."""
+    if q.kl_to is not None and (factored := getattr(p, "factored", None)) is not None:
+        return q.kl_to(factored)  # As GPyTorch's multitask wrappers ask for it.
     covariance = q.lazy_covariance_matrix
     if not isinstance(covariance, EnsembleCovariance):
         return torch.distributions.kl_divergence(MultivariateNormal(q.loc, covariance), p)

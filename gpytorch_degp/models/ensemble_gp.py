@@ -14,7 +14,9 @@ from ..distributions import Marginals
 from ..likelihoods.protocol import AdditiveObservations, as_observation_model
 from ..mlls import FunctionalELBO, Regularizer
 from ..variational import EnsembleVariationalStrategy
+from ..variational.conditioning import frozen
 from .deep_ensemble_gp import DeepEnsembleGP
+from .held_prior import fit_and_hold_prior
 from .method import Method, Objective, TrainingSet, as_method
 
 
@@ -31,8 +33,10 @@ class EnsembleGPMethod(Method):
         if not isinstance(model.variational_strategy, EnsembleVariationalStrategy):
             raise TypeError(
                 f"Expected a model with an EnsembleVariationalStrategy, got one with a "
-                f"{type(model.variational_strategy).__name__}."
+                f"{type(model.variational_strategy).__name__}. Train a wrapped strategy in a loop of your own."
             )
+        if model.variational_strategy.output_batch is not None:
+            raise TypeError("Expected one GP, got a strategy with a batch_shape. Train it in a loop of your own.")
         self.model = model
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
         self._has_own_call = type(model).__call__ not in (ApproximateGP.__call__, DeepEnsembleGP.__call__)
@@ -53,6 +57,8 @@ class EnsembleGPMethod(Method):
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
     ) -> Objective:
         elbo = FunctionalELBO(likelihood, self.model, kl_weight=kl_weight, regularizers=regularizers)
+        exact = kl_weight > 0 and not self._has_own_call and as_observation_model(likelihood).free_noise() is not None
+        held = fit_and_hold_prior(self.model, data) if exact else []
 
         strategy = self.model.variational_strategy
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
@@ -64,7 +70,8 @@ class EnsembleGPMethod(Method):
                 self._fit_remainder(likelihood, [batch.take(slice(2))], weighted=False)
                 strategy.remainder.clear()
             noise: dict[str, Any] = {} if batch.noise is None else {"noise": batch.noise}
-            return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight, **noise)
+            with frozen(*held):
+                return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight, **noise)
 
         return terms
 

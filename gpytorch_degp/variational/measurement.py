@@ -10,10 +10,13 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
+from .. import _rows
 from .._modes import SETTINGS
 from .._rows import Inputs
 from ..distributions import FactoredPrior, Layout
 from ..distributions.kl import check_factor_size
+from .batches import OutputBatch
+from .feedback import Feedback
 from .moments import Moments
 
 KL_POSITIONS = 16
@@ -30,6 +33,8 @@ class Measurement:
         moments: q on the batch followed by the extra points.
         prior_options: The keywords that were meant for the prior.
         seed: For dense outputs, decides the positions at which the KL is taken.
+        num_rows: The caller's own rows, if a batch of inputs has the extra points joined to it.
+        feedback: What reads this call's backward pass, if anything does.
     """
 
     batch: Inputs
@@ -37,6 +42,29 @@ class Measurement:
     moments: Moments
     prior_options: dict[str, Any]
     seed: int = 0
+    num_rows: int | None = None
+    feedback: Feedback | None = None
+
+    @property
+    def scored(self) -> Moments:
+        """q on the caller's rows."""
+        count = self.num_rows if self.extra is None else _rows.count(self.batch)
+        return self.moments if count is None else self.moments.first_rows(count)
+
+    def as_batch(self, batch: OutputBatch, own_inputs: bool) -> "Measurement":
+        """The same call with each output as a GP of its own."""
+        moments = batch.split(self.moments, own_inputs)
+        points = _rows.join([self.batch] if self.extra is None else [self.batch, self.extra])
+        row_dim = self.moments.mean.dim() - 2
+        if not own_inputs:
+            points = points.unflatten(row_dim, (*[1] * len(batch.shape), -1))
+            points = points.expand(*moments.mean.shape[:-1], *points.shape[moments.mean.dim() - 1 :])
+        num_rows = self.num_rows if self.extra is None else _rows.count(self.batch)
+        return replace(self, batch=points, extra=None, moments=moments, num_rows=num_rows)
+
+    def kl_to(self, prior: FactoredPrior) -> Tensor:
+        q = self.moments
+        return prior.kl_from(q.mean, q.root, q.diag) if self.feedback is None else self.feedback.kl(q, prior)
 
     def at_some_positions(self, prior_outputs: int) -> tuple[Moments, float]:
         """A dense q with a sample of its positions as a batch dimension, and how many positions each stands for."""

@@ -1,13 +1,15 @@
 """The ensemble variational strategy."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.models.deep_gps import DeepGPLayer
 from torch import Tensor, nn
 
 from .. import _rows
@@ -15,12 +17,21 @@ from .._checks import check_count, check_number
 from .._rows import Inputs
 from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE
-from ..ensembles import BaseEnsemble
-from ..measurement import MeasurementSampler
+from ..ensembles import BaseEnsemble, FourierEnsemble
+from ..measurement import MeasurementSampler, NearDataSampler
+from . import pyro, refusals
+from .batches import OutputBatch
+from .guidance import Guidance
 from .measurement import Measurement, factored_prior
 from .moments import Moments
 from .posterior import EnsemblePosterior
 from .remainder import Remainder
+
+_DEFAULT_EXTRA_POINTS = 16
+
+
+class _UnavailableError(RuntimeError, AttributeError):
+    """A property has no value yet. Tracing calls ``hasattr`` on every name, which has to come back false."""
 
 
 class EnsembleVariationalStrategy(EnsemblePosterior):
@@ -28,7 +39,8 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     m is the members' mean and RRᵀ their covariance. The model's ``forward`` is the prior. It gets
     each row flattened, and a single-output prior is shared by all outputs. As anywhere in GPyTorch,
-    the prior's parameters are trained unless they are frozen.
+    the prior's parameters are trained unless they are frozen. It can stand wherever a ``VariationalStrategy`` does:
+    on its own, inside the two multitask wrappers, in a deep GP's layer and in a ``PyroGP``.
 
     A keyword of a call goes to the members or to ``forward``, whichever has an argument of that name.
     ``task_indices`` picks one output for each row.
@@ -36,7 +48,8 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     Args:
         model: The `ApproximateGP` that owns this strategy.
         ensemble: At least two members.
-        measurement_sampler: Gives the extra points at which the KL is taken, besides the batch.
+        measurement_sampler: Gives the extra points at which the KL is taken, besides the batch. A
+            `FourierEnsemble` has a default, which draws 16 points between the batch and the ensemble's ``bounds``.
         diagonal_factor: λ over the members' mean variance. In training that mean is over the whole
             measurement set and carries no gradient. In evaluation each row has its own.
         prior_jitter: Added to the prior's diagonal, relative to its mean.
@@ -46,14 +59,34 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         prior_inputs: Says what the prior reads. It is called as a member is, and returns a tensor with a row for
             each input. By default the prior reads the floating-point inputs, flattened and joined.
         remainder: A `Remainder`, which adds the prior's own conditional to q in evaluation mode.
+        batch_shape: Makes the members' outputs a batch of independent GPs with this shape, in place of one GP with
+            several outputs. A multitask wrapper and a deep GP's layer imply it.
+        prior_gradient: With ``"sites"``, the prior's parameters follow the exact marginal likelihood of each batch,
+            or of its Gaussian approximation. With ``"kl"`` they follow the KL, which tends to collapse a kernel.
+        complete_variance: Whether to track by how much the members' variance falls short of the exact posterior's,
+            and add that in evaluation mode. By default it is on for a `FourierEnsemble` only. A
+            fitted remainder takes its place.
 
     Attributes:
         variance_scale: Multiplies q's covariance in evaluation mode. `calibrate` sets it.
         conditioning: What `get_fantasy_model` has added to q, or None. Setting it to None forgets that.
         trained: Whether the weights have been trained. A default `fit` calibrates only on rows that they have not seen.
+
+    Example:
+        >>> class Model(gpytorch.models.ApproximateGP):
+        ...     def __init__(self, train_x):
+        ...         super().__init__(EnsembleVariationalStrategy(self, FourierEnsemble(train_x)))
+        ...         self.mean_module, self.covar_module = gpytorch.means.ZeroMean(), gpytorch.kernels.RBFKernel()
+        ...
+        ...     def forward(self, x):
+        ...         return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+        >>> x = torch.rand(20, 2)
+        >>> Model(x)(x).mean.shape
+        torch.Size([20])
     """
 
     _adopted_settings = (*EnsemblePosterior._adopted_settings, "prior_jitter")
+    output_batch: OutputBatch | None = None
     _last: Measurement | None = None
     _last_evaluated: Measurement | None = None
 
@@ -61,7 +94,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         self,
         model: gpytorch.models.ApproximateGP,
         ensemble: BaseEnsemble,
-        *,
+        *refused: Any,
         measurement_sampler: MeasurementSampler | None = None,
         diagonal_factor: float = 0.05,
         prior_jitter: float = 1e-4,
@@ -69,13 +102,21 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         max_measurement_size: int = MAX_FACTOR_SIZE,
         prior_inputs: Callable[..., Tensor] | None = None,
         remainder: Remainder | None = None,
+        batch_shape: Sequence[int] | None = None,
+        prior_gradient: Literal["sites", "kl"] = "sites",
+        complete_variance: bool | None = None,
+        learn_inducing_locations: bool | None = None,
     ) -> None:
+        refusals.check_arguments(ensemble, refused, learn_inducing_locations)
         super().__init__(model, ensemble, diagonal_factor, noise_outputs, prior_inputs, remainder)
         if measurement_sampler is not None and not callable(measurement_sampler):
             raise TypeError("Expected measurement_sampler to be callable. For a tensor, use DatasetSampler.")
         # GPyTorch would count the members' weights as hyperparameters, and find no variational parameters.
         object.__setattr__(model, "named_variational_parameters", self.named_variational_parameters)
         object.__setattr__(model, "named_hyperparameters", self._named_model_hyperparameters)
+        pyro.attach(model)
+        self.guidance = Guidance(ensemble, prior_gradient, complete_variance)
+        self.output_batch = None if batch_shape is None else OutputBatch.of(batch_shape)
         self.measurement_sampler = measurement_sampler
         self.prior_jitter = check_number("prior_jitter", prior_jitter)
         self.max_measurement_size = check_count("max_measurement_size", max_measurement_size)
@@ -98,16 +139,51 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     ) -> MultivariateNormal:
         """q at ``x``, tied to the measurement set on which its KL is taken."""
         x, tasks = self._without_tasks(self._checked("inputs", x))
+        batch, own_inputs = self._batch(), False
+        if batch is not None:
+            x, own_inputs = batch.distinct(x)
         if self.training:
-            measurement = self._last = self._measure(x, prior_options or {}, rows_first)
-            self._last_evaluated = None
+            measurement = self._measure(x, prior_options or {}, rows_first)
         else:
-            moments = self.moments(x, rows_first=rows_first)
-            measurement = self._last_evaluated = Measurement(x, None, moments, prior_options or {})
-        moments = measurement.moments if measurement.extra is None else measurement.moments.first_rows(_rows.count(x))
+            measurement = Measurement(x, None, self.moments(x, rows_first=rows_first), prior_options or {})
+        if batch is not None:
+            measurement = measurement.as_batch(batch, own_inputs)
+        moments = measurement.scored
+        if self.training:
+            measurement, moments = self.guidance.attend(measurement, moments, self._prior_parameters)
+            self._last, self._last_evaluated = measurement, None
+        else:
+            self._last_evaluated = measurement
         q = (moments if tasks is None else moments.of_tasks(tasks)).distribution()
         q.on_scoring = partial(self._scoring, measurement)
         return q
+
+    def _batch(self) -> OutputBatch | None:
+        """The batch of GPs that the members' outputs stand for, if they do."""
+        outer = self.model.variational_strategy
+        implied = None if outer is self else refusals.wrapped_shape(outer)
+        if implied is None and isinstance(self.model, DeepGPLayer) and self.model.output_dims is not None:
+            implied = torch.Size([self.model.output_dims])
+        return self.output_batch or (None if implied is None else OutputBatch.of(implied))
+
+    def _prior_parameters(self) -> list[nn.Parameter]:
+        """The trainable ones. This runs at every step, so it stays out of the members."""
+        outside = [part for part in self.model.children() if part is not self.model.variational_strategy]
+        parts = [part for part in (*outside, self.prior_inputs) if isinstance(part, nn.Module)]
+        parts = [part for part in parts if not isinstance(part, gpytorch.likelihoods.Likelihood)]
+        found = [*self.model.parameters(recurse=False), *(p for part in parts for p in part.parameters())]
+        return list(dict.fromkeys(p for p in found if p.requires_grad))
+
+    def _moments(self, outputs: Tensor, x: Inputs, *, per_row: bool, rows_first: bool = False) -> Moments:
+        q = super()._moments(outputs, x, per_row=per_row, rows_first=rows_first)
+        return self.guidance.completed(q, self.variance_scale) if per_row and not self.has_remainder else q
+
+    def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **options: Any) -> Any:  # type: ignore[override]
+        if self._batch() is not None:
+            raise TypeError("get_fantasy_model takes one GP, got a batch. Build it without batch_shape, or train on.")
+        return super().get_fantasy_model(inputs, targets, **options)
+
+    get_fantasy_model.__doc__ = EnsemblePosterior.get_fantasy_model.__doc__
 
     def _routed(self, x: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The inputs with the keywords that are the members', and the keywords that are the prior's."""
@@ -143,24 +219,33 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
                 "eval(). To refit, train the original model on the old and the new data together."
             )
         extra = self._extra_points(x)
+        row_dim, num_rows = self.ensemble.row_dim(x) if isinstance(x, Tensor) else 0, None
+        if row_dim > 0 and isinstance(x, Tensor) and isinstance(extra, Tensor):
+            # Every entry of a batch of inputs gets the same extra points.
+            num_rows, x, extra = x.shape[row_dim], torch.cat([x, extra.expand(*x.shape[:row_dim], -1, -1)], -2), None
         outputs = self.ensemble(x, extra)
         noted = self.trained and not self.calibrated and self.seen_rows is None and not self.has_remainder
         if not noted and outputs.requires_grad and not torch.compiler.is_compiling():
             outputs.register_hook(lambda _: self.note_training())
         moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
         seed = 0 if moments.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
-        return Measurement(x, extra, moments, prior_options, seed)
+        return Measurement(x, extra, moments, prior_options, seed, num_rows)
 
     def _scoring(self, measurement: Measurement) -> None:
         if (self._last if self.training else self._last_evaluated) is not measurement:
             setattr(self, "_last" if self.training else "_last_evaluated", measurement)
 
     def _extra_points(self, x: Any) -> Inputs | None:
-        if self.measurement_sampler is None:
+        sampler = self.measurement_sampler
+        if sampler is None and isinstance(self.ensemble, FourierEnsemble) and isinstance(x, Tensor):
+            low, high = self.ensemble.bounds
+            if x.shape[-1] == len(low):  # If not, the ensemble says so.
+                sampler, x = NearDataSampler(low, high, num_points=_DEFAULT_EXTRA_POINTS, move="line"), x.detach()
+        if sampler is None:
             return None
-        if isinstance(x, Tensor) and self.ensemble.row_dim(x) > 0:
-            raise ValueError(f"A measurement sampler needs n×d training inputs, got a batch {tuple(x.shape)}.")
-        extra: Any = self.measurement_sampler(x)
+        if isinstance(x, Tensor):
+            x = x.flatten(0, self.ensemble.row_dim(x))
+        extra: Any = sampler(x)
         if isinstance(extra, Tensor | dict | tuple) and _rows.first(extra).numel() == 0:
             return None
         extra = self._checked("extra measurement points", extra)
@@ -179,8 +264,12 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         For dense outputs it is the sum of each position's own KL, estimated from a bounded number of them.
         """
         q, prior, positions = self._compared()
-        divergence = prior.kl_from(q.mean, q.root, q.diag)
-        return divergence if positions is None else positions * divergence.sum()
+        if positions is not None:
+            return positions * prior.kl_from(q.mean, q.root, q.diag).sum()
+        divergence = self._measurement().kl_to(prior)
+        if isinstance(self.model, DeepGPLayer) and divergence.dim() > (self.model.output_dims is not None):
+            return divergence.mean(0)  # Over the samples of the layer before, which a deep GP would sum.
+        return divergence
 
     @property
     def measurement_points(self) -> Any:
@@ -191,13 +280,32 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     @property
     def variational_distribution(self) -> MultivariateNormal:
         """q on the last measurement set."""
-        return self._measurement().moments.distribution()
+        last = self._measurement()
+        q = last.moments.distribution()
+        q.kl_to = last.kl_to
+        return q
 
     @property
     def prior_distribution(self) -> MultivariateNormal:
         """The prior on the last measurement set, for all outputs and with its jitter."""
         q, prior, positions = self._compared()
-        return prior.to_distribution(q.mean.shape[positions is not None :], q.mean.dtype)
+        distribution = prior.to_distribution(q.mean.shape[positions is not None :], q.mean.dtype)
+        distribution.factored = prior if positions is None else None
+        return distribution
+
+    @property
+    def _variational_distribution(self) -> SimpleNamespace:
+        """`LMCVariationalStrategy` reads the number of latent functions from it."""
+        if self.output_batch is not None:
+            return SimpleNamespace(batch_shape=self.output_batch.shape)
+        if (outputs := getattr(self.ensemble, "out_features", None)) is None:
+            raise _UnavailableError("These members do not say how many outputs they have. Pass batch_shape=[latents].")
+        return SimpleNamespace(batch_shape=torch.Size([outputs]))
+
+    @property
+    def inducing_points(self) -> Tensor:
+        """Empty, as there are none. `LMCVariationalStrategy` reads the dtype from it."""
+        return self.variance_scale.new_empty(0, dtype=self.ensemble.dtype)
 
     @property
     def variational_params_initialized(self) -> Tensor:
@@ -206,6 +314,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     def named_variational_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The members' weights, by their names in the model."""
+        refusals.refuse_natural_gradients(self.ensemble)
         members = set(self.ensemble.parameters())
         return ((name, parameter) for name, parameter in self.model.named_parameters() if parameter in members)
 
@@ -224,7 +333,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     def _measurement(self) -> Measurement:
         last = self._last if self.training else self._last_evaluated or self._last
         if last is None:
-            raise RuntimeError(
+            raise _UnavailableError(
                 "There is no measurement set yet. Call the model on a batch in training mode first: "
                 "model.train(); model(x)."
             )
@@ -252,11 +361,12 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     def _prior_points(self, last: Measurement) -> Tensor:
         batch_dims = last.moments.mean.dim() - 2
+        inputs = last.batch if last.feedback is None else last.feedback.for_the_prior(last.batch)
         if last.extra is None:
-            return self.prior_rows(last.batch, batch_dims)
-        if _rows.row_shapes(last.batch) == _rows.row_shapes(last.extra):
-            return self.prior_rows(_rows.join([last.batch, last.extra]), batch_dims)
-        batch, extra = self.prior_rows(last.batch), self.prior_rows(last.extra)
+            return self.prior_rows(inputs, batch_dims)
+        if _rows.row_shapes(inputs) == _rows.row_shapes(last.extra):
+            return self.prior_rows(_rows.join([inputs, last.extra]), batch_dims)
+        batch, extra = self.prior_rows(inputs), self.prior_rows(last.extra)
         if batch.shape[1:] != extra.shape[1:]:
             raise ValueError(
                 f"Expected the prior to read rows of one length, got {batch.shape[1]} values for the batch and "
@@ -268,6 +378,16 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._last = self._last_evaluated = None  # They would keep the old dtype, device and graph.
         return super()._apply(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(found := getattr(type(self), name, None), property):
+            return found.__get__(self)  # It has failed, and the base class would replace its message.
+        return super().__getattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "guidance" not in self._modules:  # The first release's pickle.
+            self.guidance = Guidance(self.ensemble, "kl", complete_variance=False)
 
     def __getstate__(self) -> dict[str, Any]:
         # Their graphs can be neither copied nor pickled.

@@ -1,0 +1,1 @@
+"""The strategy in a stock GPyTorch model and loop."""

@@ -1,0 +1,68 @@
+"""Under `fit` with Gaussian noise, a model's prior is fitted exactly before each run, and then held."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor, nn
+
+from .._rows import Batch
+from .prior_fitting import fit_prior
+
+MAX_ROWS = 500
+_PROBE_ROWS = 8
+
+
+def fit_and_hold_prior(model: Any, data: Iterable[Batch]) -> list[nn.Module]:
+    """Fit the trainable ``mean_module`` and ``covar_module`` to a sample of the rows.
+
+    Returns:
+        The two modules, which the run should keep out of its gradients. Nothing if they are not the whole prior,
+        have several outputs or a batch, or the rows have weights or several inputs. Such a prior follows the sites of
+        each batch instead.
+    """
+    kernel, mean = getattr(model, "covar_module", None), getattr(model, "mean_module", None)
+    strategy = model.variational_strategy
+    if not isinstance(kernel, Kernel) or not isinstance(mean, Mean) or strategy.guidance.prior_gradient != "sites":
+        return []
+    if not any(parameter.requires_grad for module in (kernel, mean) for parameter in module.parameters()):
+        return []
+    sample = _sample(strategy, data)
+    if sample is None or not _is_the_prior(model, mean, kernel, sample[0][:_PROBE_ROWS]):
+        return []
+    fit_prior(kernel, *sample, mean_module=mean, max_rows=MAX_ROWS)
+    return [kernel, mean]
+
+
+@torch.no_grad()
+def _sample(strategy: Any, data: Iterable[Batch]) -> tuple[Tensor, Tensor] | None:
+    """A uniform sample of the rows whose targets are all present, in one pass and bounded memory."""
+    kept: list[Tensor] = []
+    for batch in data:
+        if not isinstance(batch.x, Tensor) or batch.weight is not None or batch.y.numel() != len(batch.y):
+            return None
+        x, y = strategy.prior_rows(strategy.ensemble.cast(batch.x)), batch.y.reshape(-1, 1)
+        if not x.is_floating_point() or (kept and x.shape[1] != kept[0].shape[1]):
+            return None
+        present = y.isfinite().all(-1)
+        new = [x[present], y[present], torch.rand(len(y), device=y.device)[present]]
+        kept = [torch.cat(pair) for pair in zip(kept, new, strict=True)] if kept else new
+        chosen = kept[-1].argsort()[:MAX_ROWS]
+        kept = [part[chosen] for part in kept]
+    return (kept[0], kept[1]) if kept and len(kept[0]) > 1 else None
+
+
+@torch.no_grad()
+def _is_the_prior(model: Any, mean: Mean, kernel: Kernel, x: Tensor) -> bool:
+    """A model's ``forward`` may do more than call the two, as when it extracts features first."""
+    prior = model.forward(x)
+    try:
+        parts = mean(x), kernel(x).to_dense()
+    except RuntimeError:  # They were built for inputs of another width.
+        return False
+    return parts[1].shape == (len(x), len(x)) and all(
+        own.shape == part.shape and torch.allclose(own, part.to(own))
+        for own, part in zip((prior.mean, prior.covariance_matrix), parts, strict=True)
+    )

@@ -1,0 +1,74 @@
+"""Telling the user when training has plainly failed, and why."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .sites import SitePosterior, Sites
+
+INTERVAL = 10
+"""Steps from one look at the sites to the next."""
+
+_LOOKS = 4
+_STALLED = 0.7  # The share of the misfit that is left after those looks.
+_WORSE_THAN_EXACT = 3.0
+_UNEXPLAINED = 0.1
+_UNRELATED = 0.02
+
+
+class TrainingWarning(UserWarning):
+    """Training has plainly failed. The message gives the cause, and what to change.
+
+    It is raised when a model is switched to evaluation mode.
+
+    Example:
+        >>> warnings.simplefilter("error", TrainingWarning)  # Stop at a failed run.
+    """
+
+
+class Diagnosis:
+    """Keeps the last few looks at the sites. The costly comparison is made once, when asked for."""
+
+    def __init__(self) -> None:
+        self._misfits: deque[Tensor] = deque(maxlen=_LOOKS)
+        self._latest: tuple[Sites, Callable[[], SitePosterior | None]] | None = None
+        self._told = False
+
+    def look(self, sites: Sites, condition: Callable[[], SitePosterior | None]) -> None:
+        self._misfits.append(sites.misfit())
+        self._latest = sites, condition
+
+    @torch.no_grad()
+    def report(self, advice: str) -> None:
+        """Warn, at most once. ``advice`` says what to change if the members are at fault."""
+        latest, self._latest = self._latest, None
+        if self._told or latest is None or len(self._misfits) < _LOOKS:
+            return
+        if cause := _cause(*latest, bool(self._misfits[-1] > _STALLED * self._misfits[0]), advice):
+            self._told = True
+            warnings.warn(f"Training has failed: {cause}", TrainingWarning, stacklevel=4)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # What it holds is about one run, and has a graph.
+
+
+def _cause(sites: Sites, condition: Callable[[], SitePosterior | None], stalled: bool, advice: str) -> str | None:
+    if not sites.are_reliable or (posterior := condition()) is None:
+        return None
+    misfit, exact = sites.misfit(), posterior.misfit()
+    if posterior.correlation() < _UNRELATED:
+        return (
+            "the prior treats the rows of a batch as unrelated, so it cannot learn from them. Its lengthscale is far "
+            "below the distances between them. Standardise the inputs, start the lengthscale near their spread, or "
+            "use larger batches."
+        )
+    if stalled and misfit > _WORSE_THAN_EXACT * exact and misfit > _UNEXPLAINED * sites.spread():
+        return (
+            f"the members have stopped improving at a root mean squared error of {misfit.sqrt():.2g} on the last "
+            f"batch, where an exact GP with the same prior has {exact.sqrt():.2g} on rows left out. {advice}"
+        )
+    return None
