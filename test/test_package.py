@@ -18,7 +18,7 @@ LAYERS = [
     "models mlls",
     "training prediction",
     "baselines metrics recipes",
-    "sklearn botorch bandits plotting",
+    "sklearn botorch bandits lightning plotting",
 ]
 
 
@@ -56,7 +56,8 @@ import sys
 sys.modules.update(dict.fromkeys(["sklearn", "matplotlib", "botorch", "pyro", "laplace", "torchvision", "pandas"]))
 import gpytorch_degp as degp
 degp.baselines, degp.bandits, degp.metrics, degp.plotting
-for extra in ("sklearn", "botorch"):
+sys.modules["lightning"] = None
+for extra in ("sklearn", "botorch", "lightning"):
     try:
         getattr(degp, extra)
     except ImportError as error:

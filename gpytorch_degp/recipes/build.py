@@ -15,7 +15,7 @@ from .._random import seeded
 from ..ensembles import BaseEnsemble
 from ..ensembles.shared import SharedEnsemble
 from ..models import DeepEnsembleGP, as_method
-from ..training.optimization import _default_lr
+from ..training.optimization import default_lr
 from . import members as routes
 from . import priors
 from .choices import Choices
@@ -154,7 +154,7 @@ def _training(members: Members, sample: Sample, kind: Kind, model: nn.Module) ->
         kl_weight = min(1.0, sample.batch_size / sample.num_rows)
     # Adam moves every weight by about its rate, so a large network needs a smaller one to stay near what it knows.
     reach = sum(parameter.numel() for parameter in members.network.parameters()) ** -0.5
-    epochs, lr = sample.epochs, min(_default_lr(model), 3 * reach)
+    epochs, lr = sample.epochs, min(default_lr(model), 3 * reach)
     if shared:
         epochs, lr = max(3, math.ceil(_HEAD_STEPS / steps)), min(3e-3, 3 * reach) if members.ensemble.adapters else 3e-3
     elif fitted:

@@ -78,7 +78,7 @@ class Optimization:
 
         groups: list[dict[str, Any]] = []
         if settings.optimizer is None:
-            groups.append({"params": weights, "lr": settings.lr or _default_lr(model)})
+            groups.append({"params": weights, "lr": settings.lr or default_lr(model)})
         else:
             given = settings.optimizer if isinstance(settings.optimizer, Optimizer) else settings.optimizer(weights)
             _check_needs_no_closure(given)
@@ -87,8 +87,8 @@ class Optimization:
                 raise ValueError("Expected an optimizer over this model's parameters; it has none of them.")
             self.optimizers.append(given)
             own = [p for p in own if id(p) not in covered]
-        default_lr = as_observation_model(likelihood).learning_rate
-        groups.append({"params": own, "lr": default_lr if settings.likelihood_lr is None else settings.likelihood_lr})
+        rate = as_observation_model(likelihood).learning_rate
+        groups.append({"params": own, "lr": rate if settings.likelihood_lr is None else settings.likelihood_lr})
         if groups := [group for group in groups if group["params"]]:
             adam = Adam(groups, fused=groups[0]["params"][0].device.type in ("cpu", "cuda"))
             self.optimizers.append(adam)
@@ -176,7 +176,7 @@ def _check_dense_gradients(model: nn.Module) -> None:
             )
 
 
-def _default_lr(model: nn.Module) -> float:
+def default_lr(model: nn.Module) -> float:
     """0.01, and less for wide layers, whose weights start smaller: 0.08/√fan-in, down to 0.001."""
     ensembles = [module for module in model.modules() if isinstance(module, BaseEnsemble)]
     if ensembles and ensembles[0].learning_rate is not None:
