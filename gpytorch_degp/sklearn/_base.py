@@ -215,7 +215,9 @@ class DEGPEstimator(BaseEstimator):
         self._adopt(search.run(derive_seed(self._seed, len(sample.x))))
 
     def _settings(self) -> Settings:
-        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+        given = {field.name: getattr(self, field.name) for field in fields(Settings) if field.name != "remainder"}
+        # The remainder stores training rows, and only the regressor has one.
+        return Settings(**given, remainder=getattr(self, "remainder", False) if self.keep_rows else False)
 
     def _adopt(self, outcome: Outcome) -> None:
         self._predictor, self.history_ = outcome

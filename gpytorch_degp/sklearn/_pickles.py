@@ -10,6 +10,8 @@ from torch import nn
 from .._random import seeded
 from .._scaling import Scaling
 from ..training import History
+from ..variational import Remainder
+from ..variational.remainder_kernel import AdaptiveKernel
 from ._columns import Column
 from ._families import Family
 from ._features import Encoder
@@ -47,6 +49,8 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
     if (parts := state.get("_predictor")) is not None:
         with seeded(0):
             model = TabularModel(*parts["architecture"])
+        if "variational_strategy.remainder.rows" in parts["model"]:
+            model.variational_strategy.remainder = Remainder(AdaptiveKernel(parts["architecture"][0]))
         predictor = Predictor(Encoder(parts["encoder"]), model, [Family(**family) for family in parts["families"]])
         _load(predictor.model, parts["model"])
         _load(predictor.likelihood, parts["likelihood"])

@@ -10,12 +10,17 @@ from torch import Tensor, nn
 from ..distributions import Marginals
 from ..likelihoods import HeteroscedasticLikelihood, TemperedSoftmaxLikelihood, as_observation_model
 from ..models import as_method
+from ..models.prior_fitting import fit_prior
 from ..prediction.classification import ClassificationPrediction, integrate_classes
+from ..variational import Remainder
+from ..variational.remainder_kernel import AdaptiveKernel
+from ..variational.remainder_regression import sample_rows
 from ._families import Family
 from ._features import STAND_INS, Encoder
 from ._model import TabularModel
 
 _CHUNK, _CLASS_POINTS = 256, 1024
+_REMAINDER_ROWS, _KERNEL_ROWS, _KERNEL_STEPS = 4096, 256, 15
 
 
 class Predictor(nn.Module):
@@ -30,6 +35,22 @@ class Predictor(nn.Module):
             else TemperedSoftmaxLikelihood(model.num_outputs, num_samples=32)
         )
         self.double().to(model.covar_module.scale.device).eval()
+
+    @torch.no_grad()
+    def add_remainder(self, features: Tensor, y: np.ndarray) -> None:
+        """Fit it to encoded training rows. For counts and gates, the members' mean stands for the targets."""
+        strategy, rows = self.model.variational_strategy, sample_rows(len(y), _REMAINDER_ROWS)
+        x, targets = features[rows].double(), torch.tensor(y[rows.numpy()], device=features.device)
+        values = torch.cat([strategy.member_moments(chunk).mean for chunk in x.split(_CHUNK)])
+        for column, family in enumerate(self.families):
+            if family.base != "count" and family.gate is None:
+                values[:, column] = family.to_working(targets[:, column])
+        # The members' own prior grows without limit away from the data, and is slower to evaluate.
+        kernel, few = AdaptiveKernel(x.shape[1]).to(x), sample_rows(len(x), _KERNEL_ROWS)
+        spread = values.std(0, correction=0).clamp_min(1e-12)
+        fit_prior(kernel, x[few], ((values[few] - values.mean(0)) / spread).clamp(-6, 6), steps=_KERNEL_STEPS)
+        strategy.remainder = Remainder(kernel)
+        strategy.fit_remainder(x, values)
 
     def marginals(self, x: Tensor) -> Marginals:
         """The posterior at rows of a read table. A novel cell could be any value that its column had in training."""

@@ -53,10 +53,13 @@ class Settings:
     calibrate: bool
     device: str
     progress: bool
+    remainder: bool
 
     def __post_init__(self) -> None:
         check_count("num_members", self.num_members)
         check_number("lr", self.lr, allow_zero=False)
+        if not isinstance(self.remainder, bool | np.bool_):
+            raise TypeError(f"Expected remainder to be True or False, got {self.remainder!r}.")
         if self.kl_weight != "auto":
             check_number("kl_weight, unless it is 'auto',", self.kl_weight)
         for name in ("epochs", "batch_size"):
@@ -125,6 +128,9 @@ class Search:
                 schedule = schedule._replace(stop_at=steps)
                 self._train(runs[-1:], families, kl_weight, settings.num_members, schedule)
             predictor = self._finish(runs, settings.calibrate and bool(folds))
+        if settings.remainder and kl_weight > 0:
+            rows = runs[-1].fold.training
+            predictor.add_remainder(runs[-1].features[rows], sample.y[rows])
         return Outcome(predictor, replace(runs[-1].history, trials=self._trials))
 
     def _train(

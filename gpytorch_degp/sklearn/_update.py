@@ -18,6 +18,7 @@ _STEPS, _MIN_EPOCHS = 200, 3
 def update(predictor: Predictor, sample: Sample, settings: Settings, kl_weight: float, seed: int) -> Outcome:
     """A copy with further trained members. The prior, the families and the calibration stay as they were."""
     model, rows = deepcopy(predictor.model).float().to(settings.device), np.arange(len(sample.x))
+    model.variational_strategy.remainder = None
     signal = signal_of(sample.y, 0 if model.regression else model.num_outputs)
     before = predictor.encoder.arrays()
     encoder, features = Encoder(before).learn(sample.x, signal, sample.weight, sample.units())
@@ -32,4 +33,6 @@ def update(predictor: Predictor, sample: Sample, settings: Settings, kl_weight: 
         train([run], sample.y, sample.weight, schedule)
     updated = Predictor(encoder, model, predictor.families)
     updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
+    if settings.remainder and kl_weight > 0:
+        updated.add_remainder(run.features, sample.y)
     return Outcome(updated, run.history)

@@ -37,6 +37,8 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         categorical_features: The names or positions of columns that are categories although their type does not
             say so, such as integer codes.
         keep_rows: Whether to keep up to 20,000 training rows, in pickles too. `partial_fit` needs them.
+        remainder: Whether to add the prior's remainder, which widens the intervals of rows unlike the training rows.
+            It stores 128 of those, so it is left out with ``keep_rows=False``, as it is at ``kl_weight=0``.
         device: Where to train and predict. An unpickled estimator predicts on the CPU.
         progress: Whether to show progress bars.
         random_state: Makes fitting repeatable. The global random state is left alone either way.
@@ -67,11 +69,13 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         calibrate: bool = True,
         categorical_features: Sequence[str | int] | None = None,
         keep_rows: bool = True,
+        remainder: bool = False,
         device: str = "cpu",
         progress: bool = False,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.distribution = distribution
+        self.remainder = remainder
         super().__init__(
             num_members=num_members,
             hidden_features=hidden_features,

@@ -14,7 +14,8 @@ from .remainder_regression import Basis, Regression, cross_covariance, frozen_co
 
 _NOISE_RATIOS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _FEW_ROWS = 5
-_FAR_SHARE = 0.1
+_FAR_SHARE = 0.03
+"""The least weight of distance. The rest comes only as the training rows stop explaining the prior."""
 
 
 class Float64State(nn.Module):
@@ -150,7 +151,7 @@ class Remainder(Float64State):
         gap, variance = self.offset + cross @ self.weights - members.mean, self.amplitude * variance
         spread = members.root.square().sum(-1) + members.diag
         by_precision = spread / (spread + variance + self.misfit)
-        by_distance = novelty * (_FAR_SHARE + (1 - _FAR_SHARE) * unexplained.clamp_max(1))
+        by_distance = novelty * (_FAR_SHARE + (1 - _FAR_SHARE) * unexplained.clamp_max(1).square())
         share = (by_precision + by_distance - by_precision * by_distance) / 2
         own = (1 - share) * (members.diag + share * gap.square()) + share * variance
         return members.mean + share * gap, members.root * (1 - share).sqrt().unsqueeze(-1), own
