@@ -1,6 +1,7 @@
 """The linearised Laplace approximation, through laplace-torch."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -74,15 +75,13 @@ class Laplace(PostHocMethod):
                 raise ValueError("With last_layer=True, expected a trainable torch.nn.Linear layer, got none.")
         self._uncertain = list(owners)
         weights = [self.ensemble.get_parameter(name) for name in owners]
-        self._num_uncertain_weights = sum(weight.numel() for weight in weights)
+        self._size = sum(weight.numel() for weight in weights)
         factorises = all(map(_has_kronecker_factors, owners.values()))
-        self.curvature = curvature or (
-            "full" if self._num_uncertain_weights <= _FULL_UP_TO else "kron" if factorises else "diag"
-        )
+        self.curvature = curvature or ("full" if self._size <= _FULL_UP_TO else "kron" if factorises else "diag")
         sizes = {
-            "full": self._num_uncertain_weights**2,
+            "full": self._size**2,
             "kron": sum(len(w) ** 2 + w[0].numel() ** 2 for w in weights if w.dim()),
-            "diag": self._num_uncertain_weights,
+            "diag": self._size,
         }
         if self.curvature not in sizes:
             raise ValueError(f"Expected curvature to be one of {list(sizes)} or None, got {curvature!r}.")
@@ -94,6 +93,10 @@ class Laplace(PostHocMethod):
         self._check_size(f"curvature={self.curvature!r}", sizes[self.curvature])
         require("laplace", "laplace")
         self._cache: tuple[torch.device, Any] | None = None
+
+    @property
+    def _num_uncertain_weights(self) -> int:
+        return self._size
 
     @property
     def log_marginal_likelihood(self) -> float:
@@ -115,9 +118,22 @@ class Laplace(PostHocMethod):
                 f"without class weights, got a {observations.name}."
             )
         num_outputs = observations.num_outputs or 1
-        self._check_size(f"the Jacobian of {num_outputs} outputs", num_outputs * self._num_uncertain_weights)
+        self._check_size(f"the Jacobian of {num_outputs} outputs", num_outputs * self._size)
         terms = super().objective(likelihood, data, kl_weight, regularizers)
         return self._pretrained_objective(observations) if self.pretrained else terms
+
+    @property
+    def has_first_weights(self) -> bool:
+        return self.pretrained or super().has_first_weights
+
+    def restart(self) -> None:
+        if not self.pretrained:
+            return super().restart()
+        warnings.warn(
+            "A pretrained network's first weights are its trained ones. If it has seen these rows, calibrating on "
+            "some of them makes its intervals too narrow. Pass validation=(x, y) with rows that it has not seen.",
+            stacklevel=2,
+        )
 
     def _pretrained_objective(self, observations: ObservationModel) -> Objective:
         def terms(batch: Batch) -> dict[str, Tensor]:
@@ -137,7 +153,7 @@ class Laplace(PostHocMethod):
         task, unit = form[0], form[1].detach().double().expand(num_outputs)
         posterior = self._build(task, unit)
         # The Jacobians cost the square of the batch.
-        chunk = min(32, max(1, math.isqrt(_JACOBIAN_ELEMENTS // self._num_uncertain_weights) // num_outputs))
+        chunk = min(32, max(1, math.isqrt(_JACOBIAN_ELEMENTS // self._size) // num_outputs))
 
         def batches() -> Iterator[tuple[Tensor, Tensor]]:
             for batch in _labelled(observations, data):
@@ -207,7 +223,7 @@ class Laplace(PostHocMethod):
             self._cache = device, posterior
         network, roots = _ByRowNumber(self.ensemble, 1.0, x), []
         weights: dict[str, Tensor] = {f"ensemble.{n}": self.ensemble.get_parameter(n) for n in self._uncertain}
-        step = max(1, _JACOBIAN_ELEMENTS // (self._num_uncertain_weights * self._cache[1].n_outputs))
+        step = max(1, _JACOBIAN_ELEMENTS // (self._size * self._cache[1].n_outputs))
         for rows in torch.arange(_rows.count(x), device=device).split(step):
             parts = row_jacobians(network, weights, rows).values()
             jacobian = torch.cat([part.reshape(*part.shape[:2], -1) for part in parts], -1).double()
@@ -240,7 +256,7 @@ class Laplace(PostHocMethod):
     def _check_size(self, what: str, size: int) -> None:
         if size > self.max_curvature_size:
             raise ValueError(
-                f"For {self._num_uncertain_weights:,} weights, {what} needs {size:,} numbers, above max_curvature_size="
+                f"For {self._size:,} weights, {what} needs {size:,} numbers, above max_curvature_size="
                 f"{self.max_curvature_size:,}. Use last_layer=True or a coarser curvature."
             )
 

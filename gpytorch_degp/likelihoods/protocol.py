@@ -118,7 +118,13 @@ class ObservationModel:
             # GPyTorch's softmax would transpose as many rows as there are classes.
             padded: Any = self.conditional(torch.cat([values, values[..., :1, :]], -2), **kwargs)
             return Categorical(logits=padded.logits[..., :-1, :], validate_args=False)
-        result = self.likelihood.forward(values.squeeze(-1), **kwargs)
+        try:
+            result = self.likelihood.forward(values.squeeze(-1), **kwargs)
+        except RuntimeError:
+            if values.dtype != torch.float64:
+                raise
+            # Predictions work in float64, which a constant that is not a buffer does not follow.
+            result = self.likelihood.forward(values.squeeze(-1).float(), **kwargs)
         if not isinstance(result, Distribution):
             raise TypeError(f"Expected {self.name}.forward to return a distribution, got {type(result).__name__}.")
         return unwrapped(result)

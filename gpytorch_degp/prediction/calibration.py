@@ -10,6 +10,7 @@ import scipy.optimize
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .. import _rows
 from .._checks import check_count, check_rows, match_targets
@@ -182,6 +183,8 @@ def solve_calibration(
     likelihood: Likelihood, folds: Sequence[HeldOut], *, spread: bool = True
 ) -> tuple[Calibration, Tensor]:
     """The one calibration that best suits all folds, and each row's loss under it."""
+    # Tensors that were made under inference_mode cannot enter a graph.
+    folds = tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, list(folds))
     likelihood = copy_module(likelihood).double().eval()
     observations, own = as_observation_model(likelihood), dict(likelihood.named_parameters())
     free, first = observations.calibration_parameters(), folds[0]["likelihood"]

@@ -114,7 +114,7 @@ class MultiLabelPrediction(ClassificationPrediction):
         return present if self.label_dim is None else present.any(self.label_dim)
 
     def _labels(self, y: Tensor) -> Tensor:
-        y = match_targets(y, self.log_probs)
+        y = _like(y, self.log_probs)
         targets.check_binary(y)
         return torch.stack([1 - y, y], -1).nan_to_num(0)
 
@@ -149,12 +149,12 @@ class OrdinalPrediction(ClassificationPrediction):
 
     def cdf(self, y: Tensor) -> Tensor:
         """The probability of a class of at most ``y``."""
-        return (self.probs * (self._values <= match_targets(y, self.mean).unsqueeze(-1))).sum(-1)
+        return (self.probs * (self._values <= _like(y, self.mean).unsqueeze(-1))).sum(-1)
 
     def quantile(self, probability: float) -> Tensor:
         """The first class at which `cdf` reaches this probability."""
         below = self.probs.cumsum(-1)[..., :-1] < check_fraction("probability", probability)
-        return below.sum(-1).to(self.log_probs)
+        return below.sum(-1).to(self.log_probs).where(~self.expected_entropy.isnan(), math.nan)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The first and last of the central classes that hold at least ``level`` of the probability."""
@@ -163,9 +163,16 @@ class OrdinalPrediction(ClassificationPrediction):
 
     def targets(self, y: Tensor) -> Tensor:
         """``y`` checked, in float64 and shaped as the mean, with NaN where it is missing."""
-        y = match_targets(y, self.mean.double())
+        y = _like(y, self.mean.double())
         missing = self.mean.isnan() if self.ignore_index is None else self.mean.isnan() | (y == self.ignore_index)
         return y.masked_fill(missing, math.nan)
+
+
+def _like(y: Tensor, like: Tensor) -> Tensor:
+    """Checked targets in the shape of ``like``. Dense ones may lack a channel dimension of size 1."""
+    y = as_tensor("targets", y)
+    fits = like.dim() > 2 and targets.squeezed(y.shape) == targets.squeezed(like.shape)
+    return match_targets(y.reshape(like.shape) if fits else y, like)
 
 
 def integrate_classes(observations: ObservationModel, marginals: Marginals, num_samples: int) -> tuple[Tensor, Tensor]:

@@ -129,6 +129,13 @@ def test_laplaces_evidence_does_not_depend_on_how_the_noise_is_spelt():
     assert evidence[0] == pytest.approx(evidence[1], abs=1e-3)
 
 
+def test_a_pretrained_network_is_not_calibrated_on_its_own_rows_without_a_word():
+    model = baselines.Laplace(nn.Linear(2, 1), pretrained=True)
+    with pytest.warns(UserWarning) as caught:
+        fit(model, likelihoods.GaussianLikelihood(), X[:, 0], epochs=1, validation=0.25)
+    assert any("pretrained network" in str(warning.message) for warning in caught)
+
+
 @pytest.mark.parametrize("name", ["dropout", "mean field", "deep GP"])
 def test_a_state_dict_holds_the_number_of_samples(name):
     saved, fresh, likelihood = METHODS[name](1), METHODS[name](1), likelihoods.GaussianLikelihood()

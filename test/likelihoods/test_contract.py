@@ -101,6 +101,13 @@ class LocationAndScale(likelihoods.Likelihood):
         return distributions.Normal(function_samples[..., 0], 0.3 + function_samples[..., 1].sigmoid())
 
 
+class FixedMixing(likelihoods.Likelihood):
+    """Its matrix stays in float32 when the likelihood is converted."""
+
+    def forward(self, function_samples, *args, **kwargs):
+        return distributions.Categorical(logits=function_samples @ torch.tensor([[1.0, 0, -1], [0, 1, 0]]))
+
+
 class Shifted(likelihoods.GaussianLikelihood):
     def forward(self, function_samples, *args, **kwargs):
         return super().forward(2 * function_samples + 5, *args, **kwargs)
@@ -114,6 +121,7 @@ class Reversed(degp.TemperedSoftmaxLikelihood):
 TestWeibull = contract(Weibull)
 TestBinomial = contract(OutOfTen)
 TestTwoValuesForOneTarget = contract(LocationAndScale, num_outputs=2)
+TestConstantMatrix = contract(FixedMixing, num_outputs=2, **CLASSES)
 TestSubclassOfGaussian = contract(Shifted)
 TestSubclassOfSoftmax = contract(lambda: Reversed(3), num_outputs=3, **CLASSES)
 

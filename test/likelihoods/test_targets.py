@@ -166,6 +166,8 @@ def test_dense_outputs_learn_and_predict_as_their_pixels_would_alone(name, metho
     alone = METHODS[method](degp.Ensemble.from_modules(map(OnePixel, members.members)))
     rows = degp.predict(alone, likelihood, pixels(IMAGES), num_samples=256)
     assert metrics.nll(dense, y) == pytest.approx(metrics.nll(rows, pixels(y)), abs=0.01)
+    if hasattr(dense, "interval"):
+        assert metrics.rmse(dense, y) == pytest.approx(metrics.rmse(rows, pixels(y)), abs=0.01)
     field = "mutual_information" if hasattr(dense, "probs") else "mean"
     assert getattr(dense, field).shape == ((12, 4, 5) if "classes" in name else (12, channels, 4, 5))
     torch.testing.assert_close(pixels(getattr(dense, field)), getattr(rows, field), atol=0.01, rtol=0.05)

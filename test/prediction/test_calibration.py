@@ -67,3 +67,12 @@ def test_rows_that_were_trained_on_are_noticed():
     degp.fit(model, likelihood, rows, epochs=1, kl_weight=0.1, progress=False)
     with pytest.warns(UserWarning, match="has been trained on"):
         degp.calibrate(model, likelihood, *rows)
+
+
+def test_it_works_under_inference_mode():
+    pair, (x, y) = (small_model(), degp.GammaLikelihood()), regression_data()
+    other = copy.deepcopy(pair)
+    degp.calibrate(*other, x, y.exp())
+    with torch.inference_mode():
+        degp.calibrate(*pair, x, y.exp())
+    torch.testing.assert_close(degp.predict(*pair, x).variance, degp.predict(*other, x).variance)
