@@ -24,6 +24,10 @@ class UniformSampler(nn.Module):
         num_points: Points per training step.
         key: Of a dict or tuple of inputs, the keyword or position that the box is for. By default, the only
             floating-point one. The other tensors are copied from random rows of the batch.
+
+    Example:
+        >>> UniformSampler(-2.0, 2.0, num_points=16)(torch.randn(8, 3)).shape
+        torch.Size([16, 3])
     """
 
     low: Tensor
@@ -122,6 +126,11 @@ class DatasetSampler(nn.Module):
         inputs: Rows as a tensor, or a dict or tuple of tensors, or a `Dataset` whose items are inputs or start with
             them. Of an item that is a dict, the keys that the batch has are taken.
         num_points: Points per training step, drawn with replacement.
+
+    Example:
+        >>> unlabelled, batch = torch.randn(1000, 3), torch.randn(8, 3)
+        >>> DatasetSampler(unlabelled, num_points=16)(batch).shape
+        torch.Size([16, 3])
     """
 
     def __init__(self, inputs: Inputs | Dataset, *, num_points: int) -> None:

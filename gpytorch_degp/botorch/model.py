@@ -46,9 +46,10 @@ class DEGPModel(Model, FantasizeMixin):
             then interpolates, and conditions at full rank. Without it the posterior is the members' alone.
 
     Example:
-        >>> model = fit_degp_model(DEGPModel(train_X, train_Y, bounds=bounds))
-        >>> acquisition = qLogNoisyExpectedImprovement(model, train_X)
-        >>> candidates, _ = optimize_acqf(acquisition, bounds, q=4, num_restarts=8, raw_samples=256)
+        >>> train_X = torch.rand(8, 2, dtype=torch.float64)
+        >>> model = degp.botorch.fit_degp_model(DEGPModel(train_X, train_X.sum(-1, keepdim=True)), steps=10)
+        >>> model.posterior(train_X[:3]).mean.shape
+        torch.Size([3, 1])
     """
 
     train_X: Tensor

@@ -28,6 +28,11 @@ class Marginals:
         diag: Variance that is independent between outputs, n×C.
         log_noise: Each component's noise output, S×n×C, for `HeteroscedasticLikelihood`.
         output_shape: For dense outputs, such as an image's, the shape that a row's C values have.
+
+    Example:
+        >>> samples = torch.randn(20, 8, 3)  # Twenty functions with three outputs, at eight rows.
+        >>> Marginals(samples)[:5].loc.shape
+        torch.Size([20, 5, 3])
     """
 
     loc: Tensor

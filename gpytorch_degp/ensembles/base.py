@@ -24,6 +24,17 @@ class BaseEnsemble(StoresSettings):
         channels_last: Whether float32 images on a CPU enter the members in the channels-last layout,
             which gives the same values faster. Members that cannot take it get the images as they came.
         learning_rate: If set, the default of `fit` for these members.
+
+    Example:
+        >>> class Scaled(BaseEnsemble):
+        ...     def __init__(self, num_members):
+        ...         super().__init__(num_members)
+        ...         self.slopes = nn.Parameter(torch.randn(num_members, 1, 1))
+        ...
+        ...     def evaluate_members(self, x):
+        ...         return self.slopes * x
+        >>> Scaled(5)(torch.randn(8, 1)).shape
+        torch.Size([5, 8, 1])
     """
 
     learning_rate: float | None = None

@@ -86,6 +86,11 @@ class MultiHeadEnsemble(BaseEnsemble):
             it then stays in evaluation mode, so that its batch norm keeps its statistics too.
         head_factory: Builds one freshly initialised head, from features to n×C outputs.
         num_members: M.
+
+    Example:
+        >>> trunk = nn.Sequential(nn.Linear(4, 16), nn.ReLU())
+        >>> MultiHeadEnsemble(trunk, lambda: nn.Linear(16, 3), 5)(torch.randn(8, 4)).shape
+        torch.Size([5, 8, 3])
     """
 
     def __init__(self, trunk: nn.Module, head_factory: Callable[[], nn.Module], num_members: int) -> None:

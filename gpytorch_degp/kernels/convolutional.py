@@ -30,6 +30,10 @@ class ConvNNGPKernel(NetworkKernel):
         bias_variance: σb².
         learn_variances: Whether the variances get gradients.
         **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
+
+    Example:
+        >>> ConvNNGPKernel(2, input_shape=(1, 8, 8))(torch.randn(4, 64)).to_dense().shape
+        torch.Size([4, 4])
     """
 
     def __init__(

@@ -30,6 +30,11 @@ class EmpiricalNTKKernel(NetworkKernel):
         learn_variances: Whether the variances get gradients.
         max_jacobian_size: The most numbers, rows × outputs × parameters, that a Jacobian may hold.
         **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
+
+    Example:
+        >>> network = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))
+        >>> EmpiricalNTKKernel(network)(torch.randn(4, 3)).to_dense().shape
+        torch.Size([4, 4])
     """
 
     def __init__(

@@ -25,6 +25,7 @@ class FeatureKernel(Kernel):
             which are given this shape again before they enter the network.
 
     Example:
+        >>> backbone = nn.Sequential(nn.Conv2d(3, 8, 5, stride=4), nn.ReLU(), nn.Flatten())
         >>> prior = FeatureKernel(NNGPKernel(depth=1), backbone, input_shape=(3, 32, 32))
     """
 

@@ -16,6 +16,10 @@ class IndependentOutputKernel(Kernel):
     Args:
         base_kernel: K.
         num_outputs: C.
+
+    Example:
+        >>> IndependentOutputKernel(gpytorch.kernels.RBFKernel(), 3)(torch.randn(4, 2)).to_dense().shape
+        torch.Size([12, 12])
     """
 
     def __init__(self, base_kernel: Kernel, num_outputs: int) -> None:

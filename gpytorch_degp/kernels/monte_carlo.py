@@ -32,6 +32,11 @@ class MonteCarloNNGPKernel(NetworkKernel):
         autocast_dtype: If set, the networks run under `torch.autocast` with this dtype. The products
             of their features keep the inputs' precision, so the kernel stays positive semi-definite.
         **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
+
+    Example:
+        >>> kernel = MonteCarloNNGPKernel(lambda: nn.Sequential(nn.Linear(3, 32), nn.ReLU()), num_samples=4)
+        >>> kernel(torch.randn(5, 3)).to_dense().shape
+        torch.Size([5, 5])
     """
 
     def __init__(

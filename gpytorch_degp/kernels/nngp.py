@@ -24,6 +24,10 @@ class NNGPKernel(NetworkKernel):
             over the inputs rather than keeping them near the origin.
         learn_variances: Whether the variances get gradients.
         **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
+
+    Example:
+        >>> NNGPKernel(depth=2)(torch.randn(4, 3)).to_dense().shape
+        torch.Size([4, 4])
     """
 
     input_bias_variance = Variance()
@@ -79,6 +83,10 @@ class NeuralTangentKernel(NNGPKernel):
 
     Θ⁰ = K⁰, then ``depth`` times Θ ← K + σw²·E[φ′(u)φ′(v)]·Θ. That is the limit of JΛJᵀ, where J is the
     network's Jacobian and Λ holds its parameters' prior variances.
+
+    Example:
+        >>> NeuralTangentKernel(depth=2)(torch.randn(4, 3)).to_dense().shape
+        torch.Size([4, 4])
     """
 
     def _covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:

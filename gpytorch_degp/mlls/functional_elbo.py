@@ -32,7 +32,9 @@ class FunctionalELBO(MarginalLogLikelihood):
         regularizers: Callables from the model and B to a penalty, such as `WeightPenalty`.
 
     Example:
-        >>> mll = FunctionalELBO(likelihood, model, kl_weight=0.1)
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(1, (8,), 1, num_members=4), degp.NNGPKernel(1))
+        >>> mll = FunctionalELBO(gpytorch.likelihoods.GaussianLikelihood(), model, kl_weight=0.1)
+        >>> x, y = torch.randn(2, 8)
         >>> loss = -mll(model(x), y)
     """
 

@@ -34,6 +34,12 @@ class WeightPenalty:
             β = 1 matches MAP training of each member, whatever the sizes of the data and the network.
         weight_variance: σw², used with ``num_data``.
         bias_variance: σb², used with ``num_data``.
+
+    Example:
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(1, (8,), 1, num_members=4), degp.NNGPKernel(1))
+        >>> mll = FunctionalELBO(gpytorch.likelihoods.GaussianLikelihood(), model, regularizers=[WeightPenalty(1e-3)])
+        >>> list(mll.terms(model(torch.randn(8, 1)), torch.randn(8)))
+        ['log likelihood', 'KL', 'penalty']
     """
 
     def __init__(

@@ -34,6 +34,20 @@ class Method(RemembersTraining):
         tunes_kl_weight: Whether ``kl_weight="auto"`` should search on held-out rows. If not, it means 1.
         takes_sample_weight: Whether `objective` honours a batch's ``weight``. If not, `fit` refuses weights.
         variance_scale: Multiplies the variance of `marginals` in predictions. `calibrate` sets it.
+
+    Example:
+        >>> class Line(Method):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = nn.Linear(2, 1)
+        ...
+        ...     def objective(self, likelihood, data, kl_weight, regularizers):
+        ...         return lambda batch: {"fit": -(self.layer(batch.x)[:, 0] - batch.y).square().mean()}
+        ...
+        ...     def marginals(self, x):
+        ...         return Marginals(self.layer(x).unsqueeze(0))
+        >>> degp.predict(Line(), gpytorch.likelihoods.GaussianLikelihood(), torch.randn(4, 2)).mean.shape
+        torch.Size([4])
     """
 
     tunes_kl_weight = False

@@ -14,6 +14,13 @@ class History:
         validation_loss: Each epoch's negative log predictive density per row of ``validation``, uncalibrated.
         best_epoch: With ``patience``, the index of the epoch whose weights were kept.
         trials: For each setting tried on held-out rows, its ``kl_weight``, ``epochs`` and calibrated ``loss``.
+
+    Example:
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(1, (8,), 1, num_members=4), degp.NNGPKernel(1))
+        >>> x, likelihood = torch.randn(20), gpytorch.likelihoods.GaussianLikelihood()
+        >>> history = degp.fit(model, likelihood, (x, x.sin()), epochs=3, kl_weight=0.1, progress=False)
+        >>> len(history.loss), list(history.terms)
+        (3, ['log likelihood', 'KL'])
     """
 
     kl_weight: float
