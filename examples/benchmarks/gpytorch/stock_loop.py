@@ -18,8 +18,8 @@ import gpytorch_degp as degp
 from ..common import benchmark_parser, markdown_table, start, summarize, timed
 from .problems import PROBLEMS, Sample
 
-EXACT, CONVERGED, FIT = "Exact GP", "Exact GP, converged", "DE-GP under fit"
-METHODS = (EXACT, "SVGP", "DE-GP", CONVERGED, FIT)
+EXACT, CONVERGED, ONE_RUN, FIT = "Exact GP", "Exact GP, converged", "DE-GP, one run of fit", "DE-GP under fit"
+METHODS = (EXACT, "SVGP", "DE-GP", CONVERGED, ONE_RUN, FIT)
 INDUCING_POINTS = 64
 FLAT = 10.0
 """A lengthscale of over this many standard deviations leaves a column almost linear, and is barely determined."""
@@ -69,6 +69,9 @@ def train(method: str, x: Tensor, y: Tensor, steps: int, lr: float, smoke: bool)
         mll = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=len(y))
     if method == FIT:
         degp.fit(model, likelihood, (x, y), epochs=1 if smoke else None, progress=False)
+        return model
+    if method == ONE_RUN:
+        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else steps, batch_size=256, kl_weight=1.0, progress=False)
         return model
     optimizer = torch.optim.Adam(mll.parameters(), lr)
     for _ in range(2 if smoke else steps):
@@ -123,6 +126,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lr", type=float, default=0.1)
+    parser.add_argument("--search-seeds", type=int, default=1, help="The seeds of a default fit, which is slow.")
     args = parser.parse_args(argv)
     results, training = start(args), {"steps": args.steps, "lr": args.lr, "smoke": args.smoke}
 
@@ -132,8 +136,9 @@ def main(argv: list[str] | None = None) -> None:
 
     rows = []
     for name, method in product(args.problems, args.methods):
-        reference = CONVERGED if method == FIT else EXACT  # fit, too, goes on to the maximum.
-        pairs = [(run(name, method, seed), run(name, reference, seed)) for seed in range(args.seeds)]
+        reference = CONVERGED if method in (ONE_RUN, FIT) else EXACT  # fit, too, goes on to the maximum.
+        seeds = min(args.seeds, args.search_seeds) if method == FIT else args.seeds
+        pairs = [(run(name, method, seed), run(name, reference, seed)) for seed in range(seeds)]
         rows.append(
             [
                 name,
