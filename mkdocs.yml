@@ -5,6 +5,11 @@ validation:
   omitted_files: warn
   anchors: warn
   unrecognized_links: warn
+hooks:
+  - docs/gallery.py
+exclude_docs: |
+  gallery.py
+  __pycache__/
 plugins:
   - search
   - mkdocstrings:
@@ -21,6 +26,7 @@ plugins:
 nav:
   - index.md
   - Guide:
+      - svgp.md
       - concepts.md
       - training.md
       - prediction.md
@@ -35,9 +41,13 @@ nav:
       - bayesian-optimization.md
       - remainder.md
       - conditioning.md
+      - integrations.md
       - formats.md
       - troubleshooting.md
+  - Notebooks:
+      - notebooks/index.md
   - Benchmarks:
+      - benchmarks/gpytorch.md
       - benchmarks/uci.md
       - benchmarks/methods.md
       - benchmarks/images.md
@@ -52,3 +62,4 @@ nav:
       - reference/baselines.md
       - reference/metrics.md
       - reference/decisions.md
+  - contributing.md
