@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _rows
@@ -15,48 +14,9 @@ from .adapters import LowRankAdapter, as_member, takes_adapter
 from .base import BaseEnsemble
 from .last_layer import Trunk
 from .mlp import BatchedLinear
+from .remoteness import Remoteness
 
 HEAD_WIDTH = 128
-_NEIGHBOURS = 10
-_FEWEST_ANGULAR = 32
-_SAME = 1e-4
-
-
-class Remoteness(nn.Module):
-    """How far features are from those of some training rows, as a factor from 0 to 2.
-
-    It is a sigmoid of the mean distance to the nearest ones: about 0.25 for a typical training row, and 1 at two
-    standard deviations above that. Many features are compared by their angle alone, and few by their distance.
-    """
-
-    anchors: Tensor
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, features: Tensor) -> None:
-        super().__init__()
-        self.angular = features.shape[1] >= _FEWEST_ANGULAR
-        self.register_buffer("anchors", F.normalize(features) if self.angular else features.clone())
-        distances = self._distances(features)
-        self.register_buffer("centre", distances.median())
-        self.register_buffer("spread", distances.std(correction=0).clamp_min(_SAME))
-
-    def _distances(self, features: Tensor) -> Tensor:
-        features = F.normalize(features) if self.angular else features
-        size = self.anchors.square().sum(1)
-        squares = (features.square().sum(1, keepdim=True) + size - 2 * features @ self.anchors.T) / size.mean()
-        nearest = squares.topk(min(_NEIGHBOURS + 1, len(size)), largest=False).values
-        # The nearest is left out, as for a training row it can be the row itself.
-        return nearest[:, 1:].mean(1)
-
-    def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, enabled=False):
-            return 2 * torch.sigmoid((self._distances(features) - self.centre) / self.spread - 2)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (saved := state_dict.get(f"{prefix}anchors")) is not None and len(saved) != len(self.anchors):
-            self.anchors = self.anchors.new_empty(len(saved), self.anchors.shape[1])
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class SharedEnsemble(BaseEnsemble):
@@ -72,6 +32,7 @@ class SharedEnsemble(BaseEnsemble):
         features: The trunk's outputs on a sample of the training rows.
         num_members: M.
         unit: The size of the heads' outputs, one for each of the C.
+        labels: The sample's classes, if it has any.
         adapter_rank: The rank of the adapters on every linear and convolutional layer, or None for heads alone.
     """
 
@@ -87,10 +48,15 @@ class SharedEnsemble(BaseEnsemble):
         num_members: int,
         *,
         unit: Tensor,
+        labels: Tensor | None = None,
         adapter_rank: int | None = None,
     ) -> None:
         super().__init__(num_members)
-        self.trunk, self.last_layer, self.remoteness = trunk, last_layer.requires_grad_(False), Remoteness(features)
+        self.trunk, self.last_layer, self.remoteness = (
+            trunk,
+            last_layer.requires_grad_(False),
+            Remoteness(features, labels),
+        )
         self.register_buffer("centre", features.mean(0))
         self.register_buffer("scale", (features - self.centre).square().mean().sqrt().clamp_min(1e-12))
         self.register_buffer("unit", unit.to(features))

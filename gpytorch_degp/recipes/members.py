@@ -104,7 +104,9 @@ def from_one(
         if noise is None:
             layer.weight.zero_()
             layer.bias = nn.Parameter(mean.to(layer.weight))
-    ensemble = SharedEnsemble(trunk, layer, features, num_members, unit=unit, adapter_rank=adapter_rank)
+    y = sample.y.reshape(len(features), -1).to(features.device)
+    labels = None if task != "classes" else y[:, 0] if y.shape[1] == 1 else y.argmax(1)
+    ensemble = SharedEnsemble(trunk, layer, features, num_members, unit=unit, labels=labels, adapter_rank=adapter_rank)
     adapters = f", each with adapters of rank {adapter_rank} on {len(ensemble.adapters)} layers," * bool(adapter_rank)
     description = f"{num_members} heads{adapters} on a frozen copy of the network up to {name or 'its only layer'}"
     return Members(ensemble, network, task, layer.out_features, noise, description)

@@ -54,6 +54,8 @@ class CapturedStep:
     state go back to the last reading, and the steps since then run again eagerly. So a bad batch raises its usual
     error, a little later, and leaves the weights of the step before it.
 
+    It has not been run on a GPU yet.
+
     A step that cannot be captured, and any step on a CPU, runs eagerly with one `CaptureWarning`. Under ``torchrun``
     the gradients are averaged over the processes, so do not wrap the model in `DistributedDataParallel`.
 
@@ -74,7 +76,7 @@ class CapturedStep:
         >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(1, (16,), 1, num_members=4), degp.NNGPKernel(1))
         >>> mll = degp.FunctionalELBO(gpytorch.likelihoods.GaussianLikelihood(), model)
         >>> x = torch.randn(32, 1)
-        >>> with CapturedStep(lambda x, y: -mll(model(x), y), mll, torch.optim.Adam(mll.parameters())) as step:
+        >>> with degp.CapturedStep(lambda x, y: -mll(model(x), y), mll, torch.optim.Adam(mll.parameters())) as step:
         ...     losses = [step(x, x.sin()) for _ in range(3)]
     """
 
@@ -197,7 +199,7 @@ class CapturedStep:
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         constants = repr([{k: v for k, v in group.items() if k != "lr"} for group in options])
         modes = tuple(map(settings_of, self._modules)), torch.is_autocast_enabled()
-        return shapes, structure, constants, modes, tuple(id(optimizer.state) for optimizer in self._optimizers)
+        return shapes, repr(structure), constants, modes, tuple(id(optimizer.state) for optimizer in self._optimizers)
 
     def _take_eagerly(self, kind: Hashable, leaves: list[Any], structure: Any) -> Tensor:
         batch = tree_unflatten(leaves, structure)

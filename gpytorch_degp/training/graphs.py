@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._member_streams: list[Any] = []
 
     @contextmanager
@@ -34,12 +35,14 @@ class CudaGraphs:
 
     def record(self, step: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """A function that replays ``step``, and the tensors that it writes. Nothing runs until then."""
-        graph = torch.cuda.CUDAGraph()
+        # A pool cannot be used again once its last graph has gone.
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         # A loader's thread may pin memory meanwhile, which the default mode forbids to every thread.
-        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(graph, other and other.pool(), self._stream, capture_error_mode="thread_local")
         # The outer block gives the caller's stream back even if the capture fails as it ends.
         with self.warming_up(), capture:
             result = step()
+        self._graphs.add(graph)
         return graph.replay, result
 
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
+from gpytorch_degp.ensembles.remoteness import Remoteness
 from test.helpers import assert_same_state
 
 
@@ -225,3 +226,47 @@ def test_what_is_no_network_is_refused(networks):
 def test_a_last_layer_for_other_classes_gets_a_warning():
     with pytest.warns(UserWarning, match="num_outputs"):
         build(mlp(100), (X, Y))
+
+
+def test_a_transformer_and_a_resnet_are_split_at_their_last_layers():
+    transformers, torchvision = pytest.importorskip("transformers"), pytest.importorskip("torchvision")
+    sizes = dict(vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    bert = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, num_labels=3))
+    resnet = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, num_classes=3)
+    for network, data, layer, rank in (
+        (bert, classes("text", 12)[1], "classifier", 2),
+        (resnet, (torch.randn(12, 3, 8, 8), Y[:12]), "fc", None),
+    ):
+        model, likelihood = build(network, data, num_members=2, adapter_rank=rank)
+        assert model.choices.members.endswith(layer)
+        degp.fit(model, likelihood, data, epochs=2, progress=False)
+        assert all(adapter.up.any() for adapter in model.ensemble.adapters)
+        assert degp.predict(model, likelihood, data[0]).mutual_information.isfinite().all()
+
+
+def test_remoteness_damps_the_directions_in_which_a_class_varies():
+    labels = torch.arange(300) % 2
+    features = torch.randn(300, 3).double() * torch.tensor([3.0, 1.0, 0.1]) + 9 * labels.unsqueeze(-1)
+    residuals = features - torch.stack([features[labels == label].mean(0) for label in (0, 1)])[labels]
+    covariance, identity = residuals.T @ residuals, torch.eye(3).double()
+    remoteness = Remoteness(features, labels)
+    damping = identity - remoteness.directions @ remoteness.directions.T
+    torch.testing.assert_close(damping @ damping, (identity + covariance / (2 * covariance.diag().mean())).inverse())
+    assert remoteness(features).median() < 0.3 and remoteness(features + 4).min() > 1.9
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_a_rebuilt_model_resumes_from_its_checkpoint(single, tmp_path):
+    def run(**options):
+        torch.manual_seed(0)
+        data = 50 + 30 * X, Y
+        model, likelihood = build(mlp() if single else mlp, data, num_members=2)
+        degp.fit(model, likelihood, data, epochs=3, seed=0, progress=False, **options)
+        return model
+
+    def interrupt(history):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path / "run.pt", callback=interrupt)
+    assert_same_state(run(checkpoint=tmp_path / "run.pt"), run())

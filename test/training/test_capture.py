@@ -109,6 +109,14 @@ def test_a_checkpoint_resumes_with_or_without_capture(device, tmp_path):
         torch.testing.assert_close(resumed, trained("mlp", device), rtol=1e-4, atol=1e-4)
 
 
+def test_fit_names_a_divergence_and_keeps_finite_weights(device):
+    model, likelihood, (x, y) = problem("mlp")
+    y[17] = 1e30
+    with pytest.raises(degp.NonFiniteLossError, match="log likelihood"):
+        degp.fit(model, likelihood, (x, y), batch_size=4, kl_weight=0.1, capture=True, device=device, progress=False)
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
 def own_loop(name, device, optimizer=torch.optim.Adam, **options):
     model, likelihood, (x, y) = problem(name, 8)
     mll = degp.FunctionalELBO(likelihood, model, kl_weight=0.1).to(device)
