@@ -33,7 +33,9 @@ nav:
       - inputs.md
       - targets.md
       - tables.md
+      - networks.md
       - images.md
+      - scaling.md
       - kernels.md
       - methods.md
       - metrics.md
@@ -50,6 +52,7 @@ nav:
       - benchmarks/gpytorch.md
       - benchmarks/uci.md
       - benchmarks/methods.md
+      - benchmarks/networks.md
       - benchmarks/images.md
       - benchmarks/speed.md
       - benchmarks/targets.md

@@ -14,7 +14,6 @@ from gpytorch_degp.baselines import AnchoredEnsemble, DeepEnsemble
 
 from . import networks
 from .settings import Settings
-from .shifts import BlendSampler
 from .task import Task
 
 HEAD_WIDTH = 128
@@ -73,7 +72,7 @@ def build_model(method: str, settings: Settings, task: Task) -> nn.Module:
         prior = degp.LogitKernel(
             prior, task.num_classes, scale=settings.prior_scale, shift_variance=settings.shift_variance
         )
-    sampler = BlendSampler(settings.extra_points, task.black) if settings.extra_points else None
+    sampler = degp.BlendSampler(settings.extra_points, task.black) if settings.extra_points else None
     return degp.DeepEnsembleGP(
         ensemble,
         prior,

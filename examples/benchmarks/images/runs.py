@@ -9,14 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import scipy.optimize
 import torch
 from torch import nn
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
-from gpytorch_degp.models import Batch, as_method
-from gpytorch_degp.prediction.calibration import held_out_losses, hold_out
 
 from ..common import Results, timed
 from .models import build_model, build_optimizer, build_schedule
@@ -113,22 +110,7 @@ def _train(
     )
 
 
-@torch.no_grad()
-def fit_temperature(
-    model: nn.Module, likelihood: degp.TemperedSoftmaxLikelihood, x: torch.Tensor, y: torch.Tensor, *, batch_size: int
-) -> None:
-    """Temperature scaling. `degp.calibrate` also narrows the posterior, which costs some AUROC."""
-    pairs = zip(x.split(batch_size), y.split(batch_size), strict=True)
-    device, start = likelihood.log_temperature.device, likelihood.log_temperature.item()
-    held_out = hold_out(as_method(model), likelihood, (Batch(a.to(device), b.to(device)) for a, b in pairs))
-
-    def loss(log_temperature: float) -> float:
-        likelihood.log_temperature.fill_(log_temperature)
-        return held_out_losses(likelihood, held_out).mean().item()
-
-    loss(scipy.optimize.minimize_scalar(loss, bounds=(start - 2, start + 2), options={"xatol": 1e-3}).x)
-
-
+fit_temperature = partial(degp.calibrate, spread=False)
 _predict = partial(degp.predict, batch_size=128, num_samples=1000)
 
 

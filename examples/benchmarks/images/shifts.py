@@ -7,7 +7,6 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
@@ -48,27 +47,3 @@ def letters(count: int, side: int = 28) -> Tensor:
         ImageDraw.Draw(image).text((side / 2, side / 2), letter, fill=255, font=font, anchor="mm")
         images.append(np.array(image.rotate(random.uniform(-20, 20), Image.Resampling.BILINEAR)))
     return torch.from_numpy(np.stack(images)).unsqueeze(1)
-
-
-class BlendSampler:
-    """Measurement images made from the batch: the difference of two of its images, each randomly warped.
-
-    They have the data's strokes and textures but belong to no class.
-
-    Args:
-        num_points: Images per step.
-        black: The value of a black pixel after normalisation, one for each channel.
-    """
-
-    def __init__(self, num_points: int, black: Tensor) -> None:
-        self.num_points, self.black = num_points, black.view(-1, 1, 1)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        count, self.black = 2 * self.num_points, self.black.to(x)
-        images = x[torch.randint(len(x), (count,), device=x.device)] - self.black
-        angle = x.new_empty(count).uniform_(0, 2 * torch.pi)
-        rotation = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], -1).view(-1, 2, 2)
-        zoom, shift = x.new_empty(count, 2, 1).uniform_(0.8, 1.6), x.new_empty(count, 2, 1).uniform_(-0.3, 0.3)
-        grid = F.affine_grid(torch.cat([zoom * rotation, shift], -1), list(images.shape), align_corners=False)
-        first, second = F.grid_sample(images, grid, align_corners=False).chunk(2)
-        return (first - second).abs() + self.black

@@ -1,0 +1,66 @@
+"""The code paths of the benchmarks of `from_networks` and the captured step, on tiny generated problems."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+pytest.importorskip("torchvision")
+
+from examples.benchmarks.networks import compare, peers, tasks, text
+from examples.benchmarks.speed import capture
+from gpytorch_degp.training import graphs
+from test.training.tape import Tapes
+
+
+def tiny_network():
+    return nn.Sequential(nn.Conv2d(1, 2, 2), nn.Flatten(), nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize("factory", [tiny_network, None], ids=["from scratch", "pretrained"])
+def test_every_method_is_scored_and_the_command_resumes(factory, tmp_path, capsys, monkeypatch):
+    x, y = torch.randn(3, 20, *((1, 3, 3) if factory else (9,))), torch.arange(20) % 2
+    monkeypatch.setattr(tasks, "load", lambda *_: tasks.Problem((x[0], y), (x[0], y), (x[1], y), x[2], 2, factory))
+    command = ["text", "--members", "2", "--epochs", "1", "--out", str(tmp_path)]
+    compare.main(command)
+    first = capsys.readouterr().out
+    assert first.count("\n| ") == 2 + 6 and "nan" not in first
+    compare.main(command)
+    assert capsys.readouterr().out == first
+
+
+@pytest.mark.parametrize("detector", [peers.nearest_neighbours, peers.mahalanobis])
+def test_a_peer_scores_far_rows_higher(detector):
+    y = torch.arange(200) % 2
+    train = 5 * torch.eye(4)[y] + 0.1 * torch.randn(200, 4)
+    for scores in detector(train, y, 5 * torch.eye(4)):
+        assert scores[2:].min() > scores[:2].max()
+
+
+def test_definitions_are_read_without_their_examples(tmp_path):
+    lines = [
+        "  1 A licence",
+        '01 05 n 01 cat | a small pet; "the cat sat"',
+        "02 13 n 01 pie | a dish",
+        "03 03 n 01 x | y",
+    ]
+    (tmp_path / "data.noun").write_text("\n".join(lines), encoding="utf-8")
+    definitions, y = text.read_definitions([tmp_path], 5)
+    names = list(text.CATEGORIES)
+    assert {d: names[label] for d, label in zip(definitions, y, strict=True)} == {
+        "a small pet": "animal",
+        "a dish": "food",
+    }
+
+
+def test_the_speed_benchmark_times_each_contender(tmp_path, capsys, monkeypatch):
+    for name, work in capture.CASES.items():
+        monkeypatch.setitem(capture.CASES, name, replace(work, batch_shape=(2, *work.batch_shape[1:])))
+    capture.main(["--works", "lenet", "--members", "2", "--seconds", "0.001", "--out", str(tmp_path)])
+    assert "2 Fashion-MNIST CNNs" in capsys.readouterr().out
+    monkeypatch.setattr(graphs, "graphs_for", lambda _: Tapes())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # With one, the ReLU kernel goes through NumPy.
+    work = replace(capture.CASES["wide"], members=2)
+    for build in capture.ON_A_GPU.values():
+        assert build(work, *work.batch(torch.device("cpu")))().isfinite()
