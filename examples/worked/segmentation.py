@@ -71,10 +71,15 @@ def run(size: int = 32, epochs: int = 60, figure: Path | None = None) -> dict[st
 
 def draw(images: Tensor, prediction: degp.ClassificationPrediction, path: Path) -> None:
     figure, axes = plt.subplots(3, 5, figsize=(8, 5), layout="constrained", subplot_kw={"xticks": [], "yticks": []})
+    colours = (images.movedim(1, -1) / 2 + 0.5).clamp(0, 1).numpy()
+    classes, information = (
+        (COLOURS[prediction.probs.argmax(1)] / 2 + 0.5).numpy(),
+        prediction.mutual_information.numpy(),
+    )
     for row, (top, middle, bottom) in enumerate(axes.T):
-        top.imshow((images[row].movedim(0, -1) / 2 + 0.5).clamp(0, 1))
-        middle.imshow(COLOURS[prediction.probs[row].argmax(0)] / 2 + 0.5)
-        shown = bottom.imshow(prediction.mutual_information[row], vmin=0, vmax=prediction.mutual_information.max())
+        top.imshow(colours[row])
+        middle.imshow(classes[row])
+        shown = bottom.imshow(information[row], vmin=0, vmax=information.max())
     for ax, name in zip(axes[:, 0], ("picture", "predicted class", "mutual information"), strict=True):
         ax.set_ylabel(name)
     figure.colorbar(shown, ax=axes[2], label="nats")
