@@ -50,6 +50,7 @@ nav:
       - notebooks/index.md
   - Benchmarks:
       - benchmarks/gpytorch.md
+      - benchmarks/tables.md
       - benchmarks/uci.md
       - benchmarks/methods.md
       - benchmarks/networks.md

@@ -1,6 +1,7 @@
 """What the cells of one column are: numbers, dates, categories or text, however they were typed."""
 
 import re
+import unicodedata
 from datetime import date, timedelta
 from numbers import Number
 from typing import Any
@@ -129,7 +130,7 @@ def to_seconds(values: np.ndarray) -> np.ndarray:
 def _key(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
-    return " ".join(str(value).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
 
 
 def _number(value: Any, key: str) -> float:

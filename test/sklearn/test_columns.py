@@ -27,6 +27,7 @@ def test_numbers_categories_and_dates_are_all_learned(fitted):
     [
         lambda x: x.astype({"town": "category", "size": "Float64"}),
         lambda x: x.astype({"town": "string", "size": object}),
+        lambda x: x.assign(town=x["town"].str.replace("A", "\N{FULLWIDTH LATIN CAPITAL LETTER A}")),
         lambda x: x.assign(town=" " + x["town"].str.upper()),
         lambda x: x.assign(day=x["day"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
         lambda x: x.assign(day=x["day"].dt.date),

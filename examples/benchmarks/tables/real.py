@@ -81,10 +81,11 @@ def report(results: Results, args: argparse.Namespace) -> str:
             continue
         losses.append([*cells, f"{loss['DE-GP'] / min(loss[method] for method in METHODS[2:4]) - 1:+.1%}"])
         families, bias = ", ".join(sorted({r["family"] for r in ours})), _mean(ours, "bias")
+        # Splits by time or by category test on the same rows each time, so their errors do not average out.
+        error = _mean(ours, "target_error") / np.sqrt(1 if task.times or task.unseen else len(splits))
+        off = f"{bias / _mean(ours, 'target'):+.1%} ± {error / _mean(ours, 'target'):.1%}"
         coverages = [f"{_mean(own, 'coverage'):.1f}" for own in runs.values()]
-        details.append(
-            [label, families, f"{bias / _mean(ours, 'target'):+.1%}", _digits(_mean(ours, "rmse")), *coverages]
-        )
+        details.append([label, families, off, _digits(_mean(ours, "rmse")), *coverages])
     covered = [f"Coverage, {method}" for method in METHODS[:4]]
     tables = [
         markdown_table(["CRPS", "Splits", *METHODS[:4], "Above the better booster"], losses),
