@@ -36,9 +36,9 @@ class CudaGraphs:
     def record(self, step: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """A function that replays ``step``, and the tensors that it writes. Nothing runs until then."""
         # A pool cannot be used again once its last graph has gone.
-        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
         # A loader's thread may pin memory meanwhile, which the default mode forbids to every thread.
-        capture = torch.cuda.graph(graph, other and other.pool(), self._stream, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
         # The outer block gives the caller's stream back even if the capture fails as it ends.
         with self.warming_up(), capture:
             result = step()
