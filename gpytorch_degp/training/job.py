@@ -168,6 +168,7 @@ class Job:
             "from its weights."
         )
         remedy = "pass validation data that it has not seen, or give kl_weight a number for one run without calibration"
+        remedy += ", and pass calibrate=False" if self.options.fraction else ""
         if record.has_first_weights:
             warnings.warn(
                 f"{problem} It starts again from its first weights. To go on instead, {remedy}.", stacklevel=5
