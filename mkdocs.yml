@@ -52,6 +52,7 @@ nav:
       - benchmarks/gpytorch.md
       - benchmarks/tables.md
       - benchmarks/uci.md
+      - benchmarks/shift.md
       - benchmarks/methods.md
       - benchmarks/networks.md
       - benchmarks/images.md

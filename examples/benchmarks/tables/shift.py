@@ -62,11 +62,24 @@ def measure(method: str, rows: tuple[np.ndarray, ...], seed: int, smoke: bool) -
     return found
 
 
+def cost(x: np.ndarray, y: np.ndarray, smoke: bool) -> dict[str, float]:
+    """The time that the remainder adds to a fit and to prediction, as shares of the time without it."""
+    estimator = DEGPRegressor(distribution="symmetric", epochs=1 if smoke else None, random_state=0)
+    fit, predictor = timed(lambda: estimator.fit(x, y))[1], estimator._predictor
+    rows = np.resize(x, (10 if smoke else 20_000, x.shape[1]))
+    without = timed(lambda: estimator.predict(rows))[1]
+    added = timed(lambda: predictor.add_remainder(predictor.encoder.in_chunks(estimator.encode(x)), y[:, None]))[1]
+    slower = timed(lambda: estimator.predict(rows))[1] - without
+    return {"Added to a fit": added / max(fit, 1e-9), "Added to prediction": slower / max(without, 1e-9)}
+
+
 def report(runs: dict[tuple, dict[str, dict[str, float]]]) -> Iterator[str]:
     for title, shifted in (("Shifted splits", True), ("Random splits", False)):
         splits = [methods for (_, kind, _), methods in runs.items() if (kind != "random") == shifted]
+        if not splits:
+            continue
         rows = []
-        for method in splits[0] if splits else ():
+        for method in splits[0]:
             coverages = [split[method]["coverage"] for split in splits]
             gains = [s["Plain ensemble"]["nll"] - s[method]["nll"] for s in splits if "Plain ensemble" in s]
             gain = [summarize(gains, ".3f"), f"{np.median(gains):.3f}" if gains else "–"]
@@ -96,7 +109,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--rows", type=int, default=1200, help="the most rows of a table")
     args = parser.parse_args(argv)
-    print("\n\n".join(report(run(start(args), args))))
+    results = start(args)
+    print("\n\n".join(report(run(results, args))))
+    x, y = (part[: args.rows] for part in load(args.data_dir, args.sets[0])[:2])
+    key = {"cost": args.sets[0], "rows": args.rows, "smoke": args.smoke}
+    shares = results.get(key, partial(cost, x, y, args.smoke))
+    print("\n" + markdown_table(list(shares), [[f"{share:.0%}" for share in shares.values()]]))
 
 
 if __name__ == "__main__":
