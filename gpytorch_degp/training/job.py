@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .._random import GENERATORS, seeded
+from ..ensembles import FourierEnsemble
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from . import distributed, fingerprint
@@ -22,6 +24,7 @@ from .search import Runs, default_epochs, default_kl_weight, search
 from .splits import MIN_ROWS, make_folds, split, unseen
 
 State = dict[str, Any]
+_PLAIN_ELBO_ROWS, _PLAIN_ELBO_STEPS = 512, 300
 
 
 @dataclass
@@ -44,6 +47,9 @@ class Job:
             self.rows = rows = as_rows(data, options.batch_size, self.device, columns)
             own = validation is not None and options.fraction is None
             self.held_out = as_rows(validation, options.batch_size, self.device) if own else None
+            if validation is None and self._suits_the_plain_elbo(data):
+                self.options = options = replace(options, kl_weight=1.0, epochs=options.epochs or _PLAIN_ELBO_STEPS)
+                self.rows = rows = as_rows(data, rows.num_rows, self.device, columns)
         check_against(as_observation_model(self.likelihood), rows, self.held_out)
         if "sample_weight" in rows.columns and not self.method.takes_sample_weight:
             raise TypeError(f"{type(self.model).__name__} takes no sample_weight. Leave it out, or repeat the rows.")
@@ -63,6 +69,14 @@ class Job:
                 stacklevel=3,
             )
         self.modules = nn.ModuleDict({"model": self.model, "likelihood": self.likelihood})
+
+    def _suits_the_plain_elbo(self, data: Any) -> bool:
+        """On one batch of all rows, Fourier members reach the exact posterior. A search on few rows would spoil it."""
+        options, rows = self.options, self.rows
+        unset = options.kl_weight == "auto" and not options.calibrate and options.batch_size is None
+        few = rows.splittable and rows.num_rows <= _PLAIN_ELBO_ROWS and not isinstance(data, DataLoader)
+        fourier = self.method.tunes_kl_weight and any(isinstance(m, FourierEnsemble) for m in self.model.modules())
+        return unset and few and fourier and not rows.columns.keys() & {"groups", "times"}
 
     def run(self, file: Checkpoint, callback: Callable[[History], bool | None] | None, progress: bool) -> History:
         """Train, or resume what ``file`` holds."""

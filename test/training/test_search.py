@@ -82,3 +82,14 @@ def test_too_few_rows_to_hold_out_give_one_run():
 def test_a_weaker_prior_needs_a_clear_gain_that_matters(kl_weight, gain, error, wins):
     challenger = _Trial(kl_weight, 1, {}, -torch.tensor([gain - error, gain + error]))
     assert challenger.clearly_beats(_Trial(1.0, 4, {}, torch.zeros(2))) == wins
+
+
+def test_fourier_members_on_few_rows_get_one_run_of_the_plain_elbo():
+    def history(rows, **options):
+        torch.manual_seed(0)
+        x, y = regression_data(rows)
+        model = degp.DeepEnsembleGP(degp.FourierEnsemble(x), RBFKernel().requires_grad_(False))
+        return degp.fit(model, GaussianLikelihood(), (x, y), epochs=2, progress=False, seed=0, **options)
+
+    assert history(100) == history(100, kl_weight=1.0, batch_size=256)
+    assert history(100, batch_size=64).trials and history(100, groups=torch.arange(100)).trials and history(513).trials

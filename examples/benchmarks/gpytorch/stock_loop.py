@@ -18,8 +18,8 @@ import gpytorch_degp as degp
 from ..common import benchmark_parser, markdown_table, start, summarize, timed
 from .problems import PROBLEMS, Sample
 
-EXACT, CONVERGED, ONE_RUN, FIT = "Exact GP", "Exact GP, converged", "DE-GP, one run of fit", "DE-GP under fit"
-METHODS = (EXACT, "SVGP", "DE-GP", CONVERGED, ONE_RUN, FIT)
+EXACT, CONVERGED, FIT, SEARCH = "Exact GP", "Exact GP, converged", "DE-GP under fit", "DE-GP, search"
+METHODS = (EXACT, "SVGP", "DE-GP", CONVERGED, FIT, SEARCH)
 INDUCING_POINTS = 64
 FLAT = 10.0
 """A lengthscale of over this many standard deviations leaves a column almost linear, and is barely determined."""
@@ -67,11 +67,11 @@ def train(method: str, x: Tensor, y: Tensor, steps: int, lr: float, smoke: bool)
     else:
         model = Variational(x, inducing_points if method == "SVGP" else members)
         mll = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=len(y))
-    if method == FIT:
-        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else None, progress=False)
+    if method == SEARCH:
+        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else None, batch_size=64, progress=False)
         return model
-    if method == ONE_RUN:
-        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else steps, batch_size=256, kl_weight=1.0, progress=False)
+    if method == FIT:
+        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else steps, progress=False)
         return model
     optimizer = torch.optim.Adam(mll.parameters(), lr)
     for _ in range(2 if smoke else steps):
@@ -136,8 +136,8 @@ def main(argv: list[str] | None = None) -> None:
 
     rows = []
     for name, method in product(args.problems, args.methods):
-        reference = CONVERGED if method in (ONE_RUN, FIT) else EXACT  # fit, too, goes on to the maximum.
-        seeds = min(args.seeds, args.search_seeds) if method == FIT else args.seeds
+        reference = CONVERGED if method in (FIT, SEARCH) else EXACT  # fit, too, goes on to the maximum.
+        seeds = min(args.seeds, args.search_seeds) if method == SEARCH else args.seeds
         pairs = [(run(name, method, seed), run(name, reference, seed)) for seed in range(seeds)]
         rows.append(
             [
