@@ -18,6 +18,7 @@ from ._families import Family
 _NEGLIGIBLE = -25.0  # A log weight that matters to an outlier's density, but not to a probability.
 _SKEW_SHARE = 0.9  # The rest of a skewed noise stays Student-t, whose tails outlast any normal's.
 _BISECTIONS = 200
+_MAX_LOG_VARIANCE = 2.0  # Of a count's log mean. The mean grows exponentially with it, so doubt alone would inflate it.
 
 
 class Normals(NamedTuple):
@@ -159,9 +160,10 @@ class Counts:
     """A negative binomial with the variance μ + dμ², for the dispersion d, averaged over the posterior of log μ."""
 
     def __init__(self, family: Family, f: Normals, dispersion: Tensor) -> None:
+        f = f._replace(variance=f.variance.clamp_max(_MAX_LOG_VARIANCE))
         nodes = torch.linspace(-5, 5, 41, dtype=torch.float64)
         log_mean, self._log_weight = f.grid(nodes, (-nodes.square() / 2).log_softmax(0))
-        self._log_mean = (log_mean + family.center).clamp(-30, math.log(10 * family.high + 10))
+        self._log_mean = (log_mean + family.center).clamp(-30, math.log(2 * family.high + 2))
         # Blurring each node by the gap to the next keeps the sum smooth where counts are large.
         self._size = 1 / (dispersion + f.variance / 100 + 1e-7).repeat(len(nodes), 1)
 

@@ -47,6 +47,10 @@ def test_every_summary_agrees_with_the_samples(name):
     assert distribution.crps([y]).item() == pytest.approx(crps, rel=0.02)
 
 
+def test_doubt_about_a_count_does_not_blow_up_its_mean():
+    assert one_row(COUNT, variance=25).mean.item() < 3 * one_row(COUNT, variance=0).mean.item()
+
+
 def test_without_doubt_the_laws_are_scipy_s():
     y = np.array([0.0, 1, 4, 30])
     mean = np.exp(1.2)
