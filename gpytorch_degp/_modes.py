@@ -48,8 +48,19 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if active else nullcontext()
 
 
+def submodules(root: nn.Module) -> list[nn.Module]:
+    """As ``root.modules()`` but level by level, and without the time that it spends on names. For use at every step."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def batch_norm_layers(root: nn.Module) -> list[nn.Module]:
-    return [module for module in root.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    return [module for module in submodules(root) if isinstance(module, nn.modules.batchnorm._BatchNorm)]
 
 
 def reads_integers(root: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import _rows
 from .._checks import check_count, check_number
+from .._modes import submodules
 from .._rows import Inputs
 from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE
@@ -171,8 +172,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         outside = [part for part in self.model.children() if part is not self.model.variational_strategy]
         parts = [part for part in (*outside, self.prior_inputs) if isinstance(part, nn.Module)]
         parts = [part for part in parts if not isinstance(part, gpytorch.likelihoods.Likelihood)]
-        found = [*self.model.parameters(recurse=False), *(p for part in parts for p in part.parameters())]
-        return list(dict.fromkeys(p for p in found if p.requires_grad))
+        owners = [self.model, *(module for part in parts for module in submodules(part))]
+        found = (p for module in owners for p in module._parameters.values())
+        return list(dict.fromkeys(p for p in found if p is not None and p.requires_grad))
 
     def _moments(self, outputs: Tensor, x: Inputs, *, per_row: bool, rows_first: bool = False) -> Moments:
         q = super()._moments(outputs, x, per_row=per_row, rows_first=rows_first)

@@ -50,7 +50,7 @@ def main(argv=None) -> None:
 
     def measure(work: str) -> dict[str, float]:
         runs = [training(package, work) for package in (gpytorch_degp, other)]
-        turns = [[timed(run)[1] for run in runs] for _ in range(1 if arguments.smoke else 9)]
+        turns = [[timed(run)[1] for run in runs] for _ in range(1 if arguments.smoke else 15)]
         return {"ratio": statistics.median(own / max(theirs, 1e-9) for own, theirs in turns)}
 
     for work in WORKS:
