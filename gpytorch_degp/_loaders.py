@@ -18,6 +18,16 @@ def rows_of(batch: Any) -> list[Any]:
     return [row.item() if isinstance(row, Tensor | np.generic) else row for row in batch]
 
 
+def batches_of(loader: DataLoader) -> Any:
+    """The sampler that gives one item for each of the loader's batches."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def sampler_of(loader: DataLoader) -> Any:
+    """The sampler that decides on the rows, under any that groups them into batches."""
+    return getattr(batches_of(loader), "sampler", batches_of(loader))
+
+
 def options_of(loader: DataLoader) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _KEPT}
 

@@ -1,6 +1,9 @@
 """Small models, data and checks that many tests use."""
 
 import re
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -27,6 +30,15 @@ def assert_same_state(first, second):
     assert first.keys() == second.keys()
     for name in first:
         assert torch.equal(first[name], second[name]), name
+
+
+def results_of_two_processes(worker, folder):
+    """Run the module ``worker`` under torchrun, and load what each rank saved in ``folder``."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    subprocess.run([sys.executable, "-m", *launcher, "-m", worker, folder], cwd=ROOT, check=True, timeout=400)
+    return [torch.load(folder / f"results-{rank}.pt") for rank in range(2)]
 
 
 def python_blocks(page):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
 from .. import _rows
-from .._loaders import rows_of, with_batches
+from .._loaders import batches_of, rows_of, sampler_of, with_batches
 from .._random import seeded
 from .._rows import Inputs
 from ..ensembles import BaseEnsemble
@@ -37,12 +37,11 @@ def _in_order(loader: DataLoader) -> DataLoader:
         if loader.num_workers > 1:
             raise ValueError(f"{refusal}, but several workers interleave or repeat a stream. Use num_workers=0.")
         return loader
-    outermost = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     with seeded(0):
-        batches = list(outermost)
+        batches = list(batches_of(loader))
     order = list(chain.from_iterable(map(rows_of, batches)))
     # A list of rows is the user's own choice of them, and of their order.
-    sampler = getattr(outermost, "sampler", outermost)
+    sampler = sampler_of(loader)
     listed = isinstance(sampler, Sequence | np.ndarray | Tensor) and not getattr(loader.batch_sampler, "drop_last", 0)
     if not listed and order != list(range(len(loader.dataset))):  # type: ignore[arg-type]
         name = type(loader.batch_sampler if isinstance(sampler, SequentialSampler) else sampler).__name__

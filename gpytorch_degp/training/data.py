@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from .. import _rows
+from .. import _processes, _rows
 from ..likelihoods import ObservationModel
 from . import distributed
 from .loaders import LoaderRows, StreamRows, is_indexed
@@ -46,7 +46,7 @@ def _holds_columns(data: tuple[Any, ...] | list[Any]) -> bool:
 
 
 def _check_ranks_agree(rows: Rows) -> None:
-    if distributed.world_size() == 1 and not distributed.divides_members():
+    if _processes.count() == 1:
         return
     advice = "Give every rank all the data, or DataLoaders with a DistributedSampler."
     sizes = distributed.gather((rows.num_rows, rows.steps))

@@ -18,12 +18,11 @@ from . import distributed, fingerprint
 from .checkpoint import Checkpoint
 from .data import Rows, as_rows, check_against
 from .history import History
-from .loop import Trainer
+from .loop import State, Trainer
 from .options import Options
 from .search import Runs, default_epochs, default_kl_weight, search
 from .splits import MIN_ROWS, make_folds, split, unseen
 
-State = dict[str, Any]
 _PLAIN_ELBO_ROWS, _PLAIN_ELBO_STEPS = 512, 300
 
 

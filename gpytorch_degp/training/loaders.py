@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from .. import _rows
-from .._loaders import options_of, rows_of, with_batches
+from .._loaders import options_of, rows_of, sampler_of, with_batches
 from .._random import derive_seed
 from .._rows import Batch
 from . import distributed
@@ -36,21 +36,15 @@ def is_indexed(loader: DataLoader) -> bool:
     sampler = loader.batch_sampler
     if type(loader).__iter__ is not DataLoader.__iter__ or isinstance(loader.dataset, IterableDataset):
         return False
-    if sampler is None or any(isinstance(part, Iterator) for part in (sampler, _sampler(loader))):
+    if sampler is None or any(isinstance(part, Iterator) for part in (sampler, sampler_of(loader))):
         return False
     return all(isinstance(row, int) for batch in islice(sampler, 1) for row in rows_of(batch))
 
 
-def _sampler(loader: DataLoader) -> Any:
-    return (
-        loader.sampler
-        if loader.batch_sampler is None
-        else getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
-    )
-
-
 def _start_epoch(loader: DataLoader, seed: int, number: int) -> None:
-    sources: Any = {id(s): s for s in (loader, loader.dataset, loader.sampler, loader.batch_sampler, _sampler(loader))}
+    sources: Any = {
+        id(s): s for s in (loader, loader.dataset, loader.sampler, loader.batch_sampler, sampler_of(loader))
+    }
     for source in sources.values():
         if isinstance(getattr(source, "generator", None), torch.Generator) and source is not loader.dataset:
             source.generator.manual_seed(derive_seed(seed, number, distributed.rank()))
@@ -64,7 +58,7 @@ class LoaderRows(Rows):
     def __init__(self, loader: Any, device: torch.device) -> None:
         self._loader = self._source = loader
         self._device, self.columns = device, {}
-        batches, sampler = [rows_of(batch) for batch in loader.batch_sampler], _sampler(loader)
+        batches, sampler = [rows_of(batch) for batch in loader.batch_sampler], sampler_of(loader)
         self.steps, self.batch_size = len(batches), loader.batch_size or max(map(len, batches), default=0)
         if not batches:
             return
@@ -78,7 +72,7 @@ class LoaderRows(Rows):
         )
 
     def _drawn(self, batches: list[list[int]]) -> np.ndarray:
-        sampler = _sampler(self._loader)
+        sampler = sampler_of(self._loader)
         if isinstance(sampler, WeightedRandomSampler):
             return sampler.weights.nonzero()[:, 0].cpu().numpy()
         if type(sampler) is RandomSampler or (type(sampler) is DistributedSampler and distributed.world_size() > 1):
@@ -153,7 +147,7 @@ class StreamRows(Rows):
 
     def __init__(self, loader: Any, device: torch.device) -> None:
         self._loader, self._device, self.columns, self._mean_weight = loader, device, {}, 1.0
-        sources = (loader.dataset, loader.sampler, loader.batch_sampler, _sampler(loader))
+        sources = (loader.dataset, loader.sampler, loader.batch_sampler, sampler_of(loader))
         once = not loader.num_workers and any(isinstance(source, Iterator) for source in sources)
         sizes: list[int] = []
         kept: list[Batch] | None = []

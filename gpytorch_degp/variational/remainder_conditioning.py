@@ -28,10 +28,6 @@ class Observations(Float64State):
     def __init__(self) -> None:
         super().__init__(*_TERMS, "cholesky", "residuals")
 
-    @property
-    def is_batched(self) -> bool:
-        return self.residuals.dim() > 2
-
     def forward(self, q: Process) -> Process:
         """The unconditioned ``q`` given these observations."""
         cross = q.covariance_with(replace(q, **{name: getattr(self, name) for name in _TERMS}))

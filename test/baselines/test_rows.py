@@ -1,9 +1,6 @@
 """Weights, known noise, structured inputs, stored settings and exports, for the baselines."""
 
 import pickle
-import socket
-import subprocess
-import sys
 
 import gpytorch
 import pytest
@@ -15,7 +12,7 @@ import gpytorch_degp as degp
 from gpytorch_degp import baselines
 from test.baselines.ddp_worker import posteriors
 from test.baselines.test_protocol import METHODS, X, fit
-from test.helpers import ROOT
+from test.helpers import results_of_two_processes
 
 pytestmark = pytest.mark.filterwarnings("ignore:HMC has not converged")
 
@@ -177,13 +174,7 @@ def test_the_two_weight_priors_agree():
 
 
 def test_every_process_under_torchrun_sees_all_rows(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", *launcher, "-m", "test.baselines.ddp_worker", tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=400)
-
-    first, second = (torch.load(tmp_path / f"results-{rank}.pt") for rank in range(2))
+    first, second = results_of_two_processes("test.baselines.ddp_worker", tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for name, expected in posteriors().items():  # One shard would double the variances.
         torch.testing.assert_close(first[name], expected, rtol=0.35 if name == "HMC" else 1e-3, atol=0)

@@ -1,21 +1,11 @@
-import socket
-import subprocess
-import sys
-
 import torch
 
-from test.helpers import ROOT
+from test.helpers import results_of_two_processes
 from test.training.sharded_worker import from_factory, train
 
 
 def test_members_on_two_processes_equal_those_on_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", *launcher, "-m", "test.training.sharded_worker", tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=400)
-
-    first, second = (torch.load(tmp_path / f"results-{rank}.pt") for rank in range(2))
+    first, second = results_of_two_processes("test.training.sharded_worker", tmp_path)
     members, outcomes = train()
     for run in ("unbroken", "captured", "resumed"):
         assert (list(first[run][0]), list(second[run][0])) == ([0, 1, 2], [3, 4])
