@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import mmap
 import re
 
 import numpy as np
@@ -9,7 +10,12 @@ from test.helpers import ROOT
 
 
 def test_added_memory_counts_what_the_call_touched():
-    array, added = added_memory(lambda: np.ones(10**7))
+    def touch():  # Fresh pages, as the allocator may hand out memory that earlier tests left resident.
+        array = np.frombuffer(mmap.mmap(-1, 8 * 10**7))
+        array[:] = 1
+        return array
+
+    array, added = added_memory(touch)
     assert 0.9 * array.nbytes < added < 2 * array.nbytes
 
 
