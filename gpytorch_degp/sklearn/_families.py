@@ -34,6 +34,7 @@ class Family(NamedTuple):
         gate: If the target is zero-inflated, the log odds of the base family when the gate's output is 0.
         skew: The weights, means and standard deviations of a mixture of normals that the noise follows, if any.
         may_skew: Whether such a mixture may be fitted.
+        drift: A variance that is added to z's, for the change of its level over time.
     """
 
     base: str
@@ -48,6 +49,7 @@ class Family(NamedTuple):
     gate: float | None = None
     skew: list[list[float]] | None = None
     may_skew: bool = False
+    drift: float = 0.0
 
     @property
     def name(self) -> str:

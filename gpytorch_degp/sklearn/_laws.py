@@ -73,6 +73,7 @@ def law(family: Family, f: Normals, noise: Tensor, mixing: tuple[Tensor, Tensor]
         mixing: The Student-t as a scale mixture of normals: variances and log weights.
         gate: The posterior over the gate's output, which only a zero-inflated family reads.
     """
+    f = f._replace(variance=f.variance + family.drift)
     base: Law = Counts(family, f, noise) if family.base == "count" else Warped(family, f, noise, mixing)
     if family.gate is None or gate is None:
         return base

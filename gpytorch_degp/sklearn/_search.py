@@ -21,6 +21,7 @@ from .._random import seeded
 from ..training import History
 from ._calibration import Calibration, HeldOut, calibrate_classes, calibrate_targets, with_skew
 from ._columns import Column
+from ._drift import with_drift
 from ._families import Family
 from ._features import Encoder
 from ._linear import fit_linear
@@ -239,6 +240,10 @@ class Search:
             ]
             if predictor.families != final.families:
                 calibration = other if predictor.families == skewed else self._calibration(held_out, predictor.families)
+        if self._sample.times is not None and not self._classes:
+            # A calm period would scale down the members' doubt about later ones.
+            calibration = calibration._replace(variance_scale=calibration.variance_scale.clamp_min(1))
+            predictor.families = with_drift(predictor.families, final, self._sample)
         calibration.apply(predictor)
         return predictor
 

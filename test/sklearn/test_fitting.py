@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -68,6 +70,19 @@ def test_times_make_intervals_suit_later_rows():
     estimator = quick(calibrate=True)
     assert coverage(estimator.fit(x[:400], y[:400]), x[400:], y[400:]) < 0.75
     assert coverage(estimator.fit(x[:400], y[:400], times=pd.date_range("2020", periods=400)), x[400:], y[400:]) > 0.82
+
+
+@pytest.mark.parametrize("moves", [(0, 2, -2, 0, 0, 1), (0,) * 6])
+def test_a_calm_last_period_does_not_hide_the_moves_before_it(moves):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(600, 1))
+    y = x[:, 0] + np.repeat(moves, 100) + 0.5 * generator.normal(size=600)
+    estimator = quick(calibrate=True, epochs=20).fit(x[:500], y[:500], times=np.arange(500))
+    assert coverage(estimator, x[500:], y[500:]) > 0.82
+    stddev = estimator.predict(x[500:], return_std=True)[1]
+    assert any(moves) or stddev.mean() < 0.6
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(estimator)).predict(x[500:], return_std=True)[1], stddev)
+    np.testing.assert_allclose(estimator.export(x).module()(torch.tensor(x[500:]))[1].sqrt(), stddev)
 
 
 def test_validation_rows_calibrate_and_are_not_trained_on():
