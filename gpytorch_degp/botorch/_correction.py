@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ensembles import BaseEnsemble
 from ..models.prior_fitting import fit_prior
-from ..variational.remainder_correction import LEAST_VARIANCE
+from ..variational.remainder_correction import LEAST_VARIANCE, rarity
 from ..variational.remainder_kernel import AdaptiveKernel
 from ..variational.remainder_regression import Basis, Regression, sample_rows
 
@@ -25,6 +25,8 @@ _GOOD_ENOUGH = 1e-4
 _WEIGHTS, _HANDICAP = (0.25, 0.5, 0.75, 1.0), 0.1
 """Members at full weight must save this share of the GP's error, since many settings are tried on the same rows."""
 _TRIAL_RATE = 0.04
+_MOST_COPIES = 16
+_LEAST_RARE_ROWS, _RARE_RANGE = 3, (1.0, 400.0)
 _INFLATION_RANGE = (1.6, 20.0)
 """Even the exact GP is too sure, as it takes its fitted hyperparameters for known."""
 
@@ -138,6 +140,16 @@ def _cross_fitted(untrained: BaseEnsemble, X: Tensor, y: Tensor, folds: Tensor, 
     return torch.stack([values[own == fold].mean(0) for fold in range(count)])
 
 
+def with_extremes_repeated(prior: Prior, y: Tensor) -> Tensor:
+    """The positions of all rows, with copies of those in the peaks and troughs, where an optimiser will look.
+
+    Those are found from the other rows' outcomes. A row's own would favour large noise, and so bias the members.
+    """
+    expected = y - Regression(prior.basis, (y - prior.offset).unsqueeze(-1), prior.noise).leave_one_out()[0][:, 0]
+    squares = ((expected - y.mean()) / y.std().clamp_min(1e-12)).square()
+    return torch.repeat_interleave((1 + squares / 2).clamp_max(_MOST_COPIES).long())
+
+
 def inflation(choice: Choice, prior: Prior, root: Tensor, noise: Tensor) -> float:
     """The factor on q's covariance at which its bands hold held-out rows. ``root`` is the members' at all rows, n×K."""
     variances = max(choice.amplitude, LEAST_VARIANCE) * choice.variances
@@ -152,3 +164,15 @@ def inflation(choice: Choice, prior: Prior, root: Tensor, noise: Tensor) -> floa
     noise = noise[choice.rows] * (squares.median() / 0.6745**2 / noise.mean().clamp_min(1e-30)).clamp_max(1)
     needed = (squares / 1.96**2 - noise) / variances.clamp_min(1e-30)
     return needed.quantile(0.94).clamp(least, most).item() if len(root) >= _LEAST_ROWS else least
+
+
+def rare_amplitude(choice: Choice, prior: Prior, y: Tensor, noise: Tensor) -> float:
+    """The factor on the prior's conditional variance at which it holds the held-out rows in peaks and troughs.
+
+    They are too few to move `inflation`, but their errors are the largest, and an optimiser looks at little else.
+    """
+    rare = rarity(y[choice.rows] - choice.errors - prior.offset, prior.basis.variance) > 0.5
+    if rare.sum() < _LEAST_RARE_ROWS:
+        return _RARE_RANGE[0]
+    needed = (choice.errors.square() - noise[choice.rows])[rare].mean() / choice.variances[rare].mean().clamp_min(1e-30)
+    return needed.clamp(*_RARE_RANGE).item()

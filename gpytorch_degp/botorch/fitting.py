@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.constraints import GreaterThan
@@ -17,6 +16,7 @@ from .._random import seeded
 from ..measurement import NearDataSampler
 from ..models.prior_fitting import fit_prior
 from ..training import fit
+from ..training.optimization import default_lr
 from ..variational.remainder_correction import CorrectingRemainder
 from . import _correction
 from ._output import OutputGP
@@ -28,6 +28,25 @@ _MIN_TRAINING_NOISE = 1e-2
 """Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
 _EXTRA_POINTS = 32
 _TRIAL_STEPS = 300
+_MANY_ROWS = 1000
+"""Above this, members at the usual rate, on evenly drawn rows, do not reach the rare peaks in their few passes."""
+
+
+class _Training(NamedTuple):
+    """How one outcome's members are trained."""
+
+    steps: int
+    batch_size: int
+    kl_weight: float
+    lr: float | None
+    progress: bool
+    sampler: Callable[[Tensor], Tensor]
+
+    def options(self, num_rows: int) -> dict[str, Any]:
+        """The arguments of `fit`."""
+        batches = math.ceil(num_rows / self.batch_size)
+        sizes = {"epochs": math.ceil(self.steps / batches), "batch_size": self.batch_size}
+        return sizes | {"kl_weight": self.kl_weight / batches, "lr": self.lr, "progress": self.progress}
 
 
 def fit_degp_model(
@@ -56,7 +75,7 @@ def fit_degp_model(
         batch_size: The most rows in a step.
         kl_weight: α while the data fit in one batch. With N rows it is multiplied by B/N. At 0 the members
             are a plain deep ensemble, without the remainder.
-        lr: The first learning rate. By default, that of `fit`.
+        lr: The first learning rate. By default, that of `fit`, or three times it above 1,000 rows with the remainder.
         progress: Whether to show a progress bar.
         seed: Makes fitting repeatable from the same weights, and leaves the global random state alone.
     """
@@ -66,16 +85,9 @@ def fit_degp_model(
     if model.batch_shape:
         raise ValueError(f"Cannot fit a batch {tuple(model.batch_shape)} of fantasies. Fit the model they came from.")
     kl_weight, batch_size = check_number("kl_weight", kl_weight), check_count("batch_size", batch_size)
-    num_rows = len(model.train_X)
     steps = None if steps is None else check_count("steps", steps)
-    batches, growth = math.ceil(num_rows / batch_size), min(max(1.0, num_rows / 1000) ** 0.5, 4.0)
+    growth = min(max(1.0, len(model.train_X) / _MANY_ROWS) ** 0.5, 4.0)
     source = model if warm_start is None else warm_start
-    options: dict[str, Any] = {
-        "batch_size": batch_size,
-        "kl_weight": kl_weight / batches,
-        "lr": lr,
-        "progress": progress,
-    }
     seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, minimum=0) % 2**32
 
     draft = deepcopy(model)
@@ -88,16 +100,15 @@ def fit_degp_model(
             output.variational_strategy.conditioning = None  # Those observations are among the rows.
             known = None if Yvar is None else Yvar[:, index]
             warm = source._fitted and source.models[index].uses_members
-            options["epochs"] = math.ceil((steps or round((200 if warm else 600) * growth)) / batches)
-            train = partial(_fit_members, output, X, Y[:, index], known, sampler, options)
-            if output.variational_strategy.remainder is None:
-                train()
-            elif kl_weight == 0:
-                output.variational_strategy.remainder.clear()
-                train()
+            own_steps = steps or round((200 if warm else 600) * growth)
+            training = _Training(own_steps, batch_size, kl_weight, lr, progress, sampler)
+            if (remainder := output.variational_strategy.remainder) is not None:
+                remainder.clear()
+            if remainder is None or kl_weight == 0:
+                _fit_members(output, X, Y[:, index], known, training)
             else:
                 trial_steps = round(_TRIAL_STEPS * min(growth, 2.0)) if steps is None else math.ceil(steps / 2)
-                _fit_with_remainder(output, X, Y[:, index], known, train, trial_steps, batch_size)
+                _fit_with_remainder(output, X, Y[:, index], known, training, trial_steps)
     for name, module in draft.named_children():
         setattr(model, name, module)
     model._fitted.fill_(True)
@@ -128,30 +139,29 @@ def _measurement_sampler(model: DEGPModel) -> NearDataSampler:
 
 
 def _fit_with_remainder(
-    output: OutputGP,
-    X: Tensor,
-    y: Tensor,
-    known_noise: Tensor | None,
-    train_members: Callable[[], None],
-    trial_steps: int,
-    batch_size: int,
+    output: OutputGP, X: Tensor, y: Tensor, known_noise: Tensor | None, training: _Training, trial_steps: int
 ) -> None:
     """Fit the exact GP, train the members only if they would improve on it, and join the two."""
     strategy, inputs, y64 = output.variational_strategy, X.double(), y.double()
     remainder: CorrectingRemainder = strategy.remainder
-    remainder.clear()
     known = None if known_noise is None else known_noise.double()
     prior = _correction.fit_kernel(remainder.kernel_for(output), inputs, y64, known, _PRIOR_ROWS, remainder.max_rows)
-    choice, noise = _correction.choose(prior, output.untrained[0], inputs, y64, trial_steps, batch_size), prior.noise
+    choice = _correction.choose(prior, output.untrained[0], inputs, y64, trial_steps, training.batch_size)
+    noise = prior.noise
     if choice.member_weight:
-        train_members()
+        rows: Any = slice(None)
+        if len(y) > _MANY_ROWS:
+            rows = _correction.with_extremes_repeated(prior, y64)
+            training = training._replace(lr=3 * default_lr(output) if training.lr is None else training.lr)
+        _fit_members(output, X[rows], y[rows], None if known_noise is None else known_noise[rows], training)
         if known is None:  # The GP takes for noise whatever it cannot follow.
             noise = noise.clamp_max(choice.errors.square().mean())
     with torch.no_grad():
         q = strategy.eval().member_moments(X)
     settings = {"offset": prior.offset, "member_weight": choice.member_weight, "amplitude": choice.amplitude}
-    inflation = _correction.inflation(choice, prior, q.root[:, 0], noise)
-    remainder.correct(prior.basis, q, y64.unsqueeze(-1), prior.noise, inflation=inflation, **settings)
+    settings["inflation"] = _correction.inflation(choice, prior, q.root[:, 0], noise)
+    settings["rare_amplitude"] = _correction.rare_amplitude(choice, prior, y64, noise)
+    remainder.correct(prior.basis, q, y64.unsqueeze(-1), prior.noise, **settings)
     output.noise = noise.mean().to(X)
 
 
@@ -164,14 +174,7 @@ def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, known_noise: Tensor | Non
     output.requires_grad_(False)
 
 
-def _fit_members(
-    output: OutputGP,
-    X: Tensor,
-    y: Tensor,
-    known_noise: Tensor | None,
-    sampler: Callable[[Tensor], Tensor],
-    options: dict[str, Any],
-) -> None:
+def _fit_members(output: OutputGP, X: Tensor, y: Tensor, known_noise: Tensor | None, training: _Training) -> None:
     _fit_prior(output, X, y, known_noise)
     # A few of many rows lie too far apart to tell noise from signal, and their estimate of it can be far too low.
     learn_noise = known_noise is None and len(y) > _PRIOR_ROWS
@@ -184,10 +187,10 @@ def _fit_members(
             noise = torch.zeros_like(y)  # These members have been seen to follow what the prior takes for noise.
         likelihood = FixedNoiseGaussianLikelihood(noise.float().clamp_min(_MIN_TRAINING_NOISE))
     strategy = output.variational_strategy
-    remainder, strategy.remainder, strategy.measurement_sampler = strategy.remainder, None, sampler
+    remainder, strategy.remainder, strategy.measurement_sampler = strategy.remainder, None, training.sampler
     output.unfreeze("variational_strategy")
     output.ensemble.float()  # Faster, and the KL is in float64 regardless.
-    fit(output, likelihood, (X.float(), y.float()), **options)
+    fit(output, likelihood, (X.float(), y.float()), **training.options(len(y)))
     strategy.remainder, strategy.measurement_sampler = remainder, None
     output.requires_grad_(False).to(X)
     if learn_noise:

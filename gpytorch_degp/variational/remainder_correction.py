@@ -11,6 +11,11 @@ from .remainder_regression import Basis, Regression
 LEAST_VARIANCE = 0.1
 
 
+def rarity(deviation: Tensor, prior_variance: Tensor | float) -> Tensor:
+    """Near 0 for an outcome that the prior expects, ½ at three of its standard deviations, and near 1 beyond."""
+    return 1 - 1 / (1 + (deviation.square() / (9 * prior_variance)) ** 3)
+
+
 class CorrectingRemainder(Remainder):
     """Replaces each member g by w·g + GP(y − w·g), where GP is the prior's regression on the training rows.
 
@@ -21,7 +26,8 @@ class CorrectingRemainder(Remainder):
     member_weight: Tensor  # w, C.
     root_weights: Tensor  # The regression of the members' root, Z×C×K.
     inflation: Tensor  # A factor on the whole covariance, C.
-    _own_state = ("member_weight", "root_weights", "inflation")
+    rare_amplitude: Tensor  # The least factor on the prior's conditional variance at rare outcomes, C.
+    _own_state = ("member_weight", "root_weights", "inflation", "rare_amplitude")
 
     def fit(self, kernel: Kernel, rows: Tensor, mean: Tensor, targets: Tensor, variance_scale: Tensor) -> None:
         raise TypeError("This remainder is set up by the adapter that owns it. Refit that instead.")
@@ -37,6 +43,7 @@ class CorrectingRemainder(Remainder):
         member_weight: float = 1.0,
         amplitude: float = 1.0,
         inflation: float = 1.0,
+        rare_amplitude: float = 0.0,
     ) -> None:
         """Fit the correction to the members' uncalibrated ``q`` at the basis's inputs.
 
@@ -50,14 +57,16 @@ class CorrectingRemainder(Remainder):
             amplitude: A factor on the kernel. Below 1 the correction follows the rows less closely, but the
                 variance far from them is still at least the prior's.
             inflation: A factor on q's covariance.
+            rare_amplitude: The least factor on the prior's conditional variance where the mean is a rare outcome.
         """
+        numbers = {"offset": offset, "member_weight": member_weight, "amplitude": amplitude}
+        numbers |= {"inflation": inflation, "rare_amplitude": rare_amplitude}
         residuals, parts = targets - offset - member_weight * (q.mean.double() - offset), []
         for columns, seen in observed_groups(targets):
             values = torch.cat([residuals[:, columns, None], q.root[:, columns].double()], -1)
             plain = Regression(basis, values.flatten(1), noise, seen)
             damped = plain if amplitude == 1 else Regression(basis, values.flatten(1), noise / amplitude, seen)
             weights = damped.weights().unflatten(1, values.shape[1:])
-            numbers = {"offset": offset, "member_weight": member_weight, "amplitude": amplitude, "inflation": inflation}
             parts.append(
                 {
                     "explained": plain.explained().unsqueeze(0),
@@ -75,5 +84,6 @@ class CorrectingRemainder(Remainder):
         mean = self.offset + self.member_weight * (members.mean - self.offset) + cross @ self.weights
         root = members.root - (cross @ self.root_weights.flatten(1)).unflatten(-1, self.root_weights.shape[1:])
         near = self.inflation * self.amplitude.clamp_min(LEAST_VARIANCE)
-        own = (near + (1 - near).clamp_min(0) * novelty) * variance
+        usual, rare = near + (1 - near).clamp_min(0) * novelty, rarity(mean - self.offset, variance / unexplained)
+        own = (usual + (self.rare_amplitude - usual).clamp_min(0) * rare) * variance
         return mean, root * (self.member_weight * self.inflation.sqrt()).unsqueeze(-1), own

@@ -52,6 +52,15 @@ def test_on_a_step_the_members_improve_on_the_exact_gp():
     assert (model.posterior(new).mean - truth).std() < 0.95 * (exact.posterior(new).mean - truth).std()
 
 
+def test_with_many_rows_the_bands_hold_a_rare_peak():
+    X, new = torch.rand(1500, 4, dtype=torch.float64), torch.rand(20_000, 4, dtype=torch.float64)
+    Y, truth = (5 * (-7 * (x - 0.4).norm(dim=-1, keepdim=True)).exp() + 0.3 * (x[:, :1] > 0.7) for x in (X, new))
+    model, top = fitted(X, Y + 0.05 * torch.randn_like(Y), bounds=None, steps=300), truth[:, 0].topk(100).indices
+    assert remainder_of(model).member_weight > 0
+    posterior = model.posterior(new[top])
+    assert ((posterior.mean - truth[top]).abs() < 1.96 * posterior.variance.sqrt()).double().mean() > 0.75
+
+
 def test_a_plain_ensemble_has_no_remainder(single):
     assert not fit_degp_model(single, steps=2, kl_weight=0).models[0].variational_strategy.has_remainder
 

@@ -69,6 +69,7 @@ COLUMNS = {
     "Propose (s)": ".2f",
     "RMSE": ".3f",
     "NLL": ".2f",
+    "Peak covered": ".0%",
     "Regret": ".2f",
 }
 
@@ -90,10 +91,14 @@ def measure(fit_surrogate, rows: int, steps: int, seed: int) -> dict[str, float]
     with torch.no_grad():
         posterior = model.posterior(test_X, observation_noise=True)
         predictive = torch.distributions.Normal(posterior.mean, posterior.variance.sqrt())
+        peak = torch.rand(40_000, 6, dtype=torch.float64)
+        values, best = function(peak).topk(200)
+        bands = model.posterior(peak[best])
+        covered = ((bands.mean[:, 0] - values).abs() < 1.96 * bands.variance[:, 0].sqrt()).double().mean().item()
     rmse = (predictive.mean[:, 0] - function(test_X)).square().mean().sqrt().item()
     regret = function.optimal_value - function(batch).max().item()
-    values = fit_seconds, propose_seconds, rmse, -predictive.log_prob(test_Y).mean().item(), regret
-    return dict(zip(COLUMNS, values, strict=True))
+    figures = fit_seconds, propose_seconds, rmse, -predictive.log_prob(test_Y).mean().item(), covered, regret
+    return dict(zip(COLUMNS, figures, strict=True))
 
 
 def main(argv: list[str] | None = None) -> None:
