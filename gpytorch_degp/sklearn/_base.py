@@ -13,7 +13,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._random import derive_seed
-from ._columns import matrix_layout, read_table
+from ._columns import empty_rows, matrix_layout, read_table
 from ._export import export_predictor
 from ._families import Family
 from ._metadata import read_metadata, read_validation_mask
@@ -146,7 +146,13 @@ class DEGPEstimator(BaseEstimator):
 
     def _read(self, table: Any, y: Any, *metadata: Any, reset: bool = False, grow: bool = False) -> Sample:
         x = read_table(self, table, reset=reset, grow=grow)
-        return Sample(x, self._read_targets(y, len(x), reset=reset), *read_metadata(len(x), *metadata))
+        empty = empty_rows(self._columns, x, y)
+        if empty.any():  # They keep their places, so that positions stay true, as weightless copies of another row.
+            rows = np.where(empty, empty.argmin(), np.arange(len(x)))
+            y = np.asarray(y)[rows].tolist()
+            metadata = tuple(np.asarray(part)[rows] if np.shape(part) == rows.shape else part for part in metadata)
+        targets, (weight, groups, times) = self._read_targets(y, len(x), reset=reset), read_metadata(len(x), *metadata)
+        return Sample(x, targets, weight * ~empty, groups, times)
 
     def _start(self, sample: Sample, validation: Any) -> None:
         """Forget everything and train on these rows."""

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from datetime import date, timedelta
 from numbers import Number
 from typing import Any
@@ -125,6 +126,12 @@ _FIX_NUMBERS = "Correct those cells, or read the file with na_values=, decimal= 
 def to_seconds(values: np.ndarray) -> np.ndarray:
     """NumPy's dates or durations as floats, with NaN for NaT."""
     return (values - np.datetime64(0, "s") if values.dtype.kind == "M" else values) / np.timedelta64(1, "s")
+
+
+def spelt_alike(values: np.ndarray) -> list[Any]:
+    """Those of some distinct values that differ from another only in letter case or spaces."""
+    counts = Counter(map(_key, values))
+    return [value for value in values.tolist() if counts[_key(value)] > 1]
 
 
 def _key(value: Any) -> str:

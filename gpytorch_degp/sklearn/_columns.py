@@ -231,6 +231,16 @@ def missing_labels(y: Any) -> np.ndarray:
     return missing.any(tuple(range(1, missing.ndim)))
 
 
+def empty_rows(columns: list[Column], x: np.ndarray, y: Any) -> np.ndarray:
+    """Which rows have neither a target nor a cell, as a spreadsheet leaves them between and below the others."""
+    missing = missing_labels(y)
+    if len(missing) != len(x):
+        return np.zeros(len(x), bool)
+    zero_if_missing = [column["kind"] not in ("number", "date", "category") for column in matrix_layout(columns)]
+    missing[missing] = np.where(zero_if_missing, x[missing] == 0, np.isnan(x[missing])).all(1)
+    return missing
+
+
 def check_target_rows(missing: np.ndarray, count: int) -> None:
     if len(missing) != count:
         raise ValueError(f"Found inconsistent numbers of samples: X has {count} rows, and y has {len(missing)}.")

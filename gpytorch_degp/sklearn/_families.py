@@ -124,6 +124,13 @@ def strays(y: np.ndarray) -> np.ndarray:
     return order[: gaps.max(initial=-1) + 1]
 
 
+def ends_in_total(y: np.ndarray) -> bool:
+    """Whether the last target is the sum of so many others that chance is no explanation."""
+    if np.count_nonzero(y) <= 10 or abs(y[-1]) <= np.abs(y[:-1]).max():
+        return False
+    return math.isclose(y[-1], y[:-1].sum(), rel_tol=1e-4)
+
+
 def _shapes(y: np.ndarray, support: dict[str, Any]) -> list[Family]:
     """The target as it is and, if it has a long tail, compressed."""
     plain = _continuous("symmetric", y, **support)

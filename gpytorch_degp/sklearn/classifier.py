@@ -1,5 +1,6 @@
 """Classification with calibrated probabilities."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -12,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from .._checks import check_number
 from ..prediction import ClassificationPrediction
 from ._base import DEGPEstimator
+from ._cells import spelt_alike
 from ._columns import check_target_rows, missing_labels
 from ._sample import Sample
 
@@ -134,6 +136,12 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
         check_classification_targets(labels)
         if reset:
             self.classes_ = np.unique(labels)
+            if alike := spelt_alike(self.classes_):
+                warnings.warn(
+                    f"The labels {alike} differ only in letter case or spaces, and are taken for different classes. "
+                    "If they are one class, spell them alike.",
+                    stacklevel=4,
+                )
         if len(unknown := labels[~np.isin(labels, self.classes_)]):
             raise ValueError(
                 f"Expected labels among {self.classes_}, got {np.unique(unknown)}. Give all classes to the first "

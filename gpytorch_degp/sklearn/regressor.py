@@ -14,7 +14,7 @@ from torch import Tensor
 from ._base import DEGPEstimator
 from ._columns import check_target_rows, read_numbers
 from ._distribution import TargetDistribution
-from ._families import Family, candidates, check_support, strays
+from ._families import Family, candidates, check_support, ends_in_total, strays
 from ._sample import Sample
 
 
@@ -182,6 +182,12 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         sample = super()._read(*arguments, **options)
         for label, name, column in self._named(sample.y):
             check_support(np.where(sample.weight > 0, column, 1), name, label)
+            if ends_in_total(column[sample.weight > 0]):
+                warnings.warn(
+                    f"The last value of {label} is the sum of all the others. If that row holds the table's totals, "
+                    "drop it and fit again.",
+                    stacklevel=3,
+                )
         return sample
 
     def _named(self, y: np.ndarray) -> list[tuple[str, str, np.ndarray]]:

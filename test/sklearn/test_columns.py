@@ -117,6 +117,34 @@ def test_tables_that_cannot_be_read_say_why(change, message):
         quick().fit(*change(*shops(60)))
 
 
+@pytest.mark.parametrize("reader", [pd.read_csv, pl.read_csv])
+@pytest.mark.parametrize("classes", [False, True])
+def test_empty_rows_change_nothing(reader, classes):
+    x, y = shops(60)
+    table = x.assign(
+        note=[f"visit {i}" for i in range(60)], shop=np.arange(60) // 3, y=y > np.median(y) if classes else y
+    )
+    lines = table.to_csv(index=False).splitlines()
+    predictions = []
+    for text in (lines, [lines[0], ",,,,,", *lines[1:30], ",,,,,", *lines[30:], ",,,,,"]):
+        frame = reader(io.StringIO("\n".join(text)))
+        estimator = quick(DEGPClassifier, calibrate=True) if classes else quick(calibrate=True)
+        estimator.fit(frame[[*x.columns, "note"]], frame["y"], groups=frame["shop"])
+        predictions.append((estimator.predict_proba if classes else estimator.predict)(table[[*x.columns, "note"]]))
+    np.testing.assert_array_equal(*predictions)
+
+
+def test_a_row_of_totals_is_pointed_out():
+    x, y = shops(40)
+    with pytest.warns(UserWarning, match="sum of all the others"):
+        quick(epochs=1).fit(x, np.append(abs(y[:-1]), abs(y[:-1]).sum().round(2)))
+
+
+def test_labels_that_differ_only_in_case_or_spaces_are_pointed_out():
+    with pytest.warns(UserWarning, match=r"\['Yes', 'yes '\] differ only"):
+        quick(DEGPClassifier, epochs=1).fit(shops(6)[0], ["Yes", "no", "yes "] * 2)
+
+
 def test_a_missing_label_is_named():
     with pytest.raises(ValueError, match=r"target is missing.*position 1"):
         quick(DEGPClassifier).fit(shops(4)[0], pd.Series(["a", None, "b", "NA"]))
