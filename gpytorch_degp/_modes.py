@@ -73,7 +73,8 @@ def device_of(model: nn.Module) -> torch.device:
 
 def uncompiled(model: Any) -> Any:
     """The module behind the result of `torch.compile`, which shares its weights."""
-    return getattr(model, "_modules", {}).get("_orig_mod", model)
+    children = getattr(model, "_modules", {})
+    return children["_orig_mod"] if "_orig_mod" in children else model  # noqa: SIM401  # A script's has no get.
 
 
 def copy_module(root: Module) -> Module:
@@ -84,4 +85,8 @@ def copy_module(root: Module) -> Module:
         memo.update({id(value): value.detach().clone() for value in computed})
         if (data := getattr(getattr(module, "measurement_sampler", None), "inputs", None)) is not None:
             memo[id(data)] = data
-    return deepcopy(root, memo)
+    copy = deepcopy(root, memo)
+    for parameter in copy.parameters():
+        if not parameter.is_leaf:  # A scripted module's copy is still tied to the original.
+            parameter.detach_().requires_grad_()
+    return copy

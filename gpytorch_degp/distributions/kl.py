@@ -130,7 +130,10 @@ class FactoredPrior:
                 solved = output_inverse.mT @ solved
             # (RRᵀ + D)⁻¹R = D⁻¹R(I + RᵀD⁻¹R)⁻¹. A Woodbury solve would lose it to cancellation when D is small.
             scaled = root.flatten(-3, -2) / q_diag.unsqueeze(-1)
-            spread = torch.cholesky_solve(scaled.mT, q_covariance.chol_cap_mat).mT.reshape(root.shape)
+            # Two triangular solves, as a CUDA graph can record those whichever library cholesky_solve would use.
+            lower = q_covariance.chol_cap_mat
+            half = torch.linalg.solve_triangular(lower.mT, scaled, upper=True, left=False)
+            spread = torch.linalg.solve_triangular(lower, half, upper=False, left=False).reshape(root.shape)
             return solved[..., -1], solved[..., :-1] - spread
 
         return (0.5 * (whitened.square().sum((-2, -1)) + trace - size + p_logdet - q_logdet)).to(dtype), gradients

@@ -35,10 +35,12 @@ def check_suits(task: Task, y: Tensor, num_outputs: int) -> None:
     y = y.reshape(len(y), -1)
     if task == "classes" and y.shape[1] == 1:
         labels = y[y != _IGNORED]
+        advice = " If the targets are amounts, pass task='regression'." if num_outputs == 1 else ""
         if not len(labels) or (labels != labels.long()).any() or labels.min() < 0:
-            raise ValueError(f"Expected class labels 0, 1, 2 and so on, got values from {y.min():g} to {y.max():g}.")
+            raise ValueError(
+                f"Expected class labels 0, 1, 2 and so on, got values from {y.min():g} to {y.max():g}.{advice}"
+            )
         if (needed := max(2, int(labels.max()) + 1)) > num_outputs:
-            advice = " If the targets are amounts, pass task='regression'." if num_outputs == 1 else ""
             raise ValueError(
                 f"{problem}: the labels go up to {int(labels.max())}, so they need {needed} outputs, one for each "
                 f"class, but the networks have {num_outputs}.{advice}"

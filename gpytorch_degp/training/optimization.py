@@ -90,7 +90,8 @@ class Optimization:
         rate = as_observation_model(likelihood).learning_rate
         groups.append({"params": own, "lr": rate if settings.likelihood_lr is None else settings.likelihood_lr})
         if groups := [group for group in groups if group["params"]]:
-            adam = Adam(groups, fused=groups[0]["params"][0].device.type in ("cpu", "cuda"))
+            trained = [parameter for group in groups for parameter in group["params"]]
+            adam = Adam(groups, fused=all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in trained))
             self.optimizers.append(adam)
             if settings.scheduler is None or settings.optimizer is not None:
                 cosine = LambdaLR(

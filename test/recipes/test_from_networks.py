@@ -270,3 +270,13 @@ def test_a_rebuilt_model_resumes_from_its_checkpoint(single, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=tmp_path / "run.pt", callback=interrupt)
     assert_same_state(run(checkpoint=tmp_path / "run.pt"), run())
+
+
+def test_scripted_networks_are_copied_and_trained():
+    data = torch.randn(40, 4), torch.arange(40) % 3
+    networks = [torch.jit.script(mlp()) for _ in range(2)]
+    before = copy.deepcopy(networks[0].state_dict())
+    model, likelihood = build(networks, data)
+    degp.fit(model, likelihood, data, epochs=1, progress=False)
+    torch.testing.assert_close(networks[0].state_dict(), before, rtol=0, atol=0)
+    assert not torch.equal(model.ensemble.members[0].state_dict()["0.weight"], before["0.weight"])

@@ -174,3 +174,13 @@ def test_bad_arguments_change_nothing(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(model, **options)
     assert_same_state(model, before)
+
+
+def test_members_may_have_complex_weights():
+    class Spectral(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(torch.cfloat)).real
+
+    members = degp.Ensemble(lambda: Spectral(X.shape[1], 1, dtype=torch.cfloat), 3)
+    history = fit(degp.DeepEnsembleGP(members, degp.NNGPKernel(1)), epochs=20)
+    assert history.loss[-1] < history.loss[0]
