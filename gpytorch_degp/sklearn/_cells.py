@@ -20,6 +20,8 @@ _CLEAR_DATE = re.compile(
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[- ]{_MONTH}[- ]\d{{4}}|{_MONTH} \d\d?,? \d{{4}})([t ]\d\d?:.*)?"
 )
 _UNCLEAR_DATE = re.compile(rf"(\d\d?([-/.])\d\d?\2\d{{4}}|\d\d?/\d\d?/\d\d|\d\d?-{_MONTH}-\d\d)( \d\d?:.*)?")
+_WHOLE_MONTH = re.compile(rf"\d{{4}}-(0[1-9]|1[0-2])|{_MONTH} \d{{4}}")
+_CLOCK = re.compile(r"\d\d?:[0-5]\d(:[0-5]\d(\.\d+)?)?")
 _DRESSED_NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[-−]?\d[\d.,'’ ]*(e[-+]?\d+)? ?[%$€£]?[-)]?")
 _FEW_LEVELS = 20
 _MIN_ROWS = 20  # In fewer, a column of distinct strings may still be a category.
@@ -94,7 +96,8 @@ class Cells:
 
     def _are_dates(self) -> np.ndarray:
         objects = [isinstance(v, date | np.datetime64 | self._pandas.Period) for v in self._values]
-        return np.array(objects, dtype=bool) | self._match(_CLEAR_DATE)
+        # Among other values, 2010-11 is more likely a season than a month.
+        return np.array(objects, dtype=bool) | self._match(_CLEAR_DATE) | self._match(_WHOLE_MONTH).all()
 
     def _are_spoilt_numbers(self, parsed: np.ndarray) -> bool:
         """Numbers with a few stray cells, or with decimal commas or units. "1", "2" and "3+" are a category."""
@@ -145,6 +148,8 @@ def _number(value: Any, key: str) -> float:
         return value.total_seconds()
     if isinstance(value, Number | np.bool_):
         return float(value)  # type: ignore[arg-type]
+    if _CLOCK.fullmatch(key):
+        return sum(float(part) * unit for part, unit in zip(key.split(":"), (3600, 60, 1), strict=False))
     try:
         return np.nan if "_" in key else float({"true": "1", "false": "0"}.get(key, key))
     except ValueError:

@@ -16,4 +16,4 @@ def shops(n=200, seed=0):
     size, town = generator.normal(size=n), generator.integers(4, size=n)
     day = pd.Timestamp("2024-01-01") + pd.to_timedelta(generator.integers(200, size=n), "D")
     table = pd.DataFrame({"size": size, "town": np.array(["Ayr", "Bath", "Cork", "Derry"])[town], "day": day})
-    return table, size + 2 * town + 2 * (day.dayofweek >= 5) + 0.2 * generator.normal(size=n) - 3
+    return table, size + 2 * town + 2 * (day.day_of_week >= 5) + 0.2 * generator.normal(size=n) - 3

@@ -42,6 +42,16 @@ def test_the_same_cells_in_other_types_are_read_alike(fitted, change):
     np.testing.assert_allclose(quick(epochs=1).fit(change(x), y).encode(x), fitted.encode(x), rtol=1e-12)
 
 
+def test_months_are_dates_and_times_of_day_are_seconds():
+    stamps = pd.Series(pd.date_range("2020-01-01", periods=30, freq="MS"))
+    clock = stamps + pd.to_timedelta(420 * np.arange(30), "s")
+    x = pd.DataFrame({"a": stamps.dt.strftime("%Y-%m"), "b": stamps.dt.strftime("%b %Y")})
+    x = x.assign(c=clock.dt.strftime("%H:%M"), d=clock.dt.time, season=["2010-11", "2012-13"] * 15)
+    seconds = (stamps - pd.Timestamp(0)).dt.total_seconds()
+    expected = np.column_stack([seconds, seconds, 420 * np.arange(30), 420 * np.arange(30), np.arange(30) % 2])
+    np.testing.assert_array_equal(quick(epochs=1).fit(x, np.arange(30)).encode(x), expected)
+
+
 @pytest.mark.parametrize("gap", [None, np.nan, pd.NA, pd.NaT, "", "N/A", "null"])
 def test_every_spelling_of_a_gap_is_missing(fitted, gap):
     x = shops(3)[0].astype(object)
