@@ -123,7 +123,7 @@ def with_skew(predictor: Predictor, x: np.ndarray, y: np.ndarray, weight: np.nda
     assert marginals.log_noise is not None
     mean, spread = marginals.loc.mean(0).cpu(), (marginals.log_noise.mean(0).clamp(-16, 16) / 2).exp().cpu()
     for column, (family, values) in enumerate(zip(families, y[rows].T, strict=True)):
-        kept = (values != 0) | (family.gate is None)
+        kept = family.from_base(values)
         if not family.may_skew or kept.sum() < _MIN_SKEW_ROWS // 2:
             continue
         values = values + family.whole * generator.uniform(-0.5, 0.5, len(values))

@@ -21,11 +21,11 @@ def with_drift(families: list[Family], run: Run, sample: Sample) -> list[Family]
     several earlier periods too, and its mean error in each shows the move there.
     """
     assert sample.times is not None
-    rows = np.random.default_rng(0).permutation(run.fold.training)[:_MAX_ROWS]
-    x, places = run.features[rows].double().cpu().numpy(), scipy.stats.rankdata(sample.times[rows], "max") / len(rows)
+    rows = run.sample_rows(_MAX_ROWS)
+    x, places = run.matrix(rows), scipy.stats.rankdata(sample.times[rows], "max") / len(rows)
     drifting = []
     for family, y in zip(families, sample.y[rows].T, strict=True):
-        kept = (y != 0) | (family.gate is None)
+        kept = family.from_base(y)
         z = family.to_working(torch.tensor(y[kept])).numpy()
         move = _mean_squared_move(x[kept], z, sample.weight[rows][kept], places[kept])
         drifting.append(family._replace(drift=_UNCALIBRATED_SHARE * move))

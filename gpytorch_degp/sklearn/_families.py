@@ -81,13 +81,17 @@ class Family(NamedTuple):
             (((y.clamp(self.low, self.high) - self.origin) / self.knee).square() + 1).rsqrt() / self.knee / self.scale
         )
 
+    def from_base(self, y: np.ndarray) -> np.ndarray:
+        """Which targets come from the base family: all but the zeros of a zero-inflated one."""
+        return (y != 0) | (self.gate is None)
+
     def suits(self, y: np.ndarray) -> bool:
         """Whether these targets lie in its support, and are not spread far more widely than those it was made for."""
         if (y < self.floor).any() or (self.whole and not _is_whole(y)):
             return False
         if self.gate is None and self.floor == 0 and not self.whole and _is_inflated(y):
             return False
-        z = self.to_working(torch.tensor(y[(y != 0) | (self.gate is None)])).numpy()
+        z = self.to_working(torch.tensor(y[self.from_base(y)])).numpy()
         return self.base == "count" or not len(z) or Scaling.of(z[:, None], 0).scale.item() <= _MAX_GROWTH
 
 

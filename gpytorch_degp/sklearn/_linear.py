@@ -23,21 +23,13 @@ def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
         run.model.ensemble.linear[:, : values.shape[1]] = torch.tensor(values)
 
 
-def _rows(run: Run) -> np.ndarray:
-    return np.random.default_rng(0).permutation(run.fold.training)[:_MAX_ROWS]
-
-
-def _features(run: Run, rows: np.ndarray) -> np.ndarray:
-    return run.features[rows].double().cpu().numpy()
-
-
 def _ridge(run: Run, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Of the working values. Counts and gates get none."""
-    rows, weights = _rows(run), np.zeros((run.features.shape[1] + 1, y.shape[1]))
+    rows, weights = run.sample_rows(_MAX_ROWS), np.zeros((run.features.shape[1] + 1, y.shape[1]))
     plain = [c for c, family in enumerate(run.families) if family.base != "count" and family.gate is None]
     if plain:
         z = np.stack([run.families[c].to_working(torch.tensor(y[rows, c])).numpy() for c in plain], 1)
-        ridge = RidgeCV(np.logspace(-2, 4, 13), alpha_per_target=True).fit(_features(run, rows), z, weight[rows])
+        ridge = RidgeCV(np.logspace(-2, 4, 13), alpha_per_target=True).fit(run.matrix(rows), z, weight[rows])
         weights[:, plain] = np.column_stack([ridge.coef_.reshape(len(plain), -1), np.atleast_1d(ridge.intercept_)]).T
     return weights
 
@@ -48,8 +40,8 @@ def _logistic(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> list[np
     models = [LogisticRegression(warm_start=True, max_iter=200, tol=1e-3) for _ in runs]
 
     def solve(run: Run, model: LogisticRegression, inverse_penalty: float) -> np.ndarray:
-        rows = _rows(run)
-        x = _features(run, rows)
+        rows = run.sample_rows(_MAX_ROWS)
+        x = run.matrix(rows)
         # A faint average row of each class keeps the classes that this fold lacks.
         x, labels = np.vstack([x, np.tile(x.mean(0), (len(classes), 1))]), np.append(y[rows], classes)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -65,7 +57,7 @@ def _logistic(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> list[np
         for position, (run, model) in enumerate(zip(runs, models, strict=True)):
             if len(rows := run.fold.held_out):
                 weights[position] = solve(run, model, inverse_penalty)
-                chances = model.predict_proba(_features(run, rows))
+                chances = model.predict_proba(run.matrix(rows))
                 loss += log_loss(y[rows], chances, sample_weight=weight[rows], labels=classes, normalize=False)
         if loss >= lowest:
             break

@@ -49,6 +49,14 @@ class Run:
     prior_of: "Run | None" = None
     history: History = field(init=False)
 
+    def sample_rows(self, most: int) -> np.ndarray:
+        """The positions of at most this many training rows. They are the same at every call."""
+        return np.random.default_rng(0).permutation(self.fold.training)[:most]
+
+    def matrix(self, rows: np.ndarray) -> np.ndarray:
+        """These rows' features, as scikit-learn takes them."""
+        return self.features[rows].double().cpu().numpy()
+
 
 class Schedule(NamedTuple):
     """The learning rate decays to 0 over ``steps``.
