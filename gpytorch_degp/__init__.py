@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from ._legacy.paths import keep_released_paths as _keep_released_paths
 from ._version import __version__
 from .blending import BlendSampler, ShuffleSampler, TokenBlendSampler
 from .distributions import Marginals
@@ -29,7 +30,7 @@ from .likelihoods import (
 )
 from .measurement import DatasetSampler, UniformSampler
 from .mlls import FunctionalELBO, PosteriorConstraint, WeightPenalty
-from .models import DeepEnsembleGP, Method
+from .models import DeepEnsembleGP, FitDefaults, Method
 from .prediction import (
     ClassificationPrediction,
     MultiLabelPrediction,
@@ -41,7 +42,8 @@ from .prediction import (
     predict,
 )
 from .recipes import from_networks
-from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError, fit
+from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError
+from .tuning import fit
 from .variational import EnsembleVariationalStrategy, Remainder, TrainingWarning
 
 __all__ = [
@@ -59,6 +61,7 @@ __all__ = [
     "Ensemble",
     "EnsembleVariationalStrategy",
     "FeatureKernel",
+    "FitDefaults",
     "FourierEnsemble",
     "FunctionalELBO",
     "GammaLikelihood",
@@ -98,6 +101,8 @@ __all__ = [
     "from_networks",
     "predict",
 ]
+
+_keep_released_paths()
 
 # Imported on first use, as most of them need an optional dependency.
 _SUBMODULES = ("bandits", "baselines", "botorch", "lightning", "metrics", "plotting", "sklearn")

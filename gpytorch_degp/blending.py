@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _rows
-from ._checks import as_tensor, check_count, check_finite
-from ._rows import Inputs
+from ._internal.checks import as_tensor, check_count, check_finite
+from .data import rows as _rows
+from .data.rows import Inputs
 
 Key = str | int
 

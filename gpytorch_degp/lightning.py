@@ -8,8 +8,8 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ApproximateGP
 from torch import Tensor
 
-from . import _rows
-from ._checks import check_number, require
+from ._internal.checks import check_number, require
+from .data import rows as _rows
 from .likelihoods import as_observation_model
 from .mlls import FunctionalELBO, Regularizer
 from .models import as_method

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from . import _rows
-from ._checks import as_tensor, check_count, check_finite
-from ._rows import Inputs
+from ._internal.checks import as_tensor, check_count, check_finite
+from .data import rows as _rows
+from .data.rows import Inputs
 
 MeasurementSampler = Callable[[Any], Any]
 """Any callable from a batch of inputs to extra inputs of the same kind."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import check_count, check_rows, require
+from ._internal.checks import check_count, check_rows, require
 from .prediction import ClassificationPrediction, OrdinalPrediction, RegressionPrediction
 from .prediction.checks import check_kind, per_row
 

@@ -16,7 +16,7 @@ from linear_operator.operators import (
 from linear_operator.settings import trace_mode
 from torch import Tensor
 
-from ._modes import SETTINGS
+from ._internal.modes import SETTINGS
 
 
 class _EagerMatrix(DenseLinearOperator):

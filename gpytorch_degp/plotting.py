@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from . import metrics
-from ._checks import check_count, check_fraction, require
+from ._internal.checks import check_count, check_fraction, require
 from .prediction import ClassificationPrediction, RegressionPrediction
 from .prediction.checks import check_kind, per_row
 from .training import History

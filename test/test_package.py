@@ -1,6 +1,8 @@
 """The package as others install and import it."""
 
 import ast
+import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -12,12 +14,13 @@ from test.helpers import ROOT, python_blocks
 
 PACKAGE = ROOT / "gpytorch_degp"
 LAYERS = [
-    "operators distributions",
+    "operators distributions data",
     "ensembles kernels likelihoods measurement blending",
-    "variational",
+    "variational prior_part",
     "models mlls",
     "training prediction",
-    "baselines metrics recipes",
+    "tuning",
+    "baselines metrics recipes tabular",
     "sklearn botorch bandits lightning plotting",
 ]
 
@@ -81,8 +84,26 @@ def test_imports_point_down_the_layers():
     upward = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         parts = path.relative_to(PACKAGE).with_suffix("").parts
+        if parts[0] == "_legacy":  # What serves old formats belongs to every layer.
+            continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
                 upward += [(parts, name) for name in names if layer(name) > layer(parts[0])]
     assert upward == []
+
+
+def test_every_released_name_is_found_where_it_was():
+    released = json.loads((ROOT / "test/fixtures/released_names.json").read_text(encoding="utf-8"))
+    missing = []
+    for module, names in released.items():
+        missing += [f"{module}.{name}" for name in names.split() if not hasattr(importlib.import_module(module), name)]
+    assert missing == []
+
+
+def test_fit_is_the_same_function_by_each_released_path():
+    from gpytorch_degp.training.fit import fit as from_module
+
+    import gpytorch_degp as degp
+
+    assert from_module is degp.training.fit is degp.fit

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, check_rows
+from .._internal.checks import as_tensor, check_rows
 
 _MAX_MAGNITUDE = 1e100
 """Larger values would overflow a variance in float64."""

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
 
-from .._modes import device_of, evaluating
-from .._scaling import Scaling
+from .._internal.modes import device_of, evaluating
+from .._internal.scaling import Scaling
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
-from ..training import fit
+from ..tuning import fit
 from ..variational import Remainder
 from ._likelihood import ChosenActionLikelihood
 

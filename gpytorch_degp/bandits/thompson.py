@@ -10,11 +10,11 @@ import torch
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
-from .. import _storage
-from .._checks import as_tensor, check_count, check_finite, check_number
-from .._random import derive_seed, seeded
-from .._settings import is_setting
-from .._storage import CheckpointError
+from .._internal import storage as _storage
+from .._internal.checks import as_tensor, check_count, check_finite, check_number
+from .._internal.random import derive_seed, seeded
+from .._internal.settings import is_setting
+from .._internal.storage import CheckpointError
 from ._history import Rounds
 from ._reward_model import RewardModel, default_model
 

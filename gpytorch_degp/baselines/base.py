@@ -6,7 +6,7 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .._rows import Inputs
+from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..ensembles import BaseEnsemble, Ensemble, MultiHeadEnsemble
 from ..likelihoods import ObservationModel, as_observation_model

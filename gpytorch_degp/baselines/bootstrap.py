@@ -6,8 +6,8 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from .._modes import batch_norm_layers, evaluating
-from .._rows import Inputs
+from .._internal.modes import batch_norm_layers, evaluating
+from ..data.rows import Inputs
 from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
 from ..models import Batch, TrainingSet

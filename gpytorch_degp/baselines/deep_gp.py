@@ -9,9 +9,9 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .. import _rows
-from .._checks import check_count
-from .._rows import Inputs
+from .._internal.checks import check_count
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..mlls import Regularizer

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from .. import _rows
-from .._checks import check_count
-from .._random import GENERATORS
-from .._rows import Inputs
+from .._internal.checks import check_count
+from .._internal.random import GENERATORS
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from .base import NetworkMethod, single
 from .prior import WeightPrior
 

@@ -8,9 +8,9 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .. import _rows
-from .._checks import check_count, require
-from .._rows import Inputs
+from .._internal.checks import check_count, require
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..likelihoods import as_observation_model
 from ..mlls import Regularizer
 from ..models import Batch, Objective, TrainingSet

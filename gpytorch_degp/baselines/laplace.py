@@ -13,10 +13,10 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .. import _rows
-from .._checks import check_count, require
-from .._modes import copy_module, evaluating
-from .._rows import Inputs
+from .._internal.checks import check_count, require
+from .._internal.modes import copy_module, evaluating
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..kernels.jacobians import row_jacobians
 from ..likelihoods import ObservationModel, as_observation_model

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_number
-from .._rows import Inputs
+from .._internal.checks import check_count, check_number
+from ..data.rows import Inputs
 from .base import NetworkMethod, single
 from .prior import DEFAULT_PRIOR, WeightPrior, prior_variances
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._rows import Batch
+from ..data.rows import Batch
 from ..distributions import Layout, Marginals
 from ..likelihoods import ObservationModel
 

@@ -7,7 +7,7 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .._rows import Inputs
+from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..mlls import Regularizer
 from ..models import Objective, TrainingSet

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._checks import check_number
+from .._internal.checks import check_number
 from ..ensembles import BaseEnsemble
 from ..mlls import penalized_parameters
 

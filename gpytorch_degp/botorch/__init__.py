@@ -1,6 +1,6 @@
 """DE-GP as a BoTorch surrogate. Needs the ``botorch`` extra."""
 
-from .._checks import require
+from .._internal.checks import require
 
 require("botorch", "botorch")
 

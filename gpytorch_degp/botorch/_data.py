@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, check_finite, check_rows
+from .._internal.checks import as_tensor, check_finite, check_rows
 
 
 def check_training_data(train_X: Any, train_Y: Any, train_Yvar: Any) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -12,8 +12,8 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..distributions import ensemble_normal
+from ..prior_part.remainder_process import dense_normal
 from ..variational import EnsembleVariationalStrategy
-from ..variational.remainder_process import dense_normal
 from ._posterior import check_base_samples, scalarizing_weights
 
 MAX_EXACT_POINTS = 2048

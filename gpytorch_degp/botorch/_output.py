@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..ensembles import BaseEnsemble
 from ..models import DeepEnsembleGP
-from ..variational.remainder_correction import CorrectingRemainder
-from ..variational.remainder_kernel import AdaptiveKernel
+from ..prior_part.remainder_correction import CorrectingRemainder
+from ..prior_part.remainder_kernel import AdaptiveKernel
 
 _CHUNK_ROWS = 512
 _STORED_ROWS = 512

@@ -7,7 +7,7 @@ from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.posteriors import Posterior, TransformedPosterior
 from torch import Tensor
 
-from .._scaling import Scaling
+from .._internal.scaling import Scaling
 
 
 def steps_of(transform: Any) -> list[OutcomeTransform]:

@@ -11,13 +11,13 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
-from .._checks import check_count, check_number
-from .._random import seeded
+from .._internal.checks import check_count, check_number
+from .._internal.random import seeded
 from ..measurement import NearDataSampler
 from ..models.prior_fitting import fit_prior
-from ..training import fit
+from ..prior_part.remainder_correction import CorrectingRemainder
 from ..training.optimization import default_lr
-from ..variational.remainder_correction import CorrectingRemainder
+from ..tuning import fit
 from . import _correction
 from ._output import OutputGP
 from .model import DEGPModel

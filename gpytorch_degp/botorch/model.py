@@ -18,7 +18,7 @@ from botorch.utils.types import DEFAULT, _DefaultType
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .._checks import as_tensor, check_finite
+from .._internal.checks import as_tensor, check_finite
 from ..ensembles import BaseEnsemble, MLPEnsemble
 from . import _ax, _transforms
 from ._data import append_rows, check_bounds, check_points, check_training_data, check_variances

@@ -10,7 +10,7 @@ from gpytorch.settings import fast_computations
 from torch import Tensor
 from torch.distributions.kl import register_kl
 
-from .._modes import SETTINGS
+from .._internal.modes import SETTINGS
 from ..operators import EnsembleCovariance
 from .kl import FactoredPrior
 

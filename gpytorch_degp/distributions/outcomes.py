@@ -11,7 +11,7 @@ from torch import distributions as td
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import logsigmoid
 
-from .._random import seeded
+from .._internal.random import seeded
 
 _MAX_SUMMED = 10**5
 _NUM_DRAWS = 64

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _rows
-from .._modes import uncompiled
-from .._rows import Inputs
+from .._internal.modes import uncompiled
+from ..data import rows as _rows
+from ..data.rows import Inputs
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _rows
-from .._checks import check_count
-from .._layout import ChannelsLast
-from .._modes import batch_norm_layers, in_eval_mode, reads_integers
-from .._rows import Inputs
-from .._settings import StoresSettings
+from .._internal.checks import check_count
+from .._internal.layout import ChannelsLast
+from .._internal.modes import batch_norm_layers, in_eval_mode, reads_integers
+from .._internal.settings import StoresSettings
+from ..data import rows as _rows
+from ..data.rows import Inputs
 
 
 class BaseEnsemble(StoresSettings):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_rows
-from .._scaling import Scaling
+from .._internal.checks import check_count, check_rows
+from .._internal.scaling import Scaling
 from .base import BaseEnsemble
 
 _MAX_FREQUENCY = 200.0  # In radians a standard deviation.

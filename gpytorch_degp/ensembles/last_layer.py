@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _rows
-from .._modes import evaluating
-from .._rows import Inputs
+from .._internal.modes import evaluating
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from .modules import _main_output
 
 _CACHE_BYTES = 2**28

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count
+from .._internal.checks import check_count
 from .base import BaseEnsemble
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .. import _rows
-from .._modes import in_eval_mode
-from .._rows import Inputs
-from .._streams import side_by_side
+from .._internal.modes import in_eval_mode
+from .._internal.streams import side_by_side
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from . import _arguments
 from .base import BaseEnsemble
 

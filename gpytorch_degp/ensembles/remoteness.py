@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._random import seeded
+from .._internal.random import seeded
 
 _NEIGHBOURS = 10
 _FEWEST_ANGULAR = 32

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _processes, _rows
-from .._checks import check_count
-from .._random import derive_seed, seeded
-from .._rows import Inputs
+from .._internal import processes as _processes
+from .._internal.checks import check_count
+from .._internal.random import derive_seed, seeded
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from .modules import Ensemble
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _rows
-from .._checks import check_count
-from .._rows import Inputs
-from .._streams import side_by_side
+from .._internal.checks import check_count
+from .._internal.streams import side_by_side
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from . import _arguments
 from .adapters import LowRankAdapter, as_member, takes_adapter
 from .base import BaseEnsemble

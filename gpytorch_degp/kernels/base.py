@@ -9,9 +9,9 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .._checks import check_number
-from .._modes import reads_integers
-from .._settings import StoresSettings
+from .._internal.checks import check_number
+from .._internal.modes import reads_integers
+from .._internal.settings import StoresSettings
 
 
 class Variance:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from .._checks import check_count
+from .._internal.checks import check_count
 from .activations import ACTIVATIONS, check_activation
 from .base import NetworkKernel, unflatten_rows
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count
+from .._internal.checks import check_count
 from .base import NetworkKernel, unflatten_rows
 from .jacobians import row_jacobians
 

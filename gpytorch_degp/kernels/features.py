@@ -8,7 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .._layout import ChannelsLast
+from .._internal.layout import ChannelsLast
 from .base import for_network, unflatten_rows
 
 

@@ -7,7 +7,7 @@ from linear_operator import to_linear_operator
 from linear_operator.operators import IdentityLinearOperator, KroneckerProductLinearOperator, LinearOperator
 from torch import Tensor
 
-from .._checks import check_count
+from .._internal.checks import check_count
 
 
 class IndependentOutputKernel(Kernel):

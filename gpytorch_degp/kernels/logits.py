@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import Kernel, MultitaskKernel
 from torch import Tensor
 
-from .._checks import check_count, check_number
+from .._internal.checks import check_count, check_number
 
 
 class LogitKernel(MultitaskKernel):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_rows
-from .._layout import ChannelsLast
-from .._rows import row_hashes
-from .._streams import side_by_side
+from .._internal.checks import check_count, check_rows
+from .._internal.layout import ChannelsLast
+from .._internal.streams import side_by_side
+from ..data.rows import row_hashes
 from .base import NetworkKernel, for_network, inner_products, unflatten_rows
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_count
+from .._internal.checks import check_count
 from .activations import ACTIVATIONS, check_activation
 from .base import NetworkKernel, Variance, inner_products
 

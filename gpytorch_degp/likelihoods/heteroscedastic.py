@@ -10,7 +10,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal, StudentT
 
-from .._checks import check_count, check_number, match_targets
+from .._internal.checks import check_count, check_number, match_targets
 from ..distributions import AdditiveNoise
 from . import targets
 from .protocol import AdditiveObservations, as_observation_model

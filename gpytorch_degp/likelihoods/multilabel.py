@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli
 
-from .._checks import check_count
+from .._internal.checks import check_count
 from . import targets
 from ._base import ForwardLikelihood
 from .protocol import Kind, ObservationModel, as_observation_model

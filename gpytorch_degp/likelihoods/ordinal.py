@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn.functional import logsigmoid, pad
 
-from .._checks import check_count
-from .._settings import StoresSettings
+from .._internal.checks import check_count
+from .._internal.settings import StoresSettings
 from ._base import ForwardLikelihood
 
 

@@ -11,8 +11,8 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 
-from .._checks import check_rows
-from .._modes import device_of
+from .._internal.checks import check_rows
+from .._internal.modes import device_of
 from ..distributions import AdditiveNoise, DenseEnsembleNormal, Layout, Marginals
 from ..distributions.outcomes import unwrapped
 from . import targets

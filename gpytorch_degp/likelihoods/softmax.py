@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.utils.checkpoint import checkpoint
 
-from .._checks import as_tensor, check_count, check_finite, check_number
-from .._settings import StoresSettings
+from .._internal.checks import as_tensor, check_count, check_finite, check_number
+from .._internal.settings import StoresSettings
 from ..distributions import DenseEnsembleNormal, Layout
 from ..operators import EnsembleCovariance
 from . import targets

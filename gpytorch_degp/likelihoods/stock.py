@@ -10,7 +10,7 @@ from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from .._checks import match_targets
+from .._internal.checks import match_targets
 from ..distributions import AdditiveNoise, Marginals
 from . import targets
 from .classes import ClassObservations

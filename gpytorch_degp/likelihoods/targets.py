@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 from torch.nn.functional import logsigmoid
 
-from .._checks import check_rows, match_labels, match_targets, nan_is_missing, same_but_for_a_column
+from .._internal.checks import check_rows, match_labels, match_targets, nan_is_missing, same_but_for_a_column
 from ..distributions.outcomes import Support
 
 

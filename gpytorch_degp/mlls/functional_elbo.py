@@ -11,8 +11,8 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
 from torch import Tensor
 
-from .._checks import check_number
-from .._rows import check_columns
+from .._internal.checks import check_number
+from ..data.rows import check_columns
 from ..distributions import DenseEnsembleNormal
 from ..likelihoods import as_observation_model
 from .regularizers import Regularizer

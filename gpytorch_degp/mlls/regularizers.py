@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_number
+from .._internal.checks import check_count, check_number
 from ..ensembles import BaseEnsemble, MultiHeadEnsemble
 
 Regularizer = Callable[[Any, int], Tensor]

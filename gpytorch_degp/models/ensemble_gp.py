@@ -8,8 +8,8 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
-from .._record import RemembersTraining
-from .._rows import Batch, Inputs
+from .._internal.record import RemembersTraining
+from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
 from ..likelihoods.protocol import AdditiveObservations, as_observation_model
 from ..mlls import FunctionalELBO, Regularizer

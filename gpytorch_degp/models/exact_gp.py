@@ -11,9 +11,9 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._checks import match_targets
-from .._modes import SETTINGS
-from .._rows import Batch
+from .._internal.checks import match_targets
+from .._internal.modes import SETTINGS
+from ..data.rows import Batch
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..mlls import Regularizer

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from .._rows import Batch
+from ..data.rows import Batch
 from .prior_fitting import fit_prior
 
 MAX_ROWS = 500

@@ -8,9 +8,9 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .._modes import uncompiled
-from .._record import RemembersTraining
-from .._rows import Batch
+from .._internal.modes import uncompiled
+from .._internal.record import RemembersTraining
+from ..data.rows import Batch
 from ..distributions import Marginals
 from ..mlls import Regularizer
 

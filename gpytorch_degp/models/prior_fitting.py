@@ -13,7 +13,7 @@ from gpytorch.priors import Prior
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from .._checks import as_tensor, check_count, check_finite, check_number, check_rows
+from .._internal.checks import as_tensor, check_count, check_finite, check_number, check_rows
 
 _JITTER = 1e-9  # Relative to the prior's variance, so that repeated rows without noise can be factored.
 

@@ -12,10 +12,10 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .. import _rows
-from .._checks import check_count, check_rows, match_targets
-from .._modes import copy_module, device_of, evaluating
-from .._rows import Batch, Inputs
+from .._internal.checks import check_count, check_rows, match_targets
+from .._internal.modes import copy_module, device_of, evaluating
+from ..data import rows as _rows
+from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
 from ..models import Method, as_method

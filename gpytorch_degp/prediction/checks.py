@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checks import check_rows
+from .._internal.checks import check_rows
 
 
 def check_kind(prediction: Any, *kinds: type) -> None:

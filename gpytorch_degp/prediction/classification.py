@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, check_fraction, match_targets
+from .._internal.checks import as_tensor, check_fraction, match_targets
 from ..distributions import Marginals
 from ..distributions.outcomes import Support
 from ..likelihoods import ObservationModel, targets

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_fraction
+from .._internal.checks import check_fraction
 from .classification import ClassificationPrediction, MultiLabelPrediction, OrdinalPrediction
 from .predict import Prediction
 from .regression import RegressionPrediction

@@ -10,10 +10,10 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from .. import _rows
-from .._modes import SETTINGS, copy_module, device_of, uncompiled
-from .._random import seeded
-from .._rows import Inputs
+from .._internal.modes import SETTINGS, copy_module, device_of, uncompiled
+from .._internal.random import seeded
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes

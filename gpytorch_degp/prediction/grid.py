@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._checks import check_rows
+from .._internal.checks import check_rows
 
 
 @dataclass

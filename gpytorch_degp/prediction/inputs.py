@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
-from .. import _rows
-from .._loaders import batches_of, rows_of, sampler_of, with_batches
-from .._random import seeded
-from .._rows import Inputs
+from .._internal.random import seeded
+from ..data import rows as _rows
+from ..data.rows import Inputs
+from ..data.samplers import batches_of, rows_of, sampler_of, with_batches
 from ..ensembles import BaseEnsemble
 
 Chunk = tuple[Inputs, Tensor | None]

@@ -11,10 +11,10 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .. import _rows
-from .._checks import check_count, check_finite, check_rows, match_targets
-from .._modes import copy_module, device_of, evaluating
-from .._rows import Inputs
+from .._internal.checks import check_count, check_finite, check_rows, match_targets
+from .._internal.modes import copy_module, device_of, evaluating
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
 from ..models import as_method

@@ -6,7 +6,7 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from .._checks import as_tensor, check_fraction, match_targets
+from .._internal.checks import as_tensor, check_fraction, match_targets
 from ..distributions import AdditiveNoise, Marginals
 from ..distributions.outcomes import Support
 from ..likelihoods import as_observation_model

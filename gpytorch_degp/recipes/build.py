@@ -8,10 +8,10 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import nn
 
-from .. import _rows
-from .._checks import check_count
-from .._modes import device_of
-from .._random import seeded
+from .._internal.checks import check_count
+from .._internal.modes import device_of
+from .._internal.random import seeded
+from ..data import rows as _rows
 from ..ensembles import BaseEnsemble
 from ..ensembles.shared import SharedEnsemble
 from ..models import DeepEnsembleGP, as_method

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _rows
-from .._modes import reads_integers
-from .._rows import Inputs
+from .._internal.modes import reads_integers
 from ..blending import Key, mask_key, real_tokens
+from ..data import rows as _rows
+from ..data.rows import Inputs
 
 Kind = Literal["images", "text", "sequences", "vectors"]
 _MAX_SIDE, _MAX_VALUES = 32, 10_007

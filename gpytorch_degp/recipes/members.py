@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _rows
-from .._modes import copy_module, device_of, evaluating, uncompiled
-from .._rows import Inputs
+from .._internal.modes import copy_module, device_of, evaluating, uncompiled
 from ..blending import Key
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..ensembles import BaseEnsemble, Ensemble, ShardedEnsemble
 from ..ensembles.last_layer import Trunk, find_last_layer
 from ..ensembles.shared import SharedEnsemble

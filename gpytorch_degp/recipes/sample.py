@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._random import seeded
-from .._rows import Inputs
+from .._internal.random import seeded
+from ..data.rows import Inputs
 from ..training.data import as_rows
-from ..training.search import default_epochs
+from ..tuning.search import default_epochs
 
 BATCH_SIZE = 64
 

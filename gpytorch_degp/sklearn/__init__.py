@@ -1,10 +1,10 @@
 """scikit-learn estimators for tables, with nothing to tune."""
 
-from .._checks import require
+from .._internal.checks import require
 
 require("sklearn", "sklearn")
 
-from ._distribution import TargetDistribution  # noqa: E402
+from ..tabular.distribution import TargetDistribution  # noqa: E402
 from .classifier import DEGPClassifier  # noqa: E402
 from .conformal import ConformalEstimator  # noqa: E402
 from .regressor import DEGPRegressor  # noqa: E402

@@ -12,16 +12,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .._random import derive_seed
-from ._columns import empty_rows, matrix_layout, read_table
-from ._export import export_predictor
-from ._families import Family
-from ._metadata import read_metadata, read_validation_mask
-from ._model import TabularModel
+from .._internal.random import derive_seed
+from ..likelihoods.families.family import Family
+from ..tabular.columns import empty_rows, matrix_layout, read_table
+from ..tabular.export import export_predictor
+from ..tabular.metadata import read_metadata, read_validation_mask
+from ..tabular.model import TabularModel
+from ..tabular.sample import Fold, Sample
+from ..tabular.search import Outcome, Search, Settings
+from ..tabular.update import update
 from ._pickles import from_stored, to_stored
-from ._sample import Fold, Sample
-from ._search import Outcome, Search, Settings
-from ._update import update
 from .conformal import ConformalEstimator
 
 _MAX_KEPT_ROWS = 20_000

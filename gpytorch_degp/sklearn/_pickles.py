@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._random import seeded
-from .._scaling import Scaling
+from .._internal.random import seeded
+from .._internal.scaling import Scaling
+from ..likelihoods.families.family import Family
+from ..prior_part.remainder_kernel import AdaptiveKernel
+from ..tabular.columns import Column
+from ..tabular.features import Encoder
+from ..tabular.model import TabularModel
+from ..tabular.predictor import Predictor
+from ..tabular.sample import Sample
 from ..training import History
 from ..variational import Remainder
-from ..variational.remainder_kernel import AdaptiveKernel
-from ._columns import Column
-from ._families import Family
-from ._features import Encoder
-from ._model import TabularModel
-from ._predictor import Predictor
-from ._sample import Sample
 
 _VERSION = 2
 

@@ -10,12 +10,12 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from .._checks import check_number
+from .._internal.checks import check_number
 from ..prediction import ClassificationPrediction
+from ..tabular.cells import spelt_alike
+from ..tabular.columns import check_target_rows, missing_labels
+from ..tabular.sample import Sample
 from ._base import DEGPEstimator
-from ._cells import spelt_alike
-from ._columns import check_target_rows, missing_labels
-from ._sample import Sample
 
 
 class DEGPClassifier(ClassifierMixin, DEGPEstimator):

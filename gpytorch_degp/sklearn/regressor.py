@@ -11,11 +11,11 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..likelihoods.families.family import Family, candidates, check_support, ends_in_total, strays
+from ..tabular.columns import check_target_rows, read_numbers
+from ..tabular.distribution import TargetDistribution
+from ..tabular.sample import Sample
 from ._base import DEGPEstimator
-from ._columns import check_target_rows, read_numbers
-from ._distribution import TargetDistribution
-from ._families import Family, candidates, check_support, ends_in_total, strays
-from ._sample import Sample
 
 
 class DEGPRegressor(RegressorMixin, DEGPEstimator):

@@ -9,9 +9,9 @@ from sklearn.base import is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .._checks import check_fraction
+from .._internal.checks import check_fraction
+from ..tabular.metadata import read_weights
 from ._base import DEGPEstimator
-from ._metadata import read_weights
 
 
 class _Scorer:

@@ -8,8 +8,9 @@ from typing import Any, Self, TypeVar
 
 import filelock
 
-from .. import _processes, _storage
-from .._storage import CheckpointError
+from .._internal import processes as _processes
+from .._internal import storage as _storage
+from .._internal.storage import CheckpointError
 from . import distributed
 
 FORMAT = "gpytorch_degp.checkpoint"

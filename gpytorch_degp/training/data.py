@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from .. import _processes, _rows
+from .._internal import processes as _processes
+from ..data import rows as _rows
 from ..likelihoods import ObservationModel
 from . import distributed
 from .loaders import LoaderRows, StreamRows, is_indexed

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _processes
-from .._processes import agree, join
+from .._internal import processes as _processes
+from .._internal.processes import agree, join
 from ..ensembles import ShardedEnsemble
 
 __all__ = ["agree", "join"]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, Sampler
 
-from .._rows import digest
+from ..data.rows import digest
 from ..ensembles import BaseEnsemble
 
 _MAX_DEPTH = 6

@@ -19,10 +19,10 @@ from torch.utils.data import (
     default_collate,
 )
 
-from .. import _rows
-from .._loaders import options_of, rows_of, sampler_of, with_batches
-from .._random import derive_seed
-from .._rows import Batch
+from .._internal.random import derive_seed
+from ..data import rows as _rows
+from ..data.rows import Batch
+from ..data.samplers import options_of, rows_of, sampler_of, with_batches
 from . import distributed
 from .rows import Rows, digest_of, gather_columns, keys_of
 

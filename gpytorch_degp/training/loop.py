@@ -11,9 +11,9 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .. import _processes
-from .._modes import evaluating
-from .._random import derive_seed, reseed
+from .._internal import processes as _processes
+from .._internal.modes import evaluating
+from .._internal.random import derive_seed, reseed
 from ..ensembles import BaseEnsemble
 from ..models import Method
 from ..prediction.calibration import held_out_losses, hold_out

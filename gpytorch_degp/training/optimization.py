@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from .._checks import check_count, check_number
-from .._storage import plain
+from .._internal.checks import check_count, check_number
+from .._internal.storage import plain
 from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
 from . import distributed

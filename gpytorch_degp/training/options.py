@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .._checks import check_count, check_number
+from .._internal.checks import check_count, check_number
 from ..mlls import Regularizer
 from .optimization import OptimizerSettings
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from .. import _rows
-from .._random import derive_seed, seeded
-from .._rows import Batch, Inputs
+from .._internal.random import derive_seed, seeded
+from ..data import rows as _rows
+from ..data.rows import Batch, Inputs
 from . import distributed
 
 

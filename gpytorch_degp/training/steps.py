@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._rows import Batch
+from ..data.rows import Batch
 from ..mlls import Regularizer, WeightPenalty
 from ..models import Objective
 from . import distributed
-from .capture import GRADIENT, CapturedStep, CaptureWarning
+from .capture.step import GRADIENT, CapturedStep, CaptureWarning
 from .optimization import Optimization
 
 Step = tuple[dict[str, Tensor], Tensor | None, int]

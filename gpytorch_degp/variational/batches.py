@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_count
-from .moments import Moments
+from .._internal.checks import check_count
+from ..distributions.moments import Moments
 
 
 @dataclass(frozen=True)

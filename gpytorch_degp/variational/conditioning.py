@@ -13,9 +13,9 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .._checks import as_tensor, check_finite, check_rows
+from .._internal.checks import as_tensor, check_finite, check_rows
+from ..distributions.moments import Moments
 from ..likelihoods import as_observation_model
-from .moments import Moments
 
 
 class WeightPosterior(nn.Module):

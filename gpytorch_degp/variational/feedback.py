@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..distributions import FactoredPrior
-from .moments import Moments
+from ..distributions.moments import Moments
 from .sites import SitePosterior, Sites
 
 Observer = Callable[[Sites, Callable[[], SitePosterior | None]], None]

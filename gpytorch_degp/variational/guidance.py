@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble, FourierEnsemble
 from .diagnosis import INTERVAL, Diagnosis
 from .feedback import Feedback
 from .measurement import Measurement
-from .moments import Moments
 from .sites import SitePosterior, Sites
 
 _FORGETTING = 0.2

@@ -10,14 +10,14 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
-from .. import _rows
-from .._modes import SETTINGS
-from .._rows import Inputs
+from .._internal.modes import SETTINGS
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions import FactoredPrior, Layout
 from ..distributions.kl import check_factor_size
+from ..distributions.moments import Moments
 from .batches import OutputBatch
 from .feedback import Feedback
-from .moments import Moments
 
 KL_POSITIONS = 16
 """The most pixels or tokens of a dense output at which the KL is taken."""

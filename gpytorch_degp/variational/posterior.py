@@ -11,18 +11,18 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.variational import _VariationalStrategy
 from torch import Tensor, nn
 
-from .. import _rows
-from .._checks import check_count, check_finite, check_number
-from .._modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers, without_autocast
-from .._rows import Inputs
+from .._internal.checks import check_count, check_finite, check_number
+from .._internal.modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers, without_autocast
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions import Layout
+from ..distributions.dense_moments import dense_training_moments
+from ..distributions.moments import MIN_DIAGONAL, Moments, centring_basis
 from ..ensembles import BaseEnsemble
+from ..prior_part.remainder import Remainder
+from ..prior_part.remainder_conditioning import Observations
+from ..prior_part.remainder_posterior import WithRemainder
 from .conditioning import WeightPosterior, condition, frozen, noisy_targets
-from .dense_moments import dense_training_moments
-from .moments import MIN_DIAGONAL, Moments, centring_basis
-from .remainder import Remainder
-from .remainder_conditioning import Observations
-from .remainder_posterior import WithRemainder
 
 # Layers that read several positions of a row, or indices. Without them, n×T×d inputs can be a batch of n data sets.
 _ROW_READERS = (

@@ -12,21 +12,21 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.models.deep_gps import DeepGPLayer
 from torch import Tensor, nn
 
-from .. import _rows
-from .._checks import check_count, check_number
-from .._modes import submodules
-from .._rows import Inputs
+from .._internal.checks import check_count, check_number
+from .._internal.modes import submodules
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE
+from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble, FourierEnsemble
 from ..measurement import MeasurementSampler, NearDataSampler
+from ..prior_part.remainder import Remainder
 from . import pyro, refusals
 from .batches import OutputBatch
 from .guidance import Guidance
 from .measurement import Measurement, factored_prior
-from .moments import Moments
 from .posterior import EnsemblePosterior
-from .remainder import Remainder
 
 _DEFAULT_EXTRA_POINTS = 16
 

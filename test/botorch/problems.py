@@ -2,7 +2,7 @@
 
 import torch
 
-from gpytorch_degp._random import seeded
+from gpytorch_degp._internal.random import seeded
 from gpytorch_degp.botorch import DEGPModel, fit_degp_model
 
 BOUNDS = torch.tensor([[-5.0, 100.0], [5.0, 300.0]], dtype=torch.float64)

@@ -10,7 +10,7 @@ pytest.importorskip("torchvision")
 
 from examples.benchmarks.networks import compare, peers, tasks, text
 from examples.benchmarks.speed import capture
-from gpytorch_degp.training import graphs
+from gpytorch_degp.training.capture import graphs
 from test.training.tape import Tapes
 
 

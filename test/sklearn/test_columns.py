@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 
 from gpytorch_degp.sklearn import DEGPClassifier
-from gpytorch_degp.sklearn._columns import Column
-from gpytorch_degp.sklearn._features import Encoder
+from gpytorch_degp.tabular.columns import Column
+from gpytorch_degp.tabular.features import Encoder
 from test.sklearn.helpers import quick, shops
 
 
@@ -96,8 +96,8 @@ def test_free_text_is_read_by_its_words():
 
 
 def test_a_wide_sparse_matrix_is_projected(monkeypatch):
-    monkeypatch.setattr("gpytorch_degp.sklearn._columns._DENSE_CELLS", 0)
-    monkeypatch.setattr("gpytorch_degp.sklearn._columns._SPARSE_COMPONENTS", 8)
+    monkeypatch.setattr("gpytorch_degp.tabular.columns._DENSE_CELLS", 0)
+    monkeypatch.setattr("gpytorch_degp.tabular.columns._SPARSE_COMPONENTS", 8)
     y = np.random.default_rng(0).normal(size=150)
     x = scipy.sparse.hstack([y[:, None], scipy.sparse.random(150, 2000, 0.002, random_state=0)]).tocsr()
     estimator = quick().fit(x, y)

@@ -4,9 +4,9 @@ import scipy.stats
 import torch
 
 from gpytorch_degp import SplitConformal, metrics
+from gpytorch_degp.likelihoods.families.family import Family
+from gpytorch_degp.likelihoods.families.laws import Normals
 from gpytorch_degp.sklearn import TargetDistribution
-from gpytorch_degp.sklearn._families import Family
-from gpytorch_degp.sklearn._laws import Normals
 from test.sklearn.helpers import quick
 
 POSITIVE = Family("positive", 4.0, 0.8, knee=0.5, low=0.0, high=300.0, floor=0.0)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.integrate
 import torch
+from gpytorch_degp.sklearn._scaling import Scaling
 from sklearn.datasets import load_iris
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
@@ -14,8 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor
-from gpytorch_degp.sklearn._model import TabularModel
-from gpytorch_degp.sklearn._scaling import Scaling
+from gpytorch_degp.tabular.model import TabularModel
 
 QUICK = {"num_members": 3, "hidden_features": (16,), "epochs": 20, "kl_weight": 0.05, "calibrate": False, "lr": 0.03}
 FIXTURES = Path(__file__).parents[1] / "fixtures"

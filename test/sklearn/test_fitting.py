@@ -13,9 +13,9 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GroupKFold, cross_validate
 
 from gpytorch_degp.sklearn import DEGPClassifier, nll_scorer
-from gpytorch_degp.sklearn._model import TabularModel
-from gpytorch_degp.sklearn._objective import Precision, kl_divergence
-from gpytorch_degp.sklearn._sample import Sample, make_folds
+from gpytorch_degp.tabular.model import TabularModel
+from gpytorch_degp.tabular.objective import Precision, kl_divergence
+from gpytorch_degp.tabular.sample import Sample, make_folds
 from test.sklearn.helpers import quick, shops
 
 

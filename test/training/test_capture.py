@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
-from gpytorch_degp.training import graphs
-from gpytorch_degp.training.rehearsal import Guards, Rehearsal
+from gpytorch_degp.training.capture import graphs
+from gpytorch_degp.training.capture.rehearsal import Guards, Rehearsal
 from test.helpers import regression_data, small_model
 from test.training.tape import Tape, Tapes
 

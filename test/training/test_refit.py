@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import gpytorch_degp as degp
-from gpytorch_degp.training import search
+from gpytorch_degp.tuning import search
 from test.helpers import assert_same_state, regression_data, small_model
 
 X, Y = regression_data(60)

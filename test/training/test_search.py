@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import gpytorch_degp as degp
 from gpytorch_degp.training.data import as_rows
-from gpytorch_degp.training.search import MIN_ROWS, _Trial, default_kl_weight, make_folds
+from gpytorch_degp.tuning.search import MIN_ROWS, _Trial, default_kl_weight, make_folds
 from test.helpers import regression_data, small_model
 
 

@@ -1,0 +1,1 @@
+"""Plumbing that any layer may use: checks, storage, seeds and the modes of modules."""

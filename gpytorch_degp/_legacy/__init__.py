@@ -1,0 +1,1 @@
+"""What serves only programs and files that were written for earlier releases."""

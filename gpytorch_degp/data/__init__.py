@@ -1,0 +1,1 @@
+"""Rows: how they are counted, sliced, weighted, loaded and split."""

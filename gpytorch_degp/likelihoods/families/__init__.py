@@ -1,0 +1,1 @@
+"""The families of targets that a table can have."""

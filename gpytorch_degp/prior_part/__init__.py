@@ -1,0 +1,1 @@
+"""The prior's own part: how the kernel reaches a prediction."""

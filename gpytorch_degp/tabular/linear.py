@@ -1,0 +1,65 @@
+"""The linear model that an estimator can fall back on, where the members add nothing to it."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.metrics import log_loss
+
+from .side_by_side import Run
+
+_INVERSE_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 30.0)
+_MAX_ROWS = 20_000
+
+
+def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
+    """Give each run's ensemble a linear model of the run's own training rows."""
+    weight = weight / weight.mean()
+    weights = [_ridge(run, y, weight) for run in runs] if runs[0].families else _logistic(runs, y, weight)
+    for run, values in zip(runs, weights, strict=True):
+        run.model.ensemble.linear[:, : values.shape[1]] = torch.tensor(values)
+
+
+def _ridge(run: Run, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Of the working values. Counts and gates get none."""
+    rows, weights = run.sample_rows(_MAX_ROWS), np.zeros((run.features.shape[1] + 1, y.shape[1]))
+    plain = [c for c, family in enumerate(run.families) if family.base != "count" and family.gate is None]
+    if plain:
+        z = np.stack([run.families[c].to_working(torch.tensor(y[rows, c])).numpy() for c in plain], 1)
+        ridge = RidgeCV(np.logspace(-2, 4, 13), alpha_per_target=True).fit(run.matrix(rows), z, weight[rows])
+        weights[:, plain] = np.column_stack([ridge.coef_.reshape(len(plain), -1), np.atleast_1d(ridge.intercept_)]).T
+    return weights
+
+
+def _logistic(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> list[np.ndarray]:
+    """The penalty is weakened for as long as that lowers the held-out loss."""
+    classes = np.arange(runs[0].model.num_outputs)
+    models = [LogisticRegression(warm_start=True, max_iter=200, tol=1e-3) for _ in runs]
+
+    def solve(run: Run, model: LogisticRegression, inverse_penalty: float) -> np.ndarray:
+        rows = run.sample_rows(_MAX_ROWS)
+        x = run.matrix(rows)
+        # A faint average row of each class keeps the classes that this fold lacks.
+        x, labels = np.vstack([x, np.tile(x.mean(0), (len(classes), 1))]), np.append(y[rows], classes)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.set_params(C=inverse_penalty).fit(
+                x, labels, np.append(weight[rows], np.full(len(classes), 0.1 * weight[rows].min()))
+            )
+        weights = np.column_stack([model.coef_, model.intercept_]).T
+        return weights * [-0.5, 0.5] if len(classes) == 2 else weights
+
+    best, chosen, lowest = {}, _INVERSE_PENALTIES[0], np.inf
+    for inverse_penalty in _INVERSE_PENALTIES:
+        weights, loss = {}, 0.0
+        for position, (run, model) in enumerate(zip(runs, models, strict=True)):
+            if len(rows := run.fold.held_out):
+                weights[position] = solve(run, model, inverse_penalty)
+                chances = model.predict_proba(run.matrix(rows))
+                loss += log_loss(y[rows], chances, sample_weight=weight[rows], labels=classes, normalize=False)
+        if loss >= lowest:
+            break
+        best, chosen, lowest = weights, inverse_penalty, loss
+    return [best[p] if p in best else solve(runs[p], models[p], chosen) for p in range(len(runs))]

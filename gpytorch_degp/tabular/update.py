@@ -1,0 +1,39 @@
+"""Training a fitted predictor briefly on more rows."""
+
+import math
+from copy import deepcopy
+
+import numpy as np
+
+from .._internal.random import seeded
+from .features import Encoder
+from .predictor import Predictor
+from .sample import Fold, Sample
+from .search import Outcome, Settings
+from .side_by_side import Run, Schedule, train
+from .targets import signal_of
+
+_STEPS, _MIN_EPOCHS = 200, 3
+
+
+def update(predictor: Predictor, sample: Sample, settings: Settings, kl_weight: float, seed: int) -> Outcome:
+    """A copy with further trained members. The prior, the families and the calibration stay as they were."""
+    model, rows = deepcopy(predictor.model).float().to(settings.device), np.arange(len(sample.x))
+    model.variational_strategy.remainder = None
+    signal = signal_of(sample.y, 0 if model.regression else model.num_outputs)
+    before = predictor.encoder.arrays()
+    encoder, features = Encoder(before).learn(sample.x, signal, sample.weight, sample.units())
+    encoder = Encoder(encoder.arrays() | {name: before[name] for name in ("seen", "stand_ins")})
+    run = Run(model, encoder, features.to(settings.device), Fold(rows, rows[:0]), predictor.families, kl_weight)
+    batch_size = settings.batch_size or 128
+    per_epoch = math.ceil(len(rows) / batch_size)
+    epochs = max(_MIN_EPOCHS, math.ceil(_STEPS / per_epoch))
+    steps = per_epoch * min(epochs, settings.epochs or epochs)
+    with seeded(seed):
+        schedule = Schedule(steps, batch_size, settings.lr / 3, "updating" if settings.progress else None)
+        train([run], sample.y, sample.weight, schedule)
+    updated = Predictor(encoder, model, predictor.families)
+    updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
+    if settings.remainder and kl_weight > 0:
+        updated.add_remainder(run.features, sample.y)
+    return Outcome(updated, run.history)

@@ -1,0 +1,245 @@
+"""The steps of one call to `fit`."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from .._internal.random import GENERATORS, seeded
+from ..ensembles import FourierEnsemble
+from ..likelihoods import as_observation_model
+from ..models import as_method
+from ..training import distributed, fingerprint
+from ..training.checkpoint import Checkpoint
+from ..training.data import Rows, as_rows, check_against
+from ..training.history import History
+from ..training.loop import State, Trainer
+from ..training.options import Options
+from .search import Runs, default_epochs, default_kl_weight, search
+from .splits import MIN_ROWS, make_folds, split, unseen
+
+_PLAIN_ELBO_ROWS, _PLAIN_ELBO_STEPS = 512, 300
+
+
+@dataclass
+class Job:
+    """A model, a likelihood and checked options. Call `read`, and then `run`."""
+
+    model: nn.Module
+    likelihood: Any
+    options: Options
+    device: torch.device
+
+    def read(self, data: Any, validation: Any, columns: dict[str, Any]) -> None:
+        """Count and check the rows, and find whether some can be held out. Nothing has changed if this fails."""
+        options, self.method = self.options, as_method(self.model)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise ValueError(
+                "Expected every layer's size to be known, got lazy layers. Call model(x) on a batch first."
+            )
+        with seeded(options.seed or 0):  # Counting a loader's rows draws random numbers.
+            self.rows = rows = as_rows(data, options.batch_size, self.device, columns)
+            own = validation is not None and options.fraction is None
+            self.held_out = as_rows(validation, options.batch_size, self.device) if own else None
+            if validation is None and self._suits_the_plain_elbo(data):
+                self.options = options = replace(options, kl_weight=1.0, epochs=options.epochs or _PLAIN_ELBO_STEPS)
+                self.rows = rows = as_rows(data, rows.num_rows, self.device, columns)
+        check_against(as_observation_model(self.likelihood), rows, self.held_out)
+        if "sample_weight" in rows.columns and not self.method.takes_sample_weight:
+            raise TypeError(f"{type(self.model).__name__} takes no sample_weight. Leave it out, or repeat the rows.")
+        self.tunes = options.kl_weight == "auto" and self.method.tunes_kl_weight
+        self.calibrates = (self.tunes or validation is not None) if options.calibrate is None else options.calibrate
+        can_split = rows.splittable and rows.num_rows >= (2 if options.fraction else MIN_ROWS)
+        if not can_split and (options.fraction or (options.calibrate and not own)):
+            raise ValueError(
+                f"Cannot hold rows out of this data: that needs at least {MIN_ROWS} rows (2 for a fraction), and no "
+                "custom sampler. Pass validation data of your own."
+            )
+        self.can_hold_out = own or can_split
+        self.splits = can_split and not own and bool(self.tunes or self.calibrates or options.fraction)
+        if not self.splits and (unused := [name for name in ("groups", "times") if name in rows.columns]):
+            warnings.warn(
+                f"{' and '.join(unused)} decide which rows are held out, and this call holds none out of its data.",
+                stacklevel=3,
+            )
+        self.modules = nn.ModuleDict({"model": self.model, "likelihood": self.likelihood})
+
+    def _suits_the_plain_elbo(self, data: Any) -> bool:
+        """On one batch of all rows, Fourier members reach the exact posterior. A search on few rows would spoil it."""
+        options, rows = self.options, self.rows
+        unset = options.kl_weight == "auto" and not options.calibrate and options.batch_size is None
+        few = rows.splittable and rows.num_rows <= _PLAIN_ELBO_ROWS and not isinstance(data, DataLoader)
+        fourier = self.method.tunes_kl_weight and any(isinstance(m, FourierEnsemble) for m in self.model.modules())
+        return unset and few and fourier and not rows.columns.keys() & {"groups", "times"}
+
+    def run(self, file: Checkpoint, callback: Callable[[History], bool | None] | None, progress: bool) -> History:
+        """Train, or resume what ``file`` holds."""
+        saved = file.load(self._settings)
+        self.modules.to(self.device)
+        self.trainer = trainer = Trainer(self.modules, self.method, self.likelihood, self.options, callback, progress)
+        distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
+        if saved is not None and "result" in saved:
+            self._warn_of_other_frozen_weights(saved["result"]["weights"])
+            trainer.restore(saved["result"]["weights"])
+            self.modules.eval()
+            return History(**saved["result"]["history"])
+        with self._undone_on_failure():
+            state = self._begin() if saved is None else self._resume(saved)
+            with seeded(state["seed"]):
+                history, trained_on = self._train(Runs(trainer, file, self.options.checkpoint_every, state))
+        if state.get("seen_rows") is not None and (keys := trained_on.keys()) is not None:
+            self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
+        distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
+        self.modules.eval()
+        file.save({"seed": state["seed"], "result": {"weights": self.modules.state_dict(), "history": vars(history)}})
+        return history
+
+    def _settings(self) -> State:
+        """Everything that makes this run the one that it is. The first entries are those of version 1."""
+        options, optimizer, held_out = self.options, self.options.optimizer, self.held_out
+        further = {
+            "data, or order of rows": self.rows.fingerprint(),
+            "validation rows": held_out and held_out.fingerprint(),
+            "regularizers": options.regularizers,
+            "optimizer settings": fingerprint.optimizer_choices(optimizer.optimizer, optimizer.scheduler is not None),
+            "scheduler": optimizer.scheduler and [optimizer.scheduler, optimizer.scheduler_interval],
+            "max_grad_norm": optimizer.max_grad_norm and float(optimizer.max_grad_norm),
+        }
+        return {
+            "model": fingerprint.layout(self.modules),
+            "data": self.rows.outline(),
+            "validation": options.fraction if held_out is None else held_out.outline(),
+            "batch_size": self.rows.batch_size,
+            "processes": distributed.world_size(),
+            "optimizer": [option is not None for option in (optimizer.optimizer, optimizer.scheduler)],
+            "lr": [None if rate is None else float(rate) for rate in (optimizer.lr, optimizer.likelihood_lr)],
+            **{name: getattr(options, name) for name in ("epochs", "kl_weight", "calibrate", "patience", "seed")},
+            **{name: getattr(options, name) for name in ("mixed_precision", "spread")},
+            "accumulate": optimizer.accumulate,
+            **fingerprint.model_parts(self.model, self.likelihood),
+            **{name: fingerprint.summary(value) for name, value in further.items()},
+        }
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """A search stops at weights that nobody asked for. One plain run keeps its steps, if it has taken any."""
+        record, modes = self.method.record, [(module, module.training) for module in self.modules.modules()]
+        found, seen_rows = self.trainer.snapshot(), record.seen_rows
+        self.searching = False
+        try:
+            yield
+        except BaseException:
+            if self.searching or not self.trainer.has_stepped:
+                self.trainer.restore(found)
+                self.options.optimizer.rewind()
+                self.modules.zero_grad()
+                record.seen_rows = seen_rows
+                for module, training in modes:
+                    module.training = training
+            raise
+
+    def _begin(self) -> State:
+        """Choose the seed, the first weights and the rows that may be held out."""
+        record, seed = self.method.record, self.options.seed
+        with GENERATORS:
+            seed = distributed.agree(int(torch.randint(2**31, ())) if seed is None else seed)
+        plan = self._keep_held_out_rows_unseen() if record.trained else {}
+        seen_rows = record.seen_rows if record.trained else torch.empty(0, dtype=torch.long)
+        if record.calibrated and self.options.optimizer.likelihood_lr != 0:
+            as_observation_model(self.likelihood).forget_calibration()
+        record.note_training()
+        initial = self.trainer.snapshot()
+        return {"seed": seed, "initial": initial, "finished": [], "current": None, "seen_rows": seen_rows, **plan}
+
+    def _keep_held_out_rows_unseen(self) -> State:
+        """Rows that the weights have seen would make them look better than they are, and the intervals too narrow."""
+        record = self.method.record
+        if self.held_out is not None and self.calibrates:
+            new = unseen(self.held_out, record.seen_rows)
+            if new is not None and new.double().mean() < 0.5:
+                warnings.warn(
+                    "The model has been trained on most of the validation rows, so calibrating on them makes its "
+                    "intervals too narrow. Pass rows that it has not seen.",
+                    stacklevel=5,
+                )
+        if not self.splits:
+            return {}
+        new = unseen(self.rows, record.seen_rows)
+        if new is not None and new.all():
+            return {}
+        if new is not None and new.sum() >= 2 * MIN_ROWS:
+            return {"eligible": new}
+        if not (self.tunes or self.calibrates):
+            return {}
+        problem = (
+            f"The model {'may have' if new is None else 'has'} been trained on these rows, so none can be held out "
+            "from its weights."
+        )
+        remedy = "pass validation data that it has not seen, or give kl_weight a number for one run without calibration"
+        remedy += ", and pass calibrate=False" if self.options.fraction else ""
+        if record.has_first_weights:
+            warnings.warn(
+                f"{problem} It starts again from its first weights. To go on instead, {remedy}.", stacklevel=5
+            )
+            record.restart()
+            return {}
+        raise ValueError(f"{problem} Its first weights are not known either. Build it afresh, or {remedy}.")
+
+    def _resume(self, saved: State) -> State:
+        """Move a checkpoint's held-out predictions to the device. Weights move when they are restored."""
+
+        def move(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: move(item) for key, item in value.items()}
+            return value.to(self.device) if isinstance(value, Tensor) else value
+
+        self._warn_of_other_frozen_weights(saved["initial"])
+        for result in saved["finished"]:
+            result["held_out"] = move(result["held_out"])
+        return saved
+
+    def _warn_of_other_frozen_weights(self, weights: State) -> None:
+        """Another pretrained trunk cannot be told from a random one that is drawn afresh, so this is no error."""
+        for name, parameter in self.modules.named_parameters():
+            frozen = not parameter.requires_grad and ".ensemble." in name and name in weights
+            if frozen and not torch.equal(parameter.cpu(), weights[name].cpu()):
+                warnings.warn(f"The checkpoint replaces frozen weights that differ, such as {name}.", stacklevel=4)
+                return
+
+    def _train(self, runs: Runs) -> tuple[History, Rows]:
+        """Make the one run or the search. Returns the rows that the final weights were trained on, too."""
+        options, rows, held_out = self.options, self.rows, self.held_out
+        seed, eligible = runs.progress["seed"], runs.progress.get("eligible")
+        if options.fraction:
+            most = rows.num_rows - 1 if eligible is None else int(eligible.sum())
+            rows, held_out = split(rows, min(max(1, round(options.fraction * rows.num_rows)), most), seed, 0, eligible)
+        self.trainer.validation = held_out
+        kl_weight = options.kl_weight
+        if kl_weight == "auto":
+            kl_weight = default_kl_weight(rows, searching=self.can_hold_out) if self.tunes else 1.0
+        epochs = options.epochs or default_epochs(rows, options.optimizer.accumulate)
+        if not (self.tunes or self.calibrates) or not self.can_hold_out:
+            result = runs.run(rows, kl_weight, epochs, "training")
+            self.trainer.restore(result["weights"])
+            return History(**result["history"]), rows
+
+        folds, refit = ([(rows, held_out)], False) if held_out else make_folds(rows, seed, eligible)
+        tune_epochs = options.epochs is None and options.patience is None
+        self.searching = self.tunes or tune_epochs or refit
+        history = search(
+            runs,
+            folds,
+            rows if refit else None,
+            kl_weight=kl_weight,
+            epochs=epochs,
+            tune_kl_weight=self.tunes,
+            tune_epochs=tune_epochs,
+            calibrate=self.calibrates,
+            spread=options.spread,
+        )
+        return history, rows if refit else folds[0][0]
