@@ -57,6 +57,11 @@ class EnsembleGPMethod(Method):
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
     ) -> Objective:
         elbo = FunctionalELBO(likelihood, self.model, kl_weight=kl_weight, regularizers=regularizers)
+        return self.objective_of(elbo, data)
+
+    def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Objective:
+        """`objective`, for a caller who keeps the ELBO and may change its α between steps."""
+        likelihood, kl_weight = elbo.likelihood, elbo.kl_weight
         exact = kl_weight > 0 and not self._has_own_call and as_observation_model(likelihood).free_noise() is not None
         held = fit_and_hold_prior(self.model, data) if exact else []
 
