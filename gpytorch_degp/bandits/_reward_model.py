@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_c
 
 from .._internal.modes import device_of, evaluating
 from .._internal.scaling import Scaling
+from ..data.order import order_by_value
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
@@ -19,7 +20,8 @@ from ..variational import Remainder
 from ._likelihood import ChosenActionLikelihood
 
 _MAX_STANDARDISED = 100.0
-"""A feature that has been constant so far has no known scale, and its next value can be anything."""
+"""A context far outside those seen must not overflow the members."""
+_ROUNDING = 1e-12
 _CHUNK_ROWS = 4096
 
 
@@ -67,6 +69,8 @@ class RewardModel(nn.Module):
             self.reward_center, self.reward_scale = (torch.tensor(part[0]) for part in _reward_scaling(rewards.numpy()))
             x = self._standardise(contexts)
             y = torch.stack([actions.double(), (rewards - self.reward_center) / self.reward_scale], -1)
+            order = order_by_value(x, y)
+            x, y, actions = x[order], y[order], actions[order]
             table = _Table(x, y.to(x.dtype))
             sampler = RandomSampler(table, num_samples=steps * batch_size)
             loader = DataLoader(table, batch_size, sampler=sampler, collate_fn=_collate)
@@ -82,7 +86,10 @@ class RewardModel(nn.Module):
             raise
 
     def _standardise(self, contexts: Tensor) -> Tensor:
-        x = ((contexts - self.center) / self.scale).clamp(-_MAX_STANDARDISED, _MAX_STANDARDISED)
+        """A feature that has been constant has the scale 0. Of a new value, only the side that it lies on counts."""
+        offsets = contexts - self.center
+        sides = offsets.sign() * (offsets.abs() > _ROUNDING * self.center.abs())
+        x = torch.where(self.scale > 0, (offsets / self.scale).clamp(-_MAX_STANDARDISED, _MAX_STANDARDISED), sides)
         return x.to(next(self.model.parameters()).dtype)
 
     @torch.no_grad()
@@ -146,4 +153,4 @@ def _context_scaling(contexts: np.ndarray) -> Scaling:
     two_valued = ((contexts == low) | (contexts == high)).all(0)
     scale = np.where(spread > 0, np.where(two_valued, (high - low) / 2, spread), 1.0)
     overall = np.sqrt(np.mean((spread / scale) ** 2))
-    return Scaling(center, scale * (overall or 1.0))
+    return Scaling(center, np.where(spread > 0, scale * overall, 0.0))

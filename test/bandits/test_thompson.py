@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
 
@@ -121,12 +123,29 @@ def test_refits_are_periodic_and_warm():
     assert agent.expected_rewards(rounds[0])[0].min() > 10
 
 
-def test_units_make_no_difference(agent):
+UNITS = st.integers(-9, 9).map(lambda exponent: 10.0**exponent)
+
+
+@settings(max_examples=5)
+@given(UNITS, UNITS, UNITS, st.floats(-1e4, 1e4), st.permutations(range(40)))
+@example(1e6, 1e-4, 1e6, 3e3, list(range(40)))
+def test_units_shifts_and_the_order_of_rounds_make_no_difference(_trained, first, second, unit, shift, order):
     contexts, actions, rewards = logged_rounds()
-    large, scale = small_agent(), np.array([1e6, 1e-4])
-    large.update(contexts * scale + 5, actions, rewards * 1e6 + 3e9)
-    mean, deviation = large.expected_rewards(contexts * scale + 5)
-    assert_close(((mean - 3e9) / 1e6, deviation / 1e6), agent.expected_rewards(contexts), atol=1e-3, rtol=0)
+    other, moved = small_agent(), (contexts + shift) * [first, second]
+    other.update(moved[order], actions[order], (rewards[order] + shift) * unit)
+    mean, deviation = other.expected_rewards(moved)
+    assert_close((mean / unit - shift, deviation / unit), _trained.expected_rewards(contexts), atol=1e-3, rtol=0)
+    assert_close(other.expected_rewards(moved[7])[1] / unit, deviation[7] / unit, atol=1e-5, rtol=0)
+
+
+def test_a_feature_that_has_been_constant_needs_no_unit():
+    (contexts, actions, rewards), found = logged_rounds(20), []
+    for unit in (1e-9, 1e9):
+        agent = small_agent(refit_steps=2)
+        agent.update(np.column_stack([contexts[:, 0], np.full(20, 3 * unit)]), actions, rewards)
+        found.append(agent.expected_rewards([[0.0, 3 * unit], [0.0, 5 * unit]]))
+    assert_close(*found)
+    assert not torch.equal(*found[0][0])
 
 
 @pytest.mark.parametrize("n", [1, 30])
