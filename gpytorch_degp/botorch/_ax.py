@@ -1,28 +1,28 @@
-"""Tells Ax how to fit and store a `DEGPModel`. Ax is slow to import, so this waits until its user has done so."""
+"""Tells Ax, if it is installed, how to fit and store a `DEGPModel`."""
 
-import sys
+import warnings
 from typing import Any
 
 import torch
 from botorch.models.transforms import Normalize
 
+from .fitting import fit_degp_model
+from .model import DEGPModel
 
-def register_if_imported() -> None:
-    if "ax" not in sys.modules:
+
+def register() -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Ax warns of its own use of what it has deprecated.
+            from ax.generators.torch.botorch_modular.utils import fit_botorch_model
+            from ax.storage.botorch_modular_registry import register_model
+    except ImportError:
         return
-    from ax.generators.torch.botorch_modular.utils import fit_botorch_model
-    from ax.storage.botorch_modular_registry import register_model
-
-    from .model import DEGPModel
-
     fit_botorch_model.add((DEGPModel,), _fit)
     register_model(DEGPModel)
 
 
-def _fit(model: Any, mll_class: Any = None, mll_options: dict[str, Any] | None = None) -> None:
+def _fit(model: DEGPModel, mll_class: Any = None, mll_options: dict[str, Any] | None = None) -> None:
     """Ax's ``mll_options`` are passed to `fit_degp_model`."""
-    from .fitting import fit_degp_model
-
     # Ax gives the search space as a Normalize transform, or leaves that out if it is the unit cube.
     transform = getattr(model, "input_transform", None)
     if transform is None:

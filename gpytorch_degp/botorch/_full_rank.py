@@ -7,14 +7,15 @@ from typing import Any, cast
 import torch
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.posteriors import GPyTorchPosterior
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..distributions import ensemble_normal
 from ..prior_part.remainder_process import dense_normal
 from ..variational import EnsembleVariationalStrategy
-from ._posterior import check_base_samples, scalarizing_weights
+from ._posterior import check_base_samples, normal_by_outcome, scalarizing_weights
 
 MAX_EXACT_POINTS = 2048
 """The most points whose joint covariance is formed. Samples at more are drawn as functions, at a linear cost."""
@@ -56,6 +57,7 @@ class FullRankPosterior(GPyTorchPosterior):
         self._noise, self._shift, self._scale = noise, shift, scale
         self._grad_enabled, self._exact = torch.is_grad_enabled(), inputs.shape[-2] <= MAX_EXACT_POINTS
         self._is_mt = weights is None and len(strategies) > 1
+        self._by_outcome = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "distribution":  # The base class would look for it in the distribution.
@@ -66,6 +68,12 @@ class FullRankPosterior(GPyTorchPosterior):
         weights = scalarizing_weights(transform, self._shift)
         shift = (self._shift @ weights + transform.offset).unsqueeze(-1)
         return FullRankPosterior(self._strategies, self._inputs, self._noise, shift, self._scale, weights)
+
+    def by_outcome(self) -> "FullRankPosterior":
+        """With each outcome's points together in the covariance, which BoTorch's posterior transforms expect."""
+        result = FullRankPosterior(self._strategies, self._inputs, self._noise, self._shift, self._scale, self._weights)
+        result._by_outcome = self._is_mt
+        return result
 
     def _outputs(self, values: Tensor, power: int = 1) -> Tensor:
         """Deviations, or with ``power=2`` variances, of f as those of the outputs."""
@@ -95,10 +103,14 @@ class FullRankPosterior(GPyTorchPosterior):
         if not self._exact:  # The law of the functions that are drawn.
             root = self._draw_paths(torch.eye(self._path_size).to(self._scale), centred=True).movedim(0, -1)
             diag = self._outputs(self._noise, 2) + 1e-9 * self.variance
-            return ensemble_normal(self.mean, self._outputs(root.movedim(-1, 0)).movedim(0, -1), diag)
+            build = normal_by_outcome if self._by_outcome else ensemble_normal
+            return build(self.mean, self._outputs(root.movedim(-1, 0)).movedim(0, -1), diag)
         mean, covariance = self._joint
         scale = (self._scale if self._weights is None else self._scale * self._weights).mT
         covariance = (scale.unsqueeze(-1) * covariance * scale.unsqueeze(-2)).to(scale)
+        if self._by_outcome:
+            blocks = BlockDiagLinearOperator(DenseLinearOperator(covariance))
+            return MultitaskMultivariateNormal(self._shift + self._outputs(mean), blocks, interleaved=False)
         if self._is_mt:
             covariance = covariance.movedim(-3, -1).diag_embed(dim1=-3, dim2=-1).flatten(-2).flatten(-3, -2)
         return dense_normal(self._shift + self._outputs(mean), covariance if self._is_mt else covariance.sum(-3))

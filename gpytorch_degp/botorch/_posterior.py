@@ -1,13 +1,15 @@
 """A BoTorch posterior that keeps q's low-rank structure."""
 
-from typing import cast
+from typing import Self, cast
 
 import torch
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.posteriors import GPyTorchPosterior
+from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 
 from ..distributions import ensemble_normal
+from ..operators import EnsembleCovariance
 
 
 def check_base_samples(posterior: GPyTorchPosterior, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
@@ -25,6 +27,12 @@ def scalarizing_weights(transform: ScalarizedPosteriorTransform, mean: Tensor) -
     if weights.shape != mean.shape[-1:]:
         raise ValueError(f"Expected a weight for each of {mean.shape[-1]} outputs, got {len(weights)}.")
     return weights
+
+
+def normal_by_outcome(mean: Tensor, root: Tensor, diag: Tensor) -> MultitaskMultivariateNormal:
+    """`ensemble_normal`, with each outcome's points together in the covariance."""
+    covariance = EnsembleCovariance.from_factors(root.transpose(-3, -2).flatten(-3, -2), diag.mT.flatten(-2))
+    return MultitaskMultivariateNormal(mean, covariance, interleaved=False)
 
 
 class LowRankPosterior(GPyTorchPosterior):
@@ -52,6 +60,13 @@ class LowRankPosterior(GPyTorchPosterior):
         smooth = (self._root.flatten(-3, -2) @ base[..., :rank].movedim(0, -1)).movedim(-1, 0)
         deviation = torch.addcmul(smooth, self._diag.sqrt().flatten(-2), base[..., rank:])
         return (self._mean + deviation.reshape(*sample_shape, *self._mean.shape)).contiguous()
+
+    def by_outcome(self) -> Self:
+        """With each outcome's points together in the covariance, which BoTorch's posterior transforms expect."""
+        result = type(self)(self._mean, self._root, self._diag)
+        if self._is_mt:
+            result.distribution = normal_by_outcome(self._mean, self._root, self._diag)
+        return result
 
     def scalarize(self, transform: ScalarizedPosteriorTransform) -> "LowRankPosterior":
         """The transform's weighted sum of outputs. Its own method would form the dense covariance."""

@@ -20,14 +20,16 @@ from torch import Tensor, nn
 
 from .._internal.checks import as_tensor, check_finite
 from ..ensembles import BaseEnsemble, MLPEnsemble
-from . import _ax, _transforms
+from . import _transforms
 from ._data import append_rows, check_bounds, check_points, check_training_data, check_variances
 from ._full_rank import FullRankPosterior
 from ._output import OutputGP
 from ._posterior import LowRankPosterior
+from ._state import KeepsItsData
+from ._training import transformed_data
 
 
-class DEGPModel(Model, FantasizeMixin):
+class DEGPModel(KeepsItsData, Model, FantasizeMixin):
     """A BoTorch surrogate with an independent DE-GP for each outcome. Fit it with `fit_degp_model`.
 
     Args:
@@ -52,9 +54,6 @@ class DEGPModel(Model, FantasizeMixin):
         torch.Size([3, 1])
     """
 
-    train_X: Tensor
-    train_Y: Tensor
-    train_Yvar: Tensor | None
     bounds: Tensor
     _fitted: Tensor
     likelihood = None  # FantasizeMixin looks for a fixed-noise one, whose work `posterior` does here.
@@ -74,7 +73,6 @@ class DEGPModel(Model, FantasizeMixin):
         remainder: bool = True,
     ) -> None:
         super().__init__()
-        _ax.register_if_imported()
         if not isinstance(remainder, bool):
             raise TypeError(f"Expected remainder to be True or False, got {type(remainder).__name__}.")
         X, Y, Yvar = check_training_data(train_X, train_Y, train_Yvar)
@@ -85,7 +83,7 @@ class DEGPModel(Model, FantasizeMixin):
         self.register_buffer("_fitted", torch.tensor(False))
         if isinstance(input_transform, _DefaultType):
             # A feature with one value has no width to divide by.
-            margin = (box[0] == box[1]) * box[0].abs().clamp_min(1) / 2
+            margin = (box[0] == box[1]) * box[0].abs().where(box[0] != 0, 1) / 2
             input_transform = Normalize(X.shape[-1], bounds=torch.stack([box[0] - margin, box[1] + margin]))
         if isinstance(outcome_transform, _DefaultType):
             outcome_transform = Standardize(Y.shape[-1])
@@ -102,7 +100,7 @@ class DEGPModel(Model, FantasizeMixin):
         build = ensemble or partial(
             MLPEnsemble, hidden_features=(48, 48), out_features=1, num_members=num_members, activation=nn.SiLU
         )
-        width = self._fit_transforms()[0].shape[-1]
+        width = transformed_data(self, learn=True)[0].shape[-1]
         self.models: Any = nn.ModuleList(OutputGP(build(width), deepcopy(covar_module), width, remainder) for _ in Y.T)
         self.to(X).eval()
 
@@ -139,11 +137,11 @@ class DEGPModel(Model, FantasizeMixin):
                 models, these are in the units of the transformed outcomes.
             posterior_transform: Applied last.
         """
-        if output_indices is not None:
+        if output_indices is not None and list(output_indices) != list(range(self.num_outputs)):
             if isinstance(observation_noise, Tensor) and observation_noise.shape[-1:] == (self.num_outputs,):
                 observation_noise = observation_noise[..., output_indices]
             return self.subset_output(output_indices).posterior(X, None, observation_noise, posterior_transform)
-        X = check_points(X, self.train_X)
+        X = check_points(X, self.train_X).clone()  # The posterior reads it only when it is asked for something.
         self._prepare()
         inputs = self.transform_inputs(X)
         zeros = inputs.new_zeros(
@@ -151,7 +149,7 @@ class DEGPModel(Model, FantasizeMixin):
         )
         noise = zeros
         if isinstance(observation_noise, Tensor):
-            noise = check_variances("observation_noise", observation_noise, zeros.shape).to(zeros)
+            noise = check_variances("observation_noise", observation_noise, zeros.shape).to(zeros, copy=True)
         elif observation_noise:
             noise = zeros + torch.stack([model.noise for model in self.models])
         steps, shift, scale = _transforms.steps_of(getattr(self, "outcome_transform", None)), zeros, zeros + 1
@@ -163,6 +161,8 @@ class DEGPModel(Model, FantasizeMixin):
             posterior = _transforms.untransform_posterior(posterior, steps, X)
         elif type(posterior_transform) is ScalarizedPosteriorTransform:
             return posterior.scalarize(posterior_transform)
+        elif posterior_transform is not None:
+            posterior = posterior.by_outcome()
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
     def sample_functions(self, num_samples: int) -> Callable[[Tensor], Tensor]:
@@ -171,8 +171,8 @@ class DEGPModel(Model, FantasizeMixin):
         The result maps any …×n×d inputs to ``num_samples``×…×n×m outcomes, is differentiable, and gives
         the same values at each call, even after this model is refitted.
         """
+        self._prepare()
         model = deepcopy(self)
-        model._prepare()
         draws = [output.variational_strategy.sample_functions(num_samples) for output in model.models]
 
         def functions(X: Tensor) -> Tensor:
@@ -235,6 +235,7 @@ class DEGPModel(Model, FantasizeMixin):
         if not len(idcs) or not all(-self.num_outputs <= index < self.num_outputs for index in idcs):
             raise ValueError(f"Expected output indices from 0 to {self.num_outputs - 1}, got {idcs}.")
         idcs = [index % self.num_outputs for index in idcs]
+        self._adopt_own_rows()
         result = self._copy_with([deepcopy(self.models[index]) for index in idcs])
         result.train_Y = self.train_Y[..., idcs]
         if self.train_Yvar is not None:
@@ -255,6 +256,7 @@ class DEGPModel(Model, FantasizeMixin):
     def _prepare(self) -> None:
         if self.training:
             self.eval()
+        self._adopt_own_rows()
         if not self._fitted:
             warnings.warn("This DEGPModel has random weights. Call fit_degp_model(model) first.", stacklevel=3)
 
@@ -269,18 +271,6 @@ class DEGPModel(Model, FantasizeMixin):
         # Each outcome has weights of its own.
         root = root.mT.diag_embed().movedim(-3, -1).flatten(-2) if self.num_outputs > 1 else root
         return LowRankPosterior(shift + scale * mean, root, diag * scale.square())
-
-    def _fit_transforms(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Let the transforms learn from the training data, and return it transformed."""
-        X, Y, Yvar = self.train_X, self.train_Y, self.train_Yvar
-        if hasattr(self, "outcome_transform"):
-            Y, Yvar = _transforms.learn(self.outcome_transform, Y, Yvar, X)
-            check_finite("train_Y after the outcome transform", Y)
-        if hasattr(self, "input_transform"):
-            X = self.input_transform.train()(X)
-            self.input_transform.eval()
-            check_finite("train_X after the input transform", X)
-        return X, Y, Yvar
 
     def _set_transformed_inputs(self) -> None:
         """BoTorch swaps an exact GP's training inputs when the mode changes. Ours are used only in fitting."""

@@ -6,6 +6,8 @@ from botorch.acquisition import LogExpectedImprovement
 from botorch.optim import optimize_acqf
 from botorch.sampling import IIDNormalSampler
 from gpytorch.kernels import RBFKernel
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import gpytorch_degp as degp
@@ -120,3 +122,20 @@ def test_the_noise_is_inferred_from_all_of_many_rows(monkeypatch, remainder):
     model = fitted(X, (6 * X).sin() + 0.3 * torch.randn_like(X), bounds=None, steps=200, remainder=remainder)
     noise = model.posterior(X[:1], observation_noise=True).variance - model.posterior(X[:1]).variance
     assert noise.sqrt().item() == pytest.approx(0.3, rel=0.1)
+
+
+UNITS = st.integers(-9, 9).map(lambda exponent: 10.0**exponent)
+
+
+@pytest.mark.parametrize("known_noise", [False, True])
+@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(UNITS, UNITS, UNITS, st.floats(-1e3, 1e3), st.permutations(range(8)))
+def test_units_shifts_and_the_order_of_rows_change_nothing(remainder, known_noise, first, second, unit, shift, order):
+    (X, Y), new, scale = observations(8), points(4), torch.tensor([first, second], dtype=torch.float64)
+    noise = [torch.linspace(0.1, 1, 8).double()[:, None]] * known_noise
+    plain = fitted(X, Y, *noise, steps=2, remainder=remainder).posterior(new, observation_noise=True)
+    data = (X + shift) * scale, (Y + shift) * unit, *(part * unit**2 for part in noise)
+    model = fitted(*(part[order] for part in data), bounds=(BOUNDS + shift) * scale, steps=2, remainder=remainder)
+    alone = model.posterior((new[:, None] + shift) * scale, observation_noise=True)  # Each in a batch of its own.
+    assert_close(alone.mean[:, 0] / unit - shift, plain.mean, atol=1e-3, rtol=0)
+    assert_close(alone.variance[:, 0] / unit**2, plain.variance, rtol=1e-3, atol=0)

@@ -63,14 +63,14 @@ def fit_kernel(given: Kernel, X: Tensor, y: Tensor, noise: Tensor | None, prior_
             (fit_prior(kernel, X[rows], y[rows], mean_module=mean, noise_prior=noise_prior, **options), kernel, mean)
         )
     found, kernel, mean = max(fits, key=lambda entry: entry[0].log_evidence)
-    basis, offset = Basis(kernel, X, max_rows, _candidates(y, max_rows)), mean.constant.item()
+    basis, offset = Basis(kernel, X, max_rows, candidates(y, max_rows)), mean.constant.item()
     if noise is None:
         level = found.noise if len(y) <= prior_rows else _noise_of_all_rows(basis, y - offset, found.noise)
         noise = y.new_full(y.shape, level)
     return Prior(basis, offset, noise)
 
 
-def _candidates(y: Tensor, max_rows: int) -> Tensor:
+def candidates(y: Tensor, max_rows: int) -> Tensor:
     """A sample of the rows, and those with extreme outcomes, near which an optimiser will look."""
     extremes = [y.topk(min(len(y), max_rows // 4), largest=largest).indices.cpu() for largest in (True, False)]
     return torch.cat([sample_rows(len(y), 2 * max_rows), *extremes]).unique()
