@@ -10,6 +10,7 @@ from ..data.rows import Inputs, row_keys
 from .settings import PREFIX, StoresSettings
 
 _MAX_FIRST_BYTES = 2**28
+_ORDINARY = "familiarity_"
 
 
 class _FirstWeights(dict[str, Tensor]):
@@ -19,6 +20,19 @@ class _FirstWeights(dict[str, Tensor]):
         return self
 
 
+class OrdinaryRows(dict[str, Tensor]):
+    """What a row's familiarity is judged against. It never changes once it is made, so copies of a model share it."""
+
+    judge: Any = None
+    """Built from it on first use."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OrdinaryRows":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
 class RemembersTraining(StoresSettings):
     """The part of a model that holds its calibration, and the facts on which that depends.
 
@@ -26,6 +40,7 @@ class RemembersTraining(StoresSettings):
         variance_scale: Multiplies the posterior's variance in predictions. `calibrate` sets it.
         trained: Whether the weights have been trained, by `fit`, in a loop of the user's, or before they were saved.
         seen_rows: A hash of each row that they were trained on, or None if that is not known.
+        ordinary_rows: What `fit` has learned for ``prediction.familiarity``. It lapses with the calibration.
     """
 
     _adopted_settings: tuple[str, ...] = ("trained", "calibrated")
@@ -33,6 +48,7 @@ class RemembersTraining(StoresSettings):
     trained = False
     calibrated = False
     seen_rows: Tensor | None = None
+    ordinary_rows: OrdinaryRows | None = None
     _first_weights: _FirstWeights | None = None
 
     def _learner(self) -> nn.Module:
@@ -60,7 +76,7 @@ class RemembersTraining(StoresSettings):
         self._keep_first_weights()
         if self.calibrated:
             self.variance_scale.fill_(1)
-        self.trained, self.calibrated, self.seen_rows = True, False, None
+        self.trained, self.calibrated, self.seen_rows, self.ordinary_rows = True, False, None, None
 
     @property
     def has_first_weights(self) -> bool:
@@ -81,6 +97,8 @@ class RemembersTraining(StoresSettings):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.ordinary_rows is not None and not keep_vars:
+            destination.update({prefix + _ORDINARY + name: values for name, values in self.ordinary_rows.items()})
         # Beside the entries, as their number varies. A format that drops them loses only the knowledge of which rows.
         if self.seen_rows is not None and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["seen_rows"] = self.seen_rows
@@ -90,6 +108,9 @@ class RemembersTraining(StoresSettings):
             self._keep_first_weights()
             if f"{prefix}{PREFIX}trained" not in state_dict:  # Version 1 did not say.
                 self.trained, self.calibrated = True, bool(scale != 1)
+            names = [key.removeprefix(prefix + _ORDINARY) for key in state_dict if key.startswith(prefix + _ORDINARY)]
+            stored = {name: state_dict.pop(prefix + _ORDINARY + name).detach().to("cpu", copy=True) for name in names}
+            self.ordinary_rows = OrdinaryRows(stored) if stored else None
             seen = args[0].get("seen_rows")
             self.seen_rows = None if seen is None else seen.cpu()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -20,6 +20,7 @@ from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
 from ..models import Method, as_method
 from .classification import as_prediction, integrate_classes, rows_at_once
+from .familiar import learn_familiarity
 from .predict import in_parts, kind_of, mixture_of
 
 _NUM_SAMPLES = 256
@@ -85,8 +86,13 @@ def calibrate(
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=2)
     whole = Batch(x, y).carrying(columns.get("sample_weight"), columns.get("noise"))
     size, device = check_count("batch_size", batch_size), device_of(model)
-    batches = (whole.take(slice(start, start + size)).to(device) for start in range(0, len(y), size))
-    held_out = hold_out(method, likelihood, batches)
+
+    def batches() -> Iterator[Batch]:
+        return (whole.take(slice(start, start + size)).to(device) for start in range(0, len(y), size))
+
+    held_out = hold_out(method, likelihood, batches())
+    if method.record.ordinary_rows is None:
+        learn_familiarity(method, likelihood, batches())
     apply_calibration(method, likelihood, solve_calibration(likelihood, [held_out], spread=spread)[0])
 
 

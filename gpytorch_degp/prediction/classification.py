@@ -10,13 +10,14 @@ from .._internal.checks import as_tensor, check_fraction, match_targets
 from ..distributions import Marginals
 from ..distributions.outcomes import Support
 from ..likelihoods import ObservationModel, targets
+from .familiar import HasFamiliarity
 from .grid import Grid
 
 _CHUNK_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
-class ClassificationPrediction:
+class ClassificationPrediction(HasFamiliarity):
     """Each row's class probabilities, and their entropy in nats split into its two sources.
 
     For dense outputs the probabilities have the outputs' shape, and all else has the targets' shape.

@@ -12,9 +12,11 @@ from .._internal.modes import copy_module, device_of, uncompiled
 from .._internal.random import seeded
 from ..data import rows as _rows
 from ..data.rows import Inputs
+from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from .classification import as_prediction, integrate_classes
+from .familiar import Judge
 from .grid import Grid
 from .portable import PortableOperations
 from .predict import DENSE_SAMPLES, NUM_SAMPLES, by_position, kind_of, mixture_of, predict
@@ -35,14 +37,17 @@ class Summary(nn.Module):
             self.kind = kind_of(observations, by_position(observations, self.method.scaled_marginals(example), Grid()))
         if self.kind == "values":
             self.likelihood.double()
+        self.judge = Judge(self.method.record.ordinary_rows) if "familiarity" in self.outputs else None
 
     def forward(self, x: Inputs) -> Any:
         with PortableOperations():
-            return self.outputs.read(self._prediction(x))
+            marginals = self.method.scaled_marginals(x)
+            others = {} if self.judge is None else {"familiarity": self.judge.read(self.method, x, marginals)}
+            return self.outputs.read(self._prediction(marginals), **others)
 
-    def _prediction(self, x: Inputs) -> Any:
+    def _prediction(self, marginals: Marginals) -> Any:
         observations, grid = as_observation_model(self.likelihood), Grid()
-        marginals = by_position(observations, self.method.scaled_marginals(x), grid)
+        marginals = by_position(observations, marginals, grid)
         dense = grid if grid.batches else None
         if self.kind == "values":
             return RegressionPrediction.from_mixture(mixture_of(observations, marginals, None), dense)

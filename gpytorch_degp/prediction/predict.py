@@ -20,6 +20,7 @@ from ..likelihoods import ObservationModel, as_observation_model
 from ..models import as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
 from .conditional import ConditionalMixture
+from .familiar import Evidence
 from .grid import Grid
 from .inputs import input_chunks
 from .mixtures import Mixture
@@ -57,13 +58,25 @@ def predict(
         noise: Each row's noise variance, for a `FixedNoiseGaussianLikelihood`.
 
     Returns:
-        A `RegressionPrediction` or a `ClassificationPrediction`, on the model's device.
+        A `RegressionPrediction` or a `ClassificationPrediction`, on the model's device. After `fit`, it also has each
+        row's ``familiarity``.
+
+    Example:
+        >>> x = torch.randn(200, 2)
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (16,), 1, num_members=4), degp.NNGPKernel(1))
+        >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        >>> history = degp.fit(model, likelihood, (x, x[:, 0].sin()), epochs=2, kl_weight=0.1, progress=False)
+        >>> prediction = predict(model, likelihood, torch.tensor([[0.0, 0.0], [9.0, 9.0]]))
+        >>> lower, upper = prediction.interval(0.9)
+        >>> prediction.familiarity < 0.05  # The rows to reject.
+        tensor([False,  True])
     """
     method, observations = as_method(model), as_observation_model(likelihood)
     if num_samples is not None:
         check_count("num_samples", num_samples)
     chunks, device = input_chunks(x, check_count("batch_size", batch_size), method), device_of(model)
     noises = [] if noise is None else [check_rows("noise", noise)]
+    evidence = None if (ordinary := method.record.ordinary_rows) is None else Evidence(ordinary)
 
     def marginals() -> Iterator[Marginals]:
         for chunk, own_noise in chunks:
@@ -71,10 +84,18 @@ def predict(
                 noises.append(own_noise)
             if noises and not observations.takes_known_noise:
                 raise ValueError(f"noise= is for a FixedNoiseGaussianLikelihood, got a {observations.name}.")
-            yield from in_parts(method.scaled_marginals, _rows.move(chunk, device))
+            chunk = _rows.move(chunk, device)
+            for part in in_parts(method.scaled_marginals, chunk):
+                if evidence is not None:
+                    evidence.note_marginals(method, part)
+                yield part
+            if evidence is not None:
+                evidence.note_inputs(method, chunk)
 
     with torch.no_grad(), evaluating(method, model, likelihood):
         prediction = from_marginals(likelihood, marginals(), num_samples, noises)
+    if evidence is not None:
+        evidence.attach(prediction)
     if observations.takes_known_noise and not noises:
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=2)
     return prediction

@@ -11,12 +11,13 @@ from ..distributions import AdditiveNoise, Marginals
 from ..distributions.outcomes import Support
 from ..likelihoods import as_observation_model
 from .conditional import ConditionalMixture
+from .familiar import HasFamiliarity
 from .grid import Grid
 from .mixtures import Mixture
 from .noise import AdditiveMixture
 
 
-class RegressionPrediction:
+class RegressionPrediction(HasFamiliarity):
     """Each row's predictive distribution. Tensors have shape n for one target and n×C for several.
 
     For dense outputs they have the outputs' shape, and each position counts as a row.
