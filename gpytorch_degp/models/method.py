@@ -32,6 +32,10 @@ class Method(RemembersTraining):
 
     Attributes:
         tunes_kl_weight: Whether ``kl_weight="auto"`` should search on held-out rows. If not, it means 1.
+        fits_prior: Whether the prior is fitted to the data. The search then starts at the ordinary ELBO's α = B/N,
+            and else at ten times that.
+        validates_itself: Whether training guards against overfitting without held-out rows. ``kl_weight="auto"`` then
+            means one run on all rows, at α = B/N.
         takes_sample_weight: Whether `objective` honours a batch's ``weight``. If not, `fit` refuses weights.
         variance_scale: Multiplies the variance of `marginals` in predictions. `calibrate` sets it.
 
@@ -51,6 +55,8 @@ class Method(RemembersTraining):
     """
 
     tunes_kl_weight = False
+    fits_prior = False
+    validates_itself = False
     takes_sample_weight = False
 
     def __init__(self) -> None:

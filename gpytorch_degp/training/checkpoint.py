@@ -14,7 +14,7 @@ from .._internal.storage import CheckpointError
 from . import distributed
 
 FORMAT = "gpytorch_degp.checkpoint"
-VERSION = 2
+VERSION = 3
 
 T = TypeVar("T")
 
@@ -30,6 +30,9 @@ class Checkpoint:
 
     Args:
         path: Where it lives, or None to save nothing.
+
+    Attributes:
+        version: The file's format, once entered. A run goes on in the format that it began in, as its search does.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
@@ -37,12 +40,14 @@ class Checkpoint:
         self._divided, self._saves = distributed.divides_members(), 0
         if self.path is not None and self._divided:
             self.path = self.path.with_name(f"{self.path.name}.{_processes.rank() + 1}-of-{_processes.count()}")
+        self.version = VERSION
         self._settings: dict[str, Any] = {}
         self._lock: filelock.BaseFileLock | None = None
         self._unwritable: OSError | None = None
 
     def __enter__(self) -> Self:
         self._on_rank_0(self._acquire)
+        self.version = min(distributed.gather(self._on_rank_0(_version_of) or VERSION)) if self.path else VERSION
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -131,11 +136,18 @@ class Checkpoint:
             # No file is replaced until all ranks have written theirs, so a kill at any moment leaves a whole set.
             self._saves += 1
             self._on_rank_0(
-                lambda path: _storage.write(_staged(path), FORMAT, VERSION, {**content, "saves": self._saves})
+                lambda path: _storage.write(_staged(path), FORMAT, self.version, {**content, "saves": self._saves})
             )
             self._on_rank_0(lambda path: os.replace(_staged(path), path))
         elif self.path is not None and distributed.rank() == 0:
-            _storage.write(self.path, FORMAT, VERSION, content)
+            _storage.write(self.path, FORMAT, self.version, content)
+
+
+def _version_of(path: Path) -> int:
+    """Version 1 goes on as version 2. What is wrong with an unreadable file is reported when it is loaded."""
+    with suppress(CheckpointError, OSError):
+        return max(2, _storage.read(path, FORMAT, VERSION, CheckpointError)["version"])
+    return VERSION
 
 
 def _staged(path: Path) -> Path:

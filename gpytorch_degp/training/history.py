@@ -12,8 +12,8 @@ class History:
         loss: Each epoch's mean training loss per row.
         terms: The same for each term of the objective. The loss is minus their sum.
         validation_loss: Each epoch's negative log predictive density per row of ``validation``, uncalibrated.
-        best_epoch: With ``patience``, the index of the epoch whose weights were kept.
-        trials: For each setting tried on held-out rows, its ``kl_weight``, ``epochs`` and calibrated ``loss``.
+        best_epoch: If the length was left to held-out rows, the index of the epoch whose weights were kept.
+        trials: For each α that a short run tried, its ``kl_weight``, ``epochs`` and calibrated ``loss``.
 
     Example:
         >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(1, (8,), 1, num_members=4), degp.NNGPKernel(1))

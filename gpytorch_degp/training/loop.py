@@ -1,7 +1,7 @@
-"""One run of gradient descent: fixed rows, a fixed α and a fixed number of epochs."""
+"""The one training loop. A run has fixed rows, a fixed α and a fixed schedule."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +24,25 @@ from .monitor import LossMonitor, NonFiniteLossError
 from .optimization import Optimization
 from .options import Options
 from .steps import captured_steps, eager_steps, over_all_members
+from .stopping import Average, Watch
 
 State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One run's α and length.
+
+    Attributes:
+        epochs: The length of the learning rate's schedule.
+        averaged: Whether the result is a running `Average` of the weights.
+        stop_at: The epoch to stop after, if not the last.
+    """
+
+    kl_weight: float
+    epochs: int
+    averaged: bool = False
+    stop_at: int | None = None
 
 
 @dataclass
@@ -36,8 +53,8 @@ class Trainer:
     method: Method
     likelihood: Likelihood
     options: Options
-    callback: Callable[[History], bool | None] | None
-    progress: bool
+    callback: Callable[[History], bool | None] | None = None
+    progress: bool = False
     validation: Rows | None = None
     has_stepped: bool = False
 
@@ -50,40 +67,48 @@ class Trainer:
     def run(
         self,
         rows: Rows,
-        kl_weight: float,
-        epochs: int,
+        plan: Plan,
         *,
         seed: int,
         label: str,
-        resume: State | None,
-        save: Callable[[int, Callable[[], State]], None],
+        watch: Watch | None = None,
+        resume: State | None = None,
+        save: Callable[[int, Callable[[], State]], None] | None = None,
     ) -> History:
-        """Train from the current weights, or from ``resume``.
+        """Train from the current weights, or from ``resume``. With a ``watch``, keep the best epoch's weights.
 
         Each epoch is seeded afresh, so a resumed run needs no random state. After each epoch,
         ``save`` gets the count of epochs and a function that builds the state to resume from.
         """
         reseed(seed)
         self.modules.train()
+        kl_weight, epochs, last = plan.kl_weight, plan.epochs, plan.stop_at or plan.epochs
         objective = self.method.objective(self.likelihood, rows, kl_weight, over_all_members(self.options.regularizers))
         optimization = Optimization(self.options.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
         history, best, stopped = History(kl_weight), None, False
+        average = Average(self.modules) if plan.averaged else None
         if resume is not None:
             self.restore(resume["weights"])
             optimization.load(resume["optimization"])
             history, best, stopped = History(**resume["history"]), resume["best"], resume["stopped"]
+            if average is not None:
+                average.load(resume["average"])
+            if watch is not None:
+                watch.state = resume["watch"]
 
         def state() -> State:
-            weights, optimizers = self.modules.state_dict(), optimization.state()
-            return dict(weights=weights, optimization=optimizers, history=vars(history), best=best, stopped=stopped)
+            parts = dict(weights=self.modules.state_dict(), optimization=optimization.state(), history=vars(history))
+            return dict(
+                parts, best=best, stopped=stopped, average=average and average.values, watch=watch and watch.state
+            )
 
         steps = (captured_steps if self.options.capture else eager_steps)(self.modules, objective, optimization)
         patience = self.options.patience
         good = self.snapshot()
         quiet = not self.progress or _processes.rank() != 0
         done = len(history) * rows.steps
-        with tqdm(desc=label, total=epochs * rows.steps, initial=done, unit="step", disable=quiet) as bar:
-            while len(history) < epochs and not stopped:
+        with tqdm(desc=label, total=last * rows.steps, initial=done, unit="step", disable=quiet) as bar:
+            while len(history) < last and not stopped:
                 reseed(derive_seed(seed, len(history), distributed.rank(), 1))
                 monitor, start = LossMonitor(len(history)), self.snapshot()
                 try:
@@ -92,6 +117,9 @@ class Trainer:
                             self.has_stepped = True
                             monitor.add(*step)
                             bar.update()
+                            done += 1
+                            if average is not None:
+                                average.update(done)
                     self._record(history, monitor)
                 except NonFiniteLossError:
                     # An epoch's first weights count as good only once they have given a finite step.
@@ -104,10 +132,18 @@ class Trainer:
                     if history.best_epoch == len(history) - 1:
                         best = self.snapshot()
                     stopped = len(history) - 1 - (history.best_epoch or 0) >= patience
-                save(len(history), state)
+                if watch is not None and watch.is_due(len(history), epochs, rows.steps):
+                    with nullcontext() if average is None else average.applied():
+                        stopped = watch.should_stop(len(history), rows.steps, self.snapshot)
+                if save is not None:
+                    save(len(history), state)
                 if self.callback is not None:
                     stopped = distributed.agree(bool(self.callback(history))) or stopped
                     self.modules.train()
+        if average is not None:
+            average.apply()
+        if watch is not None:
+            best, history.best_epoch = watch.finish(len(history), self.snapshot)
         if best is not None:
             self.restore(best)
         self.modules.zero_grad()

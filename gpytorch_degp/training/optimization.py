@@ -27,12 +27,12 @@ SchedulerOption = LRScheduler | Callable[[Optimizer, int], LRScheduler] | None
 class OptimizerSettings:
     """The arguments of `fit` with these names."""
 
-    optimizer: OptimizerOption
-    scheduler: SchedulerOption
-    scheduler_interval: str
-    lr: float | None
-    likelihood_lr: float | None
-    max_grad_norm: float | None
+    optimizer: OptimizerOption = None
+    scheduler: SchedulerOption = None
+    scheduler_interval: str = "step"
+    lr: float | None = None
+    likelihood_lr: float | None = None
+    max_grad_norm: float | None = None
     accumulate: int = 1
     _initial: list[tuple[Any, dict[str, Any]]] = field(init=False)
 
@@ -94,10 +94,7 @@ class Optimization:
             adam = Adam(groups, fused=all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in trained))
             self.optimizers.append(adam)
             if settings.scheduler is None or settings.optimizer is not None:
-                cosine = LambdaLR(
-                    adam, lambda step: (1 + math.cos(math.pi * min(step, epochs * steps) / (epochs * steps))) / 2
-                )
-                self._schedulers.append((cosine, "step"))
+                self._schedulers.append((cosine_decay(adam, epochs * steps), "step"))
         if (scheduler := settings.scheduler) is not None:
             if not isinstance(scheduler, LRScheduler):
                 count = epochs * steps if settings.scheduler_interval == "step" else epochs
@@ -157,6 +154,10 @@ class Optimization:
     def load(self, state: list[dict[str, Any]]) -> None:
         for part, saved in zip(self._stateful(), state, strict=True):
             part.load_state_dict(saved)
+
+
+def cosine_decay(optimizer: Optimizer, steps: int) -> LRScheduler:
+    return LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step, steps) / steps)) / 2)
 
 
 def _check_needs_no_closure(optimizer: Optimizer) -> None:

@@ -13,19 +13,19 @@ from .optimization import OptimizerSettings
 class Options:
     """The arguments of `fit` with these names. ``fraction`` is a ``validation`` that is a share of the data."""
 
-    epochs: int | None
-    batch_size: int | None
-    kl_weight: float | Literal["auto"]
-    calibrate: bool | None
-    spread: bool
-    fraction: float | None
-    patience: int | None
-    regularizers: Sequence[Regularizer]
     optimizer: OptimizerSettings
-    mixed_precision: bool
-    capture: bool
-    checkpoint_every: int
-    seed: int | None
+    epochs: int | None = None
+    batch_size: int | None = None
+    kl_weight: float | Literal["auto"] = "auto"
+    calibrate: bool | None = None
+    spread: bool = True
+    fraction: float | None = None
+    patience: int | None = None
+    regularizers: Sequence[Regularizer] = ()
+    mixed_precision: bool = False
+    capture: bool = False
+    checkpoint_every: int = 1
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "patience", "checkpoint_every"):

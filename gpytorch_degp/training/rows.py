@@ -13,8 +13,13 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from .._internal.random import derive_seed, seeded
 from ..data import rows as _rows
+from ..data.folds import ranks
 from ..data.rows import Batch, Inputs
 from . import distributed
+
+
+def default_batch_size(num_rows: int) -> int:
+    return 64 if num_rows < 4000 else 128 if num_rows < 100_000 else 256
 
 
 class Rows:
@@ -82,9 +87,13 @@ class Rows:
         """A hash of each row's inputs, if they are at hand."""
         return None
 
-    def first_copies(self) -> Tensor:
-        """For each row, the position of the first row with the same input. Only tensors are searched."""
-        return torch.arange(self.num_rows)
+    def each_target(self) -> Iterable[Tensor]:
+        """These rows' targets, in one or more parts."""
+        return (batch.y for batch in self) if self.targets is None else [self.targets[self._index]]
+
+    def in_order(self) -> "Rows":
+        """The same rows, in an order that their values decide if those are at hand."""
+        return self
 
     def outline(self) -> str:
         """What a checkpoint of version 1 recorded of the data."""
@@ -104,7 +113,7 @@ class _IndexedRows(Rows):
 
     def __init__(self, size: int, batch_size: int | None, device: torch.device) -> None:
         self._index, self._device, self.size, self.columns = torch.arange(size), device, size, {}
-        self.batch_size = batch_size or (64 if size < 4000 else 128)
+        self.batch_size = batch_size or default_batch_size(size)
         self._count()
 
     def _count(self) -> None:
@@ -161,9 +170,12 @@ class TensorRows(_IndexedRows):
             self._keys.append(_rows.row_keys(self._x))
         return self._keys[0][self._index]
 
-    def first_copies(self) -> Tensor:
-        _, first, inverse = np.unique(self.keys().numpy(), return_index=True, return_inverse=True)
-        return torch.from_numpy(first[inverse])
+    def in_order(self) -> Rows:
+        named = [*_rows.items(self._x), *self.columns.items()]
+        parts = [self._y, *(part for _, part in sorted(named, key=lambda pair: str(pair[0])))]
+        parts = [part.float() if part.dtype == torch.bfloat16 else part for part in parts]
+        order = ranks(column for part in parts for column in part.reshape(len(part), -1).cpu().numpy().T)
+        return self.subset(torch.from_numpy(order)[self._index].argsort(stable=True))
 
     def outline(self) -> str:
         x = _rows.first(self._x)

@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._internal.checks import check_fraction
 from .._internal.modes import device_of, uncompiled
+from .._legacy.search import ReleasedJob
 from ..ensembles import BaseEnsemble
 from ..mlls import Regularizer
 from ..models import as_method, fit_defaults_of
 from ..training import distributed
-from ..training.checkpoint import Checkpoint
+from ..training.checkpoint import VERSION, Checkpoint
 from ..training.history import History
 from ..training.optimization import OptimizerOption, OptimizerSettings, SchedulerOption
 from ..training.options import Options
@@ -72,7 +73,8 @@ def fit(
         groups: Each row's group, such as its patient. A group's rows are held out together.
         times: Each row's time, as a number or a date. The latest rows are held out.
         epochs: Passes over the data in each run. By default it is chosen from the data.
-        batch_size: The most rows in a step of each process: by default 64, or 128 from 4,000 rows.
+        batch_size: The most rows in a step of each process: by default 64, 128 from 4,000 rows, and 256 from
+            100,000.
         kl_weight: α, or ``"auto"`` to lower it only as far as held-out rows clearly gain.
         calibrate: Whether to finish with `calibrate`. By default, whenever rows are held out anyway.
         validation: Data to hold out and score after each epoch, or the fraction of ``data`` to use so.
@@ -97,6 +99,15 @@ def fit(
     Raises:
         NonFiniteLossError: Training diverged.
         CheckpointError: The checkpoint is damaged, foreign, newer, from a different run, or in use by one.
+
+    Example:
+        >>> x = torch.randn(60, 2)
+        >>> y = x[:, 0].sin() + 0.1 * torch.randn(60)
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (16,), 1, num_members=5), degp.NNGPKernel(depth=2))
+        >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        >>> history = degp.fit(model, likelihood, (x, y), epochs=5, progress=False, seed=0)
+        >>> len(history), degp.predict(model, likelihood, x).mean.shape
+        (5, torch.Size([60]))
     """
     model = uncompiled(model)
     as_method(model)
@@ -108,34 +119,35 @@ def fit(
         raise ValueError(f"Got batch_size={batch_size} and a DataLoader, which has its own. Leave batch_size out.")
     if mixed_precision and not any(isinstance(module, BaseEnsemble) for module in model.modules()):
         raise ValueError(f"Mixed precision applies to an ensemble's members, and {type(model).__name__} has none.")
-    own = fit_defaults_of(model)
-    lr = own.get("lr") if lr is None and optimizer is None else lr
-    validation = own.get("validation") if validation is None and calibrate is not False else validation
-    options = Options(
-        epochs=own.get("epochs") if epochs is None else epochs,
-        batch_size=own.get("batch_size") if batch_size is None else batch_size,
-        kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
-        calibrate=own.get("calibrate") if calibrate is None else calibrate,
-        spread=own.get("spread", True),
-        fraction=check_fraction("validation", validation) if isinstance(validation, Real) else None,
-        patience=patience,
-        regularizers=tuple(regularizers),
-        optimizer=OptimizerSettings(
-            optimizer, scheduler, scheduler_interval, lr, likelihood_lr, max_grad_norm, accumulate
-        ),
-        mixed_precision=mixed_precision,
-        capture=capture,
-        checkpoint_every=checkpoint_every,
-        seed=seed,
-    )
-    job = Job(
-        model, likelihood, options, distributed.join(device_of(model) if device is None else torch.device(device))
-    )
+    device = distributed.join(device_of(model) if device is None else torch.device(device))
     with (
         distributed.dividing_work_for(model),
         Checkpoint(checkpoint) as file,
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
+        if file.version < VERSION and hasattr(model, "as_released"):
+            model.as_released(file.version)  # type: ignore[operator]
+        own = fit_defaults_of(model)
+        lr = own.get("lr") if lr is None and optimizer is None else lr
+        validation = own.get("validation") if validation is None and calibrate is not False else validation
+        options = Options(
+            epochs=own.get("epochs") if epochs is None else epochs,
+            batch_size=own.get("batch_size") if batch_size is None else batch_size,
+            kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
+            calibrate=own.get("calibrate") if calibrate is None else calibrate,
+            spread=own.get("spread", True),
+            fraction=check_fraction("validation", validation) if isinstance(validation, Real) else None,
+            patience=patience,
+            regularizers=tuple(regularizers),
+            optimizer=OptimizerSettings(
+                optimizer, scheduler, scheduler_interval, lr, likelihood_lr, max_grad_norm, accumulate
+            ),
+            mixed_precision=mixed_precision,
+            capture=capture,
+            checkpoint_every=checkpoint_every,
+            seed=seed,
+        )
+        job = (ReleasedJob if file.version < VERSION else Job)(model, likelihood, options, device)
         job.read(data, validation, {"sample_weight": sample_weight, "groups": groups, "times": times})
         return job.run(file, callback, progress)

@@ -8,22 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from .._internal.random import GENERATORS, seeded
-from ..ensembles import FourierEnsemble
+from ..data.folds import MIN_ROWS
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from ..training import distributed, fingerprint
 from ..training.checkpoint import Checkpoint
 from ..training.data import Rows, as_rows, check_against
 from ..training.history import History
-from ..training.loop import State, Trainer
+from ..training.loop import Plan, State, Trainer
 from ..training.options import Options
-from .search import Runs, default_epochs, default_kl_weight, search
-from .splits import MIN_ROWS, make_folds, split, unseen
-
-_PLAIN_ELBO_ROWS, _PLAIN_ELBO_STEPS = 512, 300
+from .runs import Journal, RunsInTurn
+from .search import default_epochs, default_kl_weight, search
+from .splits import make_folds, split, unseen
 
 
 @dataclass
@@ -35,6 +33,9 @@ class Job:
     options: Options
     device: torch.device
 
+    # A checkpoint of an earlier version has to find its own held-out rows and runs again.
+    _split, _make_folds, _search = staticmethod(split), staticmethod(make_folds), staticmethod(search)
+
     def read(self, data: Any, validation: Any, columns: dict[str, Any]) -> None:
         """Count and check the rows, and find whether some can be held out. Nothing has changed if this fails."""
         options, self.method = self.options, as_method(self.model)
@@ -43,16 +44,14 @@ class Job:
                 "Expected every layer's size to be known, got lazy layers. Call model(x) on a batch first."
             )
         with seeded(options.seed or 0):  # Counting a loader's rows draws random numbers.
-            self.rows = rows = as_rows(data, options.batch_size, self.device, columns)
+            self.rows = rows = self._rows(data, columns, validated=validation is not None)
             own = validation is not None and options.fraction is None
             self.held_out = as_rows(validation, options.batch_size, self.device) if own else None
-            if validation is None and self._suits_the_plain_elbo(data):
-                self.options = options = replace(options, kl_weight=1.0, epochs=options.epochs or _PLAIN_ELBO_STEPS)
-                self.rows = rows = as_rows(data, rows.num_rows, self.device, columns)
         check_against(as_observation_model(self.likelihood), rows, self.held_out)
         if "sample_weight" in rows.columns and not self.method.takes_sample_weight:
             raise TypeError(f"{type(self.model).__name__} takes no sample_weight. Leave it out, or repeat the rows.")
-        self.tunes = options.kl_weight == "auto" and self.method.tunes_kl_weight
+        tunable = self.method.tunes_kl_weight and not self.method.validates_itself
+        self.tunes = self.options.kl_weight == "auto" and tunable
         self.calibrates = (self.tunes or validation is not None) if options.calibrate is None else options.calibrate
         can_split = rows.splittable and rows.num_rows >= (2 if options.fraction else MIN_ROWS)
         if not can_split and (options.fraction or (options.calibrate and not own)):
@@ -69,13 +68,8 @@ class Job:
             )
         self.modules = nn.ModuleDict({"model": self.model, "likelihood": self.likelihood})
 
-    def _suits_the_plain_elbo(self, data: Any) -> bool:
-        """On one batch of all rows, Fourier members reach the exact posterior. A search on few rows would spoil it."""
-        options, rows = self.options, self.rows
-        unset = options.kl_weight == "auto" and not options.calibrate and options.batch_size is None
-        few = rows.splittable and rows.num_rows <= _PLAIN_ELBO_ROWS and not isinstance(data, DataLoader)
-        fourier = self.method.tunes_kl_weight and any(isinstance(m, FourierEnsemble) for m in self.model.modules())
-        return unset and few and fourier and not rows.columns.keys() & {"groups", "times"}
+    def _rows(self, data: Any, columns: dict[str, Any], *, validated: bool) -> Rows:
+        return as_rows(data, self.options.batch_size, self.device, columns).in_order()
 
     def run(self, file: Checkpoint, callback: Callable[[History], bool | None] | None, progress: bool) -> History:
         """Train, or resume what ``file`` holds."""
@@ -91,7 +85,7 @@ class Job:
         with self._undone_on_failure():
             state = self._begin() if saved is None else self._resume(saved)
             with seeded(state["seed"]):
-                history, trained_on = self._train(Runs(trainer, file, self.options.checkpoint_every, state))
+                history, trained_on = self._train(Journal(trainer, file, self.options.checkpoint_every, state))
         if state.get("seen_rows") is not None and (keys := trained_on.keys()) is not None:
             self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
@@ -211,35 +205,31 @@ class Job:
                 warnings.warn(f"The checkpoint replaces frozen weights that differ, such as {name}.", stacklevel=4)
                 return
 
-    def _train(self, runs: Runs) -> tuple[History, Rows]:
+    def _train(self, journal: Journal) -> tuple[History, Rows]:
         """Make the one run or the search. Returns the rows that the final weights were trained on, too."""
         options, rows, held_out = self.options, self.rows, self.held_out
-        seed, eligible = runs.progress["seed"], runs.progress.get("eligible")
+        seed, eligible = journal.progress["seed"], journal.progress.get("eligible")
         if options.fraction:
             most = rows.num_rows - 1 if eligible is None else int(eligible.sum())
-            rows, held_out = split(rows, min(max(1, round(options.fraction * rows.num_rows)), most), seed, 0, eligible)
+            size = min(max(1, round(options.fraction * rows.num_rows)), most)
+            rows, held_out = self._split(rows, size, seed, eligible=eligible)
         self.trainer.validation = held_out
-        kl_weight = options.kl_weight
-        if kl_weight == "auto":
-            kl_weight = default_kl_weight(rows, searching=self.can_hold_out) if self.tunes else 1.0
-        epochs = options.epochs or default_epochs(rows, options.optimizer.accumulate)
+        plan = Plan(self._first_kl_weight(rows), options.epochs or default_epochs(rows, options.optimizer.accumulate))
         if not (self.tunes or self.calibrates) or not self.can_hold_out:
-            result = runs.run(rows, kl_weight, epochs, "training")
+            result = journal.run(rows, plan, "training")
             self.trainer.restore(result["weights"])
             return History(**result["history"]), rows
 
-        folds, refit = ([(rows, held_out)], False) if held_out else make_folds(rows, seed, eligible)
-        tune_epochs = options.epochs is None and options.patience is None
-        self.searching = self.tunes or tune_epochs or refit
-        history = search(
-            runs,
-            folds,
-            rows if refit else None,
-            kl_weight=kl_weight,
-            epochs=epochs,
-            tune_kl_weight=self.tunes,
-            tune_epochs=tune_epochs,
-            calibrate=self.calibrates,
-            spread=options.spread,
-        )
-        return history, rows if refit else folds[0][0]
+        folds, refit = ([(rows, held_out)], False) if held_out else self._make_folds(rows, seed, eligible)
+        stop_early = options.epochs is None and options.patience is None
+        self.searching = self.tunes or stop_early or refit
+        runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates)
+        trials = self._search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
+        return replace(runs.finish(), trials=trials), rows if refit else folds[0][0]
+
+    def _first_kl_weight(self, rows: Rows) -> float:
+        if self.options.kl_weight != "auto":
+            return self.options.kl_weight
+        if not self.method.tunes_kl_weight:
+            return 1.0
+        return default_kl_weight(rows, searching=self.tunes and self.can_hold_out and not self.method.fits_prior)

@@ -1,6 +1,7 @@
 """Run by test_sharded.py under torchrun. Each rank saves what it ends with."""
 
 import os
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -10,7 +11,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import nn
 
 import gpytorch_degp as degp
-from test.helpers import regression_data, small_model
+from test.helpers import ROOT, regression_data, small_model
 
 
 def network():
@@ -66,6 +67,8 @@ def main(folder, rank):
         if rank == 1:  # As if it had been killed before it could put its latest file in place.
             (folder / "run.pt.2-of-2").rename(folder / "run.pt.2-of-2.next")
         results["resumed"] = train(checkpoint=path)
+    shutil.copy(ROOT / f"test/fixtures/sharded_v2.pt.{rank + 1}-of-2", folder)
+    results["version 2"] = train(checkpoint=folder / "sharded_v2.pt", stop_at=1)
     try:
         degp.ShardedEnsemble(network, 2)(torch.full((3, 2), float(rank)))
     except ValueError as error:

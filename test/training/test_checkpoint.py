@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.tuning import job
 from test.helpers import ROOT, assert_same_state
 
 X = torch.arange(-20, 20).unsqueeze(-1) / 16  # Exact in any arithmetic, as a checkpoint holds the data's hash.
@@ -41,6 +42,7 @@ def train(path=None, *, stop_at=None, data=(X, Y), first_weights=0, members=2, *
 SETTINGS = {
     "plain": {},
     "search": {"kl_weight": "auto"},
+    "searched length": {"calibrate": True, "epochs": None},
     "early stopping": {"validation": 0.25, "patience": 2},
     "loader": {"data": DataLoader(TensorDataset(X, Y), 16, shuffle=True)},
     "own optimiser": {
@@ -52,7 +54,8 @@ SETTINGS = {
 
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize("share", [0.45, 1.0])
-def test_a_resumed_run_ends_as_an_unbroken_one(name, share, tmp_path):
+def test_a_resumed_run_ends_as_an_unbroken_one(name, share, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "default_epochs", lambda *_: 12)
     expected, expected_history, steps = train(**SETTINGS[name])
     stop_at = round(share * steps)
     with pytest.raises(KeyboardInterrupt):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import gpytorch_degp as degp
-from gpytorch_degp.tuning import search
+from gpytorch_degp.tuning import runs
 from test.helpers import assert_same_state, regression_data, small_model
 
 X, Y = regression_data(60)
@@ -72,8 +72,8 @@ def test_a_second_default_fit_on_the_same_rows_starts_again(route):
 def test_new_rows_go_on_from_the_trained_weights_and_only_they_are_held_out(old, monkeypatch):
     fit(trained := build())
     pair, (new_x, new_y), held_out, starts = reloaded(trained, build(1)), regression_data(80, seed=1), [], []
-    hold_out = search.hold_out
-    monkeypatch.setattr(search, "hold_out", lambda *args: (held_out.extend(b.y for b in args[2]), hold_out(*args))[1])
+    hold_out = runs.hold_out
+    monkeypatch.setattr(runs, "hold_out", lambda *args: (held_out.extend(b.y for b in args[2]), hold_out(*args))[1])
 
     def watch(model, _):
         starts.append(model.ensemble.layers[0].weight.detach().clone())

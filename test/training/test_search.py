@@ -4,10 +4,14 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.data.folds import MIN_ROWS
 from gpytorch_degp.training.data import as_rows
-from gpytorch_degp.tuning.search import MIN_ROWS, _Trial, default_kl_weight, make_folds
+from gpytorch_degp.training.stopping import Watch, clearly_lower
+from gpytorch_degp.tuning.search import default_kl_weight
+from gpytorch_degp.tuning.splits import make_folds
 from test.helpers import regression_data, small_model
 
 
@@ -31,13 +35,13 @@ def test_no_row_is_held_out_twice_or_trained_on_while_held_out(count, seed):
 @given(
     st.integers(MIN_ROWS, 300), st.integers(2, 10), st.integers(0, 100), st.sampled_from([torch.bfloat16, torch.long])
 )
-def test_rows_with_the_same_input_stay_on_one_side_but_at_the_cuts(count, copies, seed, dtype):
+def test_rows_with_the_same_input_stay_on_one_side(count, copies, seed, dtype):
     labels = torch.arange(count).repeat(copies)
     x = torch.stack([labels // 20, labels % 20]).T.to(dtype)
     folds, _ = make_folds(as_rows((x, labels), None, torch.device("cpu")), seed)
     for training, held_out in folds:
-        assert len(set(contents(training)) & set(contents(held_out))) <= 2
-        assert held_out.num_rows == count * copies // 5
+        assert not set(contents(training)) & set(contents(held_out))
+        assert abs(held_out.num_rows - count * copies // 5) < copies
 
 
 def test_a_common_input_is_on_both_sides():
@@ -75,21 +79,37 @@ def test_too_few_rows_to_hold_out_give_one_run():
     assert history.trials == [] and history.kl_weight == 1
 
 
-@pytest.mark.parametrize(
-    ("kl_weight", "gain", "error", "wins"),
-    [(0.1, 0.15, 0.1, False), (0.1, 0.25, 0.1, True), (0.1, 0.005, 1e-4, False), (1.0, 0.15, 0.1, True)],
-)
-def test_a_weaker_prior_needs_a_clear_gain_that_matters(kl_weight, gain, error, wins):
-    challenger = _Trial(kl_weight, 1, {}, -torch.tensor([gain - error, gain + error]))
-    assert challenger.clearly_beats(_Trial(1.0, 4, {}, torch.zeros(2))) == wins
+@pytest.mark.parametrize(("gain", "error", "clear"), [(0.15, 0.1, False), (0.25, 0.1, True), (0.005, 1e-4, False)])
+def test_a_gain_is_clear_if_it_is_significant_and_matters(gain, error, clear):
+    assert clearly_lower(-torch.tensor([gain - error, gain + error]), torch.zeros(2)) == clear
 
 
-def test_fourier_members_on_few_rows_get_one_run_of_the_plain_elbo():
-    def history(rows, **options):
+@pytest.mark.parametrize("as_loader", [False, True])
+@given(st.integers(5, 12), st.integers(0, 100))
+def test_each_fold_has_its_share_of_a_rare_class(as_loader, rare, seed):
+    data = TensorDataset(torch.randn(100, 2), (torch.randperm(100) < rare).long())
+    folds, _ = make_folds(as_rows(DataLoader(data, 50) if as_loader else data, None, torch.device("cpu")), seed)
+    assert len(folds) == 3 and all(abs(sum(contents(held_out)) - rare / 5) < 1.5 for _, held_out in folds)
+    assert all(sum(contents(held_out)) for _, held_out in folds)
+
+
+def test_members_that_memorise_are_stopped_early_and_the_final_run_is_as_long():
+    x, y = regression_data(1100, features=8, noise=1.0)
+
+    def error(**options):
         torch.manual_seed(0)
-        x, y = regression_data(rows)
-        model = degp.DeepEnsembleGP(degp.FourierEnsemble(x), RBFKernel().requires_grad_(False))
-        return degp.fit(model, GaussianLikelihood(), (x, y), epochs=2, progress=False, seed=0, **options)
+        model, likelihood = small_model(features=8, width=64, extra=0), GaussianLikelihood()
+        history = degp.fit(model, likelihood, (x[:100], y[:100]), kl_weight=0, progress=False, seed=0, **options)
+        return (degp.predict(model, likelihood, x[100:]).mean - x[100:, 0].sin()).square().mean(), len(history)
 
-    assert history(100) == history(100, kl_weight=1.0, batch_size=256)
-    assert history(100, batch_size=64).trials and history(100, groups=torch.arange(100)).trials and history(513).trials
+    (stopped, epochs), (whole, all_epochs) = error(calibrate=True), error()
+    assert epochs < all_epochs / 4 and stopped < whole / 2
+
+
+def test_the_watch_keeps_the_last_epoch_unless_an_earlier_one_is_clearly_better():
+    noise = 0.1 * torch.randn(3, 400)
+    noise -= noise.mean(1, keepdim=True)
+    for rise, prefers_last, kept in [(0.005, True, 3), (0.005, False, 2), (0.1, True, 2)]:
+        watch = Watch(iter(noise + torch.tensor([[1], [0], [rise]])).__next__, prefers_last)
+        assert not any(watch.should_stop(epoch, 100, dict) for epoch in (1, 2))
+        assert watch.finish(3, dict)[1] == kept - 1

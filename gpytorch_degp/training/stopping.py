@@ -1,0 +1,99 @@
+"""Finding the length of a run: a running average of the weights, and a watch on its held-out loss."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import distributed
+
+_AVERAGING, _WARM_UP = 0.03, 8
+_FIRST_CHECK, _CHECK_GROWTH = 1 / 40, 1.25
+_MIN_GAP, _MIN_WAIT = 10, 50  # In steps.
+# Runs that differ only a little are so alike that a gain too slight to matter can be significant.
+_CLEAR_ERRORS, _CLEAR_GAIN = 2.0, 0.01
+
+
+def clearly_lower(losses: Tensor, others: Tensor, errors: float = _CLEAR_ERRORS, least: float = _CLEAR_GAIN) -> bool:
+    """Whether the rows' mean loss is lower by ``errors`` standard errors of the paired difference, and by ``least``."""
+    gain = others - losses
+    margin = max(least, errors * gain.std().item() / math.sqrt(len(gain))) if len(gain) > 1 else math.inf
+    return distributed.agree(gain.mean().item() > margin)
+
+
+class Average:
+    """The mean of about the last 30 steps' weights. It is good wherever a run stops, even at a high learning rate."""
+
+    def __init__(self, modules: nn.Module) -> None:
+        norms = [module for module in modules.modules() if getattr(module, "track_running_stats", False)]
+        statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
+        self._live = [p for p in modules.parameters() if p.requires_grad] + statistics
+        self.values = [part.detach().clone() for part in self._live]
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        torch._foreach_lerp_(self.values, self._live, max(_AVERAGING, min(1, _WARM_UP / step)))
+
+    @torch.no_grad()
+    def load(self, values: list[Tensor]) -> None:
+        torch._foreach_copy_(self.values, [part.to(own) for part, own in zip(values, self.values, strict=True)])
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        torch._foreach_copy_(self._live, self.values)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        own = [part.detach().clone() for part in self._live]
+        self.apply()
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                torch._foreach_copy_(self._live, own)
+
+
+@dataclass
+class Watch:
+    """Finds the epoch with the lowest held-out loss. It looks at growing intervals, as the loss changes ever slower.
+
+    Attributes:
+        losses: Gives each held-out row's loss under the current weights, roughly calibrated.
+        prefers_last: Whether an earlier epoch has to be clearly better than the last to be kept.
+        state: The epoch last ``seen`` and its ``latest`` losses; the best ``epoch``, its ``losses`` and ``weights``.
+    """
+
+    losses: Callable[[], Tensor]
+    prefers_last: bool = False
+    state: dict[str, Any] = field(default_factory=dict)
+
+    def is_due(self, epoch: int, epochs: int, steps: int) -> bool:
+        """For a run of ``epochs``, each of ``steps``."""
+        seen = self.state.get("seen", 0)
+        return epoch < epochs and epoch >= max(_FIRST_CHECK * epochs, _CHECK_GROWTH * seen, seen + _MIN_GAP / steps)
+
+    def should_stop(self, epoch: int, steps: int, snapshot: Callable[[], Any]) -> bool:
+        """Once the loss is clearly above its lowest, and as many epochs have passed as it took to get there."""
+        losses = self._look(epoch, snapshot)
+        if epoch < 2 * self.state["epoch"] + _MIN_WAIT / steps:
+            return False
+        return clearly_lower(self.state["losses"], losses, *(() if self.prefers_last else (1.0, 0.0)))
+
+    def finish(self, epoch: int, snapshot: Callable[[], Any]) -> tuple[Any, int]:
+        """The weights to keep, or None for the current ones, and the index of their epoch."""
+        if self.state.get("seen") != epoch:
+            self._look(epoch, snapshot)
+        if self.prefers_last and not clearly_lower(self.state["losses"], self.state["latest"]):
+            return None, epoch - 1
+        return self.state["weights"], self.state["epoch"] - 1
+
+    def _look(self, epoch: int, snapshot: Callable[[], Any]) -> Tensor:
+        losses, state = self.losses().cpu(), self.state
+        if not state or distributed.agree(bool(losses.mean() < state["losses"].mean())):
+            state.update(epoch=epoch, losses=losses, weights=snapshot())
+        state.update(seen=epoch, latest=losses)
+        return losses

@@ -1,0 +1,118 @@
+"""The runs of one call to `fit`, one after another, with their progress in a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from ..prediction.calibration import HeldOut, apply_calibration, hold_out, solve_calibration
+from ..training.checkpoint import Checkpoint
+from ..training.data import Rows
+from ..training.history import History
+from ..training.loop import Plan, State, Trainer
+from ..training.stopping import Watch
+
+
+@dataclass
+class Journal:
+    """A sequence of runs from the same first weights.
+
+    The code that asks for runs is deterministic, so resuming is replaying it: a run that has
+    finished returns its saved result.
+
+    Attributes:
+        progress: ``seed``, the ``initial`` weights, the ``finished`` runs' results, the state of the
+            ``current`` one, the ``seen_rows`` of the first weights, and any rows alone ``eligible`` to be held out.
+    """
+
+    trainer: Trainer
+    checkpoint: Checkpoint
+    checkpoint_every: int
+    progress: dict[str, Any]
+    _count: int = 0
+
+    def run(
+        self, rows: Rows, plan: Plan, label: str, held_out: Rows | None = None, watch: Watch | None = None
+    ) -> State:
+        finished, trainer = self.progress["finished"], self.trainer
+        self._count += 1
+        if self._count <= len(finished):
+            return finished[self._count - 1]
+
+        def save(epoch: int, state: Any) -> None:
+            if self.checkpoint.path is not None and epoch % self.checkpoint_every == 0:
+                self.checkpoint.save({**self.progress, "current": state()})
+
+        resume, self.progress["current"] = self.progress["current"], None
+        trainer.restore(self.progress["initial"])
+        history = trainer.run(
+            rows, plan, seed=self.progress["seed"], label=label, watch=watch, resume=resume, save=save
+        )
+        seen = None if held_out is None else hold_out(trainer.method, trainer.likelihood, held_out)
+        finished.append({"history": vars(history), "weights": trainer.snapshot(), "held_out": seen})
+        self.checkpoint.save(self.progress)
+        return finished[-1]
+
+
+@dataclass
+class RunsInTurn:
+    """The search's `Runs` for any model. The first fold finds the length, and the others only serve calibration.
+
+    Attributes:
+        folds: Pairs of training and held-out rows.
+        all_rows: Those of the final run, if the first fold's is not final.
+        results: Of each fold's run, and then of the final one.
+    """
+
+    journal: Journal
+    folds: list[tuple[Rows, Rows]]
+    all_rows: Rows | None
+    calibrates: bool
+    results: list[State] = field(default_factory=list)
+    _pilots: dict[Plan, State] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._trainer = self.journal.trainer
+        self.steps, self.refits = self.folds[0][0].steps, self.all_rows is not None
+
+    def pilots(self, plans: Sequence[Plan]) -> Iterator[Tensor]:
+        training, held_out = self.folds[0]
+        for plan in plans if len(plans) > 1 else ():
+            result = self._pilots[plan] = self.journal.run(training, plan, f"trying α={plan.kl_weight:.2g}", held_out)
+            if self.refits or plan.epochs != self._trainer.options.epochs:  # It cannot become the final run.
+                result["weights"] = None
+            yield self.losses(result["held_out"])
+
+    def cross_fit(self, plan: Plan, *, stop_early: bool) -> int:
+        (training, held_out), trainer = self.folds[0], self._trainer
+        watch = Watch(lambda: self.losses(hold_out(trainer.method, trainer.likelihood, held_out)), prefers_last=True)
+        label = "cross-fitting" if self.refits else "training"
+        first = self._pilots.get(plan) or self.journal.run(
+            training, plan, label, held_out, watch if stop_early else None
+        )
+        epochs = first["history"]["best_epoch"] + 1 if stop_early else plan.epochs
+        plan = replace(plan, stop_at=epochs)
+        others = self.folds[1:] if self.calibrates else []
+        self.results = [first, *(self.journal.run(training, plan, label, held_out) for training, held_out in others)]
+        for result in self.results if self.refits else self.results[1:]:
+            result["weights"] = None
+        return epochs
+
+    def refit(self, plan: Plan) -> None:
+        assert self.all_rows is not None
+        self.results.append(self.journal.run(self.all_rows, plan, "training"))
+
+    def finish(self) -> History:
+        """Put the final weights in place, and calibrate them on all folds' held-out rows."""
+        final, trainer = self.results[-1 if self.refits else 0], self._trainer
+        trainer.restore(final["weights"])
+        if self.calibrates:
+            folds = [result["held_out"] for result in self.results if result["held_out"] is not None]
+            calibration = solve_calibration(trainer.likelihood, folds, spread=trainer.options.spread)[0]
+            apply_calibration(trainer.method, trainer.likelihood, calibration)
+        return History(**final["history"])
+
+    def losses(self, held_out: HeldOut) -> Tensor:
+        """Each held-out row's loss, after a calibration on these rows alone."""
+        return solve_calibration(self._trainer.likelihood, [held_out], spread=self._trainer.options.spread)[1]
