@@ -21,6 +21,8 @@ class FitDefaults(TypedDict, total=False):
         validation: The fraction of the rows to hold out.
         calibrate: Whether to calibrate on held-out rows.
         spread: Whether calibration may scale the posterior's variance, beside the noise or the temperature.
+        familiarity: Whether `fit` ends by learning what ordinary rows look like, as it does by default. The state dict
+            then holds a summary of up to 1,024 training rows.
 
     Example:
         >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (8,), 1), degp.NNGPKernel(2))
@@ -37,6 +39,7 @@ class FitDefaults(TypedDict, total=False):
     validation: float
     calibrate: bool
     spread: bool
+    familiarity: bool
 
 
 def fit_defaults_of(model: nn.Module) -> FitDefaults:

@@ -11,7 +11,10 @@ from .optimization import OptimizerSettings
 
 @dataclass
 class Options:
-    """The arguments of `fit` with these names. ``fraction`` is a ``validation`` that is a share of the data."""
+    """The arguments of `fit` with these names. ``fraction`` is a ``validation`` that is a share of the data.
+
+    ``spread`` and ``familiarity`` come from the model's `FitDefaults`.
+    """
 
     optimizer: OptimizerSettings
     epochs: int | None = None
@@ -19,6 +22,7 @@ class Options:
     kl_weight: float | Literal["auto"] = "auto"
     calibrate: bool | None = None
     spread: bool = True
+    familiarity: bool = True
     fraction: float | None = None
     patience: int | None = None
     regularizers: Sequence[Regularizer] = ()

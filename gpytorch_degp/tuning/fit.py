@@ -137,6 +137,7 @@ def fit(
             kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
             calibrate=own.get("calibrate") if calibrate is None else calibrate,
             spread=own.get("spread", True),
+            familiarity=own.get("familiarity", True),
             fraction=check_fraction("validation", validation) if isinstance(validation, Real) else None,
             patience=patience,
             regularizers=tuple(regularizers),

@@ -13,6 +13,7 @@ from .._internal.random import GENERATORS, seeded
 from ..data.folds import MIN_ROWS
 from ..likelihoods import as_observation_model
 from ..models import as_method
+from ..prediction.familiar import learn_familiarity
 from ..training import distributed, fingerprint
 from ..training.checkpoint import Checkpoint
 from ..training.data import Rows, as_rows, check_against
@@ -52,7 +53,10 @@ class Job:
             raise TypeError(f"{type(self.model).__name__} takes no sample_weight. Leave it out, or repeat the rows.")
         tunable = self.method.tunes_kl_weight and not self.method.validates_itself
         self.tunes = self.options.kl_weight == "auto" and tunable
-        self.calibrates = (self.tunes or validation is not None) if options.calibrate is None else options.calibrate
+        # A method's own guard takes the rows for independent.
+        related = self.method.validates_itself and bool(rows.columns.keys() & {"groups", "times"})
+        wanted = self.tunes or validation is not None or (related and self.options.kl_weight == "auto")
+        self.calibrates = wanted if options.calibrate is None else options.calibrate
         can_split = rows.splittable and rows.num_rows >= (2 if options.fraction else MIN_ROWS)
         if not can_split and (options.fraction or (options.calibrate and not own)):
             raise ValueError(
@@ -85,11 +89,15 @@ class Job:
         with self._undone_on_failure():
             state = self._begin() if saved is None else self._resume(saved)
             with seeded(state["seed"]):
-                history, trained_on = self._train(Journal(trainer, file, self.options.checkpoint_every, state))
+                history, trained_on, unseen_rows = self._train(
+                    Journal(trainer, file, self.options.checkpoint_every, state)
+                )
         if state.get("seen_rows") is not None and (keys := trained_on.keys()) is not None:
             self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         self.modules.eval()
+        if self.options.familiarity:
+            learn_familiarity(self.method, self.likelihood, trained_on, unseen_rows)
         file.save({"seed": state["seed"], "result": {"weights": self.modules.state_dict(), "history": vars(history)}})
         return history
 
@@ -205,8 +213,8 @@ class Job:
                 warnings.warn(f"The checkpoint replaces frozen weights that differ, such as {name}.", stacklevel=4)
                 return
 
-    def _train(self, journal: Journal) -> tuple[History, Rows]:
-        """Make the one run or the search. Returns the rows that the final weights were trained on, too."""
+    def _train(self, journal: Journal) -> tuple[History, Rows, Rows | None]:
+        """Make the one run or the search. Returns the final weights' training rows too, and any held out from them."""
         options, rows, held_out = self.options, self.rows, self.held_out
         seed, eligible = journal.progress["seed"], journal.progress.get("eligible")
         if options.fraction:
@@ -218,14 +226,14 @@ class Job:
         if not (self.tunes or self.calibrates) or not self.can_hold_out:
             result = journal.run(rows, plan, "training")
             self.trainer.restore(result["weights"])
-            return History(**result["history"]), rows
+            return History(**result["history"]), rows, held_out
 
         folds, refit = ([(rows, held_out)], False) if held_out else self._make_folds(rows, seed, eligible)
         stop_early = options.epochs is None and options.patience is None
         self.searching = self.tunes or stop_early or refit
         runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates)
         trials = self._search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
-        return replace(runs.finish(), trials=trials), rows if refit else folds[0][0]
+        return replace(runs.finish(), trials=trials), *((rows, None) if refit else folds[0])
 
     def _first_kl_weight(self, rows: Rows) -> float:
         if self.options.kl_weight != "auto":
