@@ -25,8 +25,10 @@ from .likelihoods import (
     LogNormalLikelihood,
     MultiLabelLikelihood,
     OrdinalLikelihood,
+    TargetLikelihood,
     TemperedSoftmaxLikelihood,
     ZeroInflatedLikelihood,
+    pack_targets,
 )
 from .measurement import DatasetSampler, UniformSampler
 from .mlls import FunctionalELBO, PosteriorConstraint, WeightPenalty
@@ -88,6 +90,7 @@ __all__ = [
     "ShardedEnsemble",
     "ShuffleSampler",
     "SplitConformal",
+    "TargetLikelihood",
     "TemperedSoftmaxLikelihood",
     "TokenBlendSampler",
     "TrainingWarning",
@@ -99,6 +102,7 @@ __all__ = [
     "export",
     "fit",
     "from_networks",
+    "pack_targets",
     "predict",
 ]
 

@@ -5,7 +5,6 @@ such a mixture, and one smooth integral over τ gives its density. Quadrature ov
 fails when the noise is much narrower than the posterior.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -31,8 +30,11 @@ class AdditiveNoise:
         device = self.squared_scale.device
         if self.deg_free is not None:  # 1/τ is Gamma(ν/2, ν/2).
             half = self.deg_free.double().reshape(()) / 2
-            step = 0.7 / math.sqrt(half.detach().item() + 0.5)
-            log_tau = torch.arange(-3.5, 40, step, dtype=torch.float64, device=device)
+            step = 0.7 / (half.detach() + 0.5).sqrt()
+            if torch.compiler.is_exporting():  # A graph has a fixed number of nodes: those that a quantile can feel.
+                log_tau = (torch.arange(48).to(step) + (3.5 / step - 8).floor().clamp_min(0)) * step - 3.5
+            else:
+                log_tau = torch.arange(-3.5, 40, step.item(), dtype=torch.float64, device=device)
             log_weights = -half * (log_tau + (-log_tau).exp())
         elif self.laplace:  # τ is exponential with mean 2.
             log_tau = torch.arange(-30, 12, 0.125, dtype=torch.float64, device=device)

@@ -3,10 +3,13 @@
 from . import stock as _stock  # noqa: F401 (registers GPyTorch's likelihoods)
 from .amounts import GammaLikelihood, LogNormalLikelihood, ZeroInflatedLikelihood
 from .counts import CountLikelihood
+from .families import observations as _families  # noqa: F401 (registers TargetLikelihood)
+from .families.likelihood import TargetLikelihood
 from .heteroscedastic import HeteroscedasticLikelihood
 from .multilabel import MultiLabelLikelihood
 from .ordinal import OrdinalLikelihood
-from .protocol import ObservationModel, as_observation_model
+from .packed import pack_targets
+from .protocol import ObservationModel, as_observation_model, side_by_side
 from .softmax import TemperedSoftmaxLikelihood
 
 __all__ = [
@@ -17,7 +20,10 @@ __all__ = [
     "MultiLabelLikelihood",
     "ObservationModel",
     "OrdinalLikelihood",
+    "TargetLikelihood",
     "TemperedSoftmaxLikelihood",
     "ZeroInflatedLikelihood",
     "as_observation_model",
+    "pack_targets",
+    "side_by_side",
 ]

@@ -9,6 +9,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._internal.settings import StoresSettings
 from .protocol import as_observation_model
 
 _LOG_RANGE = 30.0
@@ -17,6 +18,29 @@ _LOG_RANGE = 30.0
 def bounded_exp(values: Tensor) -> Tensor:
     """Far from the data, or early in training, an output can be anything."""
     return values.clamp(-_LOG_RANGE, _LOG_RANGE).exp()
+
+
+class HasUnit(StoresSettings):
+    """A likelihood that takes the targets' order of magnitude on itself, so that the members' outputs stay near 0.
+
+    Attributes:
+        log_unit: The logarithm of the power of ten that brings a typical target to between 0.5 and 5.
+    """
+
+    _adopted_settings = ("log_unit",)
+    log_unit = 0.0
+
+    def _typical(self, y: Tensor) -> Tensor:
+        return y[y > 0].log().mean().exp()
+
+    def adapt(self, y: Tensor) -> None:
+        """Take the unit from the training targets. `fit` does; in a loop of your own, call it before the first step."""
+        size = float(self._typical(y.double()))
+        self.log_unit = math.floor(math.log10(2 * size)) * math.log(10) if 0 < size < math.inf else 0.0
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self.log_unit = 0.0  # Version 2 had none.
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class ForwardLikelihood(Likelihood):
@@ -41,7 +65,7 @@ class ForwardLikelihood(Likelihood):
         return super().marginal(function_dist, *args, **kwargs)
 
 
-class DispersedLikelihood(ForwardLikelihood):
+class DispersedLikelihood(HasUnit, ForwardLikelihood):
     """One target for each function value, with a dispersion that is learned, and may depend on the input."""
 
     elementwise = reads_log_noise = True
@@ -49,6 +73,9 @@ class DispersedLikelihood(ForwardLikelihood):
     def __init__(self, dispersion: float) -> None:
         super().__init__()
         self.log_dispersion = torch.nn.Parameter(torch.tensor([math.log(dispersion)]))
+
+    def mean_of(self, values: Tensor) -> Tensor:
+        return bounded_exp(values) * math.exp(self.log_unit)
 
     def dispersion(self, log_noise: Tensor | None = None) -> Tensor:
         """With ``noise_outputs=True`` on the model, the members' noise output adds to its logarithm."""

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.distributions import Gamma, LogNormal
 
 from ..distributions.outcomes import ZeroInflated
-from ._base import DispersedLikelihood, ForwardLikelihood, bounded_exp
+from ._base import DispersedLikelihood, ForwardLikelihood
+from .protocol import as_observation_model
 
 
 class LogNormalLikelihood(DispersedLikelihood):
-    """log y ~ N(f, σ²). The dispersion is σ², and exp f is the median.
+    """log y ~ N(f, σ²). The dispersion is σ², and exp f is the median, in the unit that `fit` takes from the targets.
 
     Example:
         >>> LogNormalLikelihood()(torch.zeros(4)).sample().shape
@@ -22,11 +23,13 @@ class LogNormalLikelihood(DispersedLikelihood):
         super().__init__(0.5)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> LogNormal:
-        return LogNormal(function_samples, self.dispersion(kwargs.get("log_noise")).sqrt(), validate_args=False)
+        return LogNormal(
+            function_samples + self.log_unit, self.dispersion(kwargs.get("log_noise")).sqrt(), validate_args=False
+        )
 
 
 class GammaLikelihood(DispersedLikelihood):
-    """y ~ Gamma with mean exp f and variance φ·(exp f)², for the dispersion φ.
+    """y ~ Gamma with mean exp f and variance φ·(exp f)², for the dispersion φ, in the unit that `fit` takes from y.
 
     Example:
         >>> GammaLikelihood()(torch.zeros(2)).mean.detach()
@@ -38,7 +41,7 @@ class GammaLikelihood(DispersedLikelihood):
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Gamma:
         shape = 1 / self.dispersion(kwargs.get("log_noise"))
-        return Gamma(shape, shape / bounded_exp(function_samples), validate_args=False)
+        return Gamma(shape, shape / self.mean_of(function_samples), validate_args=False)
 
 
 class ZeroInflatedLikelihood(ForwardLikelihood):
@@ -60,6 +63,10 @@ class ZeroInflatedLikelihood(ForwardLikelihood):
             raise TypeError(f"Expected base to be a likelihood such as GammaLikelihood(), got {base!r}.")
         self.base = GammaLikelihood() if base is None else base
         self.reads_log_noise = getattr(self.base, "reads_log_noise", False)
+
+    def adapt(self, y: Tensor) -> None:
+        """Let the base take its unit from the training targets."""
+        as_observation_model(self.base).adapt(y)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> ZeroInflated:
         if kwargs.get("log_noise") is not None:

@@ -5,14 +5,15 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution, NegativeBinomial, Poisson
 
-from ._base import DispersedLikelihood, bounded_exp
+from ._base import DispersedLikelihood
 
 
 class CountLikelihood(DispersedLikelihood):
     """Counts with mean μ = exp f: negative binomial with variance μ + φμ², for the dispersion φ, or else Poisson.
 
     GPyTorch's `PoissonLikelihood` and `NegativeBinomialLikelihood` work too. Their mean is softplus f, so f has to
-    be as large as the counts. Here it stays of unit size, as networks and priors prefer.
+    be as large as the counts. Here it stays of unit size, as networks and priors prefer: `fit` adds to it the
+    logarithm of the counts' order of magnitude, ``log_unit``.
 
     Args:
         overdispersed: Whether to learn φ. Without it, the counts are Poisson.
@@ -28,7 +29,7 @@ class CountLikelihood(DispersedLikelihood):
             self.register_parameter("log_dispersion", None)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
-        mean = bounded_exp(function_samples)
+        mean = self.mean_of(function_samples)
         if self.log_dispersion is None:
             return Poisson(mean, validate_args=False)
         dispersion = self.dispersion(kwargs.get("log_noise"))

@@ -13,6 +13,7 @@ from torch.distributions import Distribution, Normal, StudentT
 from .._internal.checks import check_count, check_number, match_targets
 from ..distributions import AdditiveNoise
 from . import targets
+from ._base import HasUnit
 from .protocol import AdditiveObservations, as_observation_model
 
 # Far from the data a noise output can be anything; these bounds keep its exponential usable.
@@ -20,12 +21,13 @@ _LOG_NOISE_RANGE = (-16.0, 16.0)
 _FIRST_RAW_DEG_FREE = math.log(6.0)
 
 
-class HeteroscedasticLikelihood(Likelihood):
+class HeteroscedasticLikelihood(HasUnit, Likelihood):
     """Noise whose log variance s(x) is an output of the members.
 
     Use it with ``noise_outputs=True`` on the model. In training the noise's squared scale is exp s(x).
     In evaluation mode it is b·exp s(x) + c, where b and c start at 1 and almost 0.
-    `calibrate` fits them, and the tails, on held-out rows.
+    `calibrate` fits them, and the tails, on held-out rows. All are in a unit that `fit` takes from the targets:
+    the power of ten nearest to their spread.
 
     Args:
         num_tasks: The number of targets.
@@ -64,7 +66,11 @@ class HeteroscedasticLikelihood(Likelihood):
                 "there are targets, and pass noise_outputs=True to the model."
             )
         noise = log_noise.clamp(*_LOG_NOISE_RANGE).exp()
-        return noise if self.training else self.log_scale.exp() * noise + self.log_offset.exp()
+        noise = noise if self.training else self.log_scale.exp() * noise + self.log_offset.exp()
+        return noise * math.exp(2 * self.log_unit) if self.log_unit else noise
+
+    def _typical(self, y: Tensor) -> Tensor:
+        return (y - y.nanmean(0)).square().nanmean(0).log().mean().div(2).exp()
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
         """p(y | f), given the keyword ``log_noise``."""

@@ -1,6 +1,6 @@
 """The one protocol through which training, prediction, calibration and export see a likelihood."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from .._internal.modes import device_of
 from ..distributions import AdditiveNoise, DenseEnsembleNormal, Layout, Marginals
 from ..distributions.outcomes import unwrapped
 from . import targets
+from .stack import LikelihoodStack
 
 Kind = Literal["values", "classes", "ordered", "labels"]
 
@@ -29,11 +30,12 @@ class ObservationModel:
     Attributes:
         learning_rate: The default for the likelihood's parameters. A noise has orders of magnitude to travel.
         takes_known_noise: Whether rows bring their own noise variances.
+        has_laws: Whether the likelihood gives each target's predictive law itself, as `TargetLikelihood` does.
         ignore_index: The label of a row or position that has none.
     """
 
     learning_rate = 0.05
-    takes_known_noise = False
+    takes_known_noise = has_laws = False
 
     def __init__(self, likelihood: Any) -> None:
         self.likelihood = likelihood
@@ -109,6 +111,15 @@ class ObservationModel:
         return None
 
     # Training
+
+    def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
+        """Take the targets' unit from the training rows, before an untrained model's first step."""
+        if (adapt := getattr(self.likelihood, "adapt", None)) is not None:
+            adapt(y if weight is None else y[weight.to(y.device) > 0])
+
+    def side_by_side(self, runs: Sequence["ObservationModel"]) -> LikelihoodStack:
+        """Several likelihoods of this kind as one, for runs that train in the same steps."""
+        return LikelihoodStack(runs)
 
     def conditional(self, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Distribution:
         """p(y | f). One output reaches ``forward`` without its last dimension, as in GPyTorch."""
@@ -221,8 +232,33 @@ class ObservationModel:
         """Values to start from, for parameters whose own have no slope."""
         return {}
 
+    def calibration_unit(self, name: str, value: Tensor) -> Tensor:
+        """The step in a raw parameter that changes what it stands for by about its own size, whatever that is."""
+        constraint = self.likelihood.constraint_for_parameter_name(name)
+        if constraint is None or not constraint.enforced or constraint.upper_bound.isfinite().any():
+            # Any other may go through a softplus, which is linear above 1.
+            return torch.ones_like(value) if "log_" in name else value.clamp_min(1)
+        with torch.enable_grad():
+            above = constraint.transform(raw := value.detach().requires_grad_()) - constraint.lower_bound
+            return (above.detach() / torch.autograd.grad(above.sum(), raw)[0]).nan_to_num(1, 1, 1).clamp_min(1)
+
     def forget_calibration(self) -> None:
         """Reset the parameters that only calibration moves, as further training would not correct them."""
+
+    @property
+    def refines(self) -> bool:
+        """Whether the next three methods have anything to fit to a trained model's residuals."""
+        return False
+
+    def with_noise_shape(self, marginals: Marginals, y: Tensor, weight: Tensor) -> "ObservationModel | None":
+        """A copy whose noise has the shape of these rows' residuals, if that is clearly another."""
+        return None
+
+    def adopt(self, other: "ObservationModel", better: Sequence[bool] | None = None) -> None:
+        """Take over that copy's noise, for all targets or for those where it is ``better``."""
+
+    def match_mean(self, marginals: Marginals, y: Tensor, weight: Tensor) -> None:
+        """Adjust a long tail, so that these rows' average prediction is near their average target."""
 
 
 class AdditiveObservations(ObservationModel):
@@ -298,3 +334,9 @@ class _Derived(ObservationModel):
 
 
 as_observation_model = _Dispatch()
+
+
+def side_by_side(likelihoods: Sequence[Likelihood]) -> LikelihoodStack:
+    """The likelihoods of several runs, of one class and with one number of outputs, as one."""
+    runs = [as_observation_model(likelihood) for likelihood in likelihoods]
+    return runs[0].side_by_side(runs)

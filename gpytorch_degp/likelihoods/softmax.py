@@ -17,7 +17,8 @@ from ..distributions import DenseEnsembleNormal, Layout
 from ..operators import EnsembleCovariance
 from . import targets
 from .classes import ClassObservations
-from .protocol import as_observation_model
+from .protocol import ObservationModel, as_observation_model
+from .stack import LikelihoodStack, SoftmaxStack
 
 _CHUNK_ELEMENTS = 2**18
 """A CPU samples this many logits at a time, which stay in its cache however many classes there are."""
@@ -189,6 +190,9 @@ class _TemperedSoftmax(ClassObservations):
         if not isinstance(q, DenseEnsembleNormal):
             self.check_outputs(q.event_shape[1:].numel())
         return self.likelihood.expected_log_prob(y, q, **kwargs)
+
+    def side_by_side(self, runs: Sequence[ObservationModel]) -> LikelihoodStack:
+        return SoftmaxStack(runs)
 
     def class_log_probs(self, points: Tensor) -> Tensor:
         return (points / self.likelihood.temperature.to(points.dtype)).log_softmax(-2)

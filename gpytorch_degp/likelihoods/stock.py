@@ -1,6 +1,7 @@
 """Closed forms for GPyTorch's own likelihoods, and guards against their silently wrong numbers."""
 
 import math
+import warnings
 from typing import Any, Literal
 
 import torch
@@ -29,6 +30,18 @@ class _Gaussian(AdditiveObservations):
             f"TemperedSoftmaxLikelihood({num_outputs}) for classes. For a value at each position, give the outputs "
             "a channel dimension of size 1."
         )
+
+    def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
+        """The noise's constraint is the user's own, so one that the targets' unit makes binding gets a warning."""
+        y = (y if weight is None else y[weight.to(y.device) > 0]).double()
+        floors = [c.lower_bound.max().item() for name, c in self.likelihood.named_constraints() if "noise" in name]
+        if floors and len(y) > 1 and y.dim() <= 2 and 0 < (variance := y.var(0).min().item()) < min(floors):
+            warnings.warn(
+                f"A target's variance is {variance:.2g}, and this {self.name}'s noise cannot fall below "
+                f"{min(floors):.2g}, so its intervals will be far too wide. Standardise the targets, or use "
+                "TargetLikelihood(y), which takes them in any unit.",
+                stacklevel=2,
+            )
 
     def _variance(self, num_rows: int, noise: Tensor | None = None) -> Tensor:
         """The noise's variance, to broadcast against a model's mean."""

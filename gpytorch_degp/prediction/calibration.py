@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Iterator, Sequence
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import scipy.optimize
@@ -12,41 +12,44 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .._internal.checks import check_count, check_rows, match_targets
-from .._internal.modes import copy_module, device_of, evaluating
+from .._internal.checks import check_count
+from .._internal.modes import copy_module, device_of
 from ..data import rows as _rows
 from ..data.rows import Batch, Inputs
-from ..distributions import Marginals
-from ..likelihoods import ObservationModel, as_observation_model
+from ..likelihoods import as_observation_model
 from ..models import Method, as_method
-from .classification import as_prediction, integrate_classes, rows_at_once
 from .familiar import learn_familiarity
-from .predict import in_parts, kind_of, mixture_of
+from .held_out import HeldOut, held_out_from, held_out_losses, hold_out, kind_held_out, losses_in_parts, posterior_of
 
-_NUM_SAMPLES = 256
-_ROWS_AT_ONCE = 2048
-_POSITIONS_A_ROW, _MAX_POSITIONS = 64, 8192
+__all__ = [
+    "Calibration",
+    "HeldOut",
+    "apply_calibration",
+    "calibrate",
+    "calibrate_on",
+    "held_out_from",
+    "held_out_losses",
+    "hold_out",
+    "solve_calibration",
+]
+
 # Held-out rows lie near the data, so they cannot see the variance that the prior adds away from it.
 # Its scale is therefore held closer to 1 than the noise is, and may not fall far below.
-_LOG_SCALE_RANGE = (math.log(0.25), math.log(100.0))
-_SCALE_RIDGE, _RIDGE = 0.5, 0.1
-
-
-class HeldOut(TypedDict):
-    """One trained model's view of rows that it was not trained on. Plain tensors, for checkpoints."""
-
-    marginals: dict[str, Any]
-    y: Tensor
-    noise: Tensor | None
-    weight: NotRequired[Tensor | None]
-    likelihood: dict[str, Tensor]
+_LEAST_SCALE, _MOST_SCALE = 0.25, 100.0
+_SCALE_RIDGE, _RIDGE, _SHARE_RIDGE = 0.5, 0.1, 1.0
+_CLASS_RIDGE = 2.0  # A label says less than a number does.
 
 
 class Calibration(TypedDict):
-    """A scale for the posterior's variance, and shifts of the likelihood's raw parameters."""
+    """A scale for the posterior's variance, and shifts of the likelihood's raw parameters.
+
+    Attributes:
+        share: If the held-out rows have a fallback, how far each output's mean should move towards it.
+    """
 
     variance_scale: float
     shifts: dict[str, Tensor]
+    share: NotRequired[Tensor]
 
 
 def calibrate(
@@ -76,6 +79,15 @@ def calibrate(
         spread: Whether to fit the posterior's scale. Familiar rows tend to narrow it, which blunts the mutual
             information on unfamiliar ones.
         batch_size: The most rows that go through the networks at once.
+
+    Example:
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (8,), 1, num_members=4), degp.NNGPKernel(1))
+        >>> likelihood, x = gpytorch.likelihoods.GaussianLikelihood(), torch.randn(500, 2)
+        >>> y = x[:, 0] + 3 * torch.randn(500)
+        >>> _ = degp.fit(model, likelihood, (x[:100], y[:100]), epochs=2, kl_weight=0.1, progress=False)
+        >>> calibrate(model, likelihood, x[100:], y[100:])
+        >>> 0.8 < degp.metrics.coverage(degp.predict(model, likelihood, x), y, 0.9) < 0.97
+        True
     """
     method, observations = as_method(model), as_observation_model(likelihood)
     x, y, columns = _rows.split_item((_rows.as_inputs("inputs", x), y, dict(sample_weight=sample_weight, noise=noise)))
@@ -93,7 +105,7 @@ def calibrate(
     held_out = hold_out(method, likelihood, batches())
     if method.record.ordinary_rows is None:
         learn_familiarity(method, likelihood, batches())
-    apply_calibration(method, likelihood, solve_calibration(likelihood, [held_out], spread=spread)[0])
+    calibrate_on(method, likelihood, [held_out], seen=held_out, spread=spread)
 
 
 def warn_if_seen(method: Method, x: Inputs, name: str) -> None:
@@ -106,136 +118,121 @@ def warn_if_seen(method: Method, x: Inputs, name: str) -> None:
 
 
 @torch.no_grad()
-def hold_out(method: Method, likelihood: Likelihood, batches: Iterable[Batch]) -> HeldOut:
-    """Run the model on held-out batches once, and keep what calibration and scoring need.
+def calibrate_on(
+    method: Method,
+    likelihood: Likelihood,
+    folds: Sequence[HeldOut],
+    *,
+    seen: HeldOut | None = None,
+    spread: bool = True,
+    least_scale: float = _LEAST_SCALE,
+) -> Calibration:
+    """Everything that follows training, in place. Only a ``share`` in the result is left to the caller.
 
-    Of dense outputs that is a fixed, bounded sample of the positions, each of which then counts as a row.
+    Args:
+        method: The final model.
+        likelihood: Its likelihood.
+        folds: The held-out rows. With none, only what rests on ``seen`` is fitted.
+        seen: The final model's view of some training rows, for a likelihood that ``refines`` itself: held-out rows
+            are too few to show the shape of the noise or the weight of a long tail.
+        spread: Whether to fit the posterior's scale.
+        least_scale: The smallest that it may be.
     """
-    observations, generator = as_observation_model(likelihood), torch.Generator().manual_seed(0)
-    parts, rows, dense = [], [], False
-    with evaluating(method):
-        for batch in batches:
-            start = 0
-            for marginals in in_parts(method.marginals, _rows.as_inputs("inputs", batch.x)):
-                count = marginals.loc.shape[1]
-                part, start = batch.take(slice(start, start + count)), start + count
-                if dense := marginals.output_shape is not None:
-                    marginals, part = _some_positions(observations, marginals, part, generator)
-                parts.append(marginals)
-                rows.append(Batch(part.y, part.y).carrying(part.weight, part.noise))
-    marginals, batch = Marginals.concatenate(parts), Batch.join(rows)
-    observations.check_outputs(marginals.loc.shape[-1])
-    if dense:
-        kept = torch.randperm(len(batch.y), generator=generator)[:_MAX_POSITIONS]
-        marginals, batch = marginals[kept], batch.take(kept)
-    weight = torch.ones(len(batch.y), dtype=torch.float64, device=batch.y.device) * observations.row_weights(batch.y)
-    weight = weight if batch.weight is None else weight * batch.weight
-    if not weight.any():
-        raise ValueError("Expected held-out rows with a target and a weight above 0, but all are zero or ignored.")
-    return HeldOut(
-        marginals=vars(marginals),
-        y=batch.y,
-        noise=batch.noise,
-        weight=weight / weight.mean(),
-        likelihood={name: value.detach().clone() for name, value in likelihood.named_parameters()},
-    )
+    observations, calibration = as_observation_model(likelihood), Calibration(variance_scale=1.0, shifts={})
+    seen, other = seen if observations.refines else None, None
+    if seen is not None:
+        rows = seen["y"], torch.ones(len(seen["y"])) if (weight := seen.get("weight")) is None else weight
+        other = observations.with_noise_shape(posterior_of(seen, torch.zeros(()), None), *rows)
 
+    def solve(candidate: Likelihood) -> tuple[Calibration, Tensor]:
+        found, losses = solve_calibration(candidate, folds, spread=spread, least_scale=least_scale, by_target=True)
+        return found, losses.sum(0)
 
-def _some_positions(
-    observations: ObservationModel, marginals: Marginals, batch: Batch, generator: torch.Generator
-) -> tuple[Marginals, Batch]:
-    assert marginals.output_shape is not None
-    layout, count = observations.layout(marginals.output_shape), len(batch.y)
-    y = observations.targets_by_position(batch.y, layout, count)
-    # Among those that have a target, so that padding and unlabelled pixels take no places.
-    present = (torch.ones(len(y), device=y.device) * observations.row_weights(y)).nonzero()[:, 0].cpu()
-    kept = present[torch.randperm(len(present), generator=generator)[: _POSITIONS_A_ROW * count]]
-    owners = Batch(batch.y, batch.y).carrying(batch.weight, batch.noise).take(kept // (len(y) // count))
-    share = y.new_full((len(kept),), len(present) / max(1, len(kept)), dtype=torch.float64)
-    weight = share if owners.weight is None else share * owners.weight
-    return marginals.by_position(layout)[kept], Batch(y[kept], y[kept]).carrying(weight, owners.noise)
-
-
-@torch.no_grad()
-def held_out_losses(likelihood: Likelihood, held_out: HeldOut, variance_scale: float = 1.0) -> Tensor:
-    """Each row's negative log predictive density times its weight, in float64."""
-    observations = as_observation_model(copy_module(likelihood).double().eval())
-    return torch.cat(list(_losses(observations, held_out, torch.tensor(variance_scale, dtype=torch.float64))))
-
-
-def _losses(observations: ObservationModel, held_out: HeldOut, variance_scale: Tensor) -> Iterator[Tensor]:
-    """The losses of a few rows at a time, so that each part's graph can be freed before the next is built."""
-    marginals, y, weight = Marginals(**held_out["marginals"]), held_out["y"], held_out.get("weight")
-    kind = kind_of(observations, marginals[:1].map_rows(lambda values, _: values.double()))
-    step = _ROWS_AT_ONCE // marginals.loc.shape[-1] + 1 if kind == "values" else rows_at_once(marginals, _NUM_SAMPLES)
-    for start in range(0, len(y), step):
-        rows = slice(start, start + step)
-        part = marginals[rows].map_rows(lambda values, _: values.double()).scale_variance(variance_scale.to(y.device))
-        if kind == "values":
-            noise = None if held_out["noise"] is None else held_out["noise"][rows].double().unsqueeze(-1)
-            targets = check_rows("targets", y[rows], missing=True)
-            targets = (
-                match_targets(targets, part.loc[0]) if observations.elementwise else targets.reshape(len(targets), -1)
-            )
-            log_probs = mixture_of(observations, part, noise).log_prob(targets)
-        else:
-            classes = integrate_classes(observations, part, _NUM_SAMPLES)
-            log_probs = as_prediction(kind, *classes, observations.ignore_index).log_prob(y[rows])
-        yield -log_probs if weight is None else -log_probs.where(weight[rows] > 0, 0) * weight[rows]
+    if folds:
+        calibration, losses = solve(likelihood)
+        if other is not None:
+            shaped, other_losses = solve(other.likelihood)
+            observations.adopt(other, better := (other_losses < losses).tolist())
+            calibration = shaped if all(better) else solve(likelihood)[0] if any(better) else calibration
+        apply_calibration(method, likelihood, calibration)
+    elif other is not None:
+        observations.adopt(other)
+    if seen is not None:
+        log_scale = torch.tensor(calibration["variance_scale"], dtype=torch.float64).log()
+        observations.match_mean(posterior_of(seen, log_scale, calibration.get("share")), *rows)
+    return calibration
 
 
 @torch.inference_mode(False)
 def solve_calibration(
-    likelihood: Likelihood, folds: Sequence[HeldOut], *, spread: bool = True
+    likelihood: Likelihood,
+    folds: Sequence[HeldOut],
+    *,
+    spread: bool = True,
+    least_scale: float = _LEAST_SCALE,
+    steps: int | None = None,
+    by_target: bool = False,
 ) -> tuple[Calibration, Tensor]:
-    """The one calibration that best suits all folds, and each row's loss under it."""
+    """The one calibration that best suits all folds, and each row's loss under it, or ``by_target`` n×T losses."""
     # Tensors that were made under inference_mode cannot enter a graph.
     folds = tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, list(folds))
     likelihood = copy_module(likelihood).double().eval()
     observations, own = as_observation_model(likelihood), dict(likelihood.named_parameters())
     free, first = observations.calibration_parameters(), folds[0]["likelihood"]
-    sizes, num_rows = [p.numel() for p in free.values()], sum(len(fold["y"]) for fold in folds)
     starts = observations.calibration_start(folds[0]["marginals"]["log_noise"])
-    # A softplus is linear above 1, where a step has to be relative to have any effect.
-    units = [first[name].double().clamp_min(1) for name in free]
+    units = [observations.calibration_unit(name, first[name].double()) for name in free]
+    values, fallback = kind_held_out(observations, folds[0]) == "values", folds[0].get("fallback")
+    # Logits move together. Otherwise each output that has a fallback has a share of its own.
+    movable = [] if fallback is None else (fallback.any(0) if values else fallback.any()[None]).tolist()
+    sizes, num_rows = [1, len(movable), *(p.numel() for p in free.values())], sum(len(fold["y"]) for fold in folds)
     # Weights have mean 1 over all rows, but a row that counts for nothing is no evidence against the ridge.
     counted = sum(len(fold["y"]) if (w := fold.get("weight")) is None else int(w.count_nonzero()) for fold in folds)
-    ridge = np.array([_SCALE_RIDGE, *[_RIDGE] * sum(sizes)]) * num_rows / counted
+    scale_ridge, ridge = (_SCALE_RIDGE, _RIDGE) if values else (_CLASS_RIDGE, _CLASS_RIDGE)
+    baseline: list[float] = []
 
-    def unpack(point: np.ndarray) -> Calibration:
-        shifts = {}
-        for name, unit, step in zip(free, units, torch.tensor(point[1:]).split(sizes), strict=True):
-            shifts[name] = step.to(unit).view_as(unit) * unit + (starts[name] - first[name] if name in starts else 0)
-        return Calibration(variance_scale=math.exp(point[0]), shifts=shifts)
+    def unpack(point: np.ndarray) -> tuple[Calibration, Tensor, Tensor]:
+        log_scale, share, *moves = torch.tensor(point).split(sizes)
+        calibration = Calibration(variance_scale=math.exp(point[0]), shifts={})
+        for name, unit, move in zip(free, units, moves, strict=True):
+            start = starts[name] - first[name] if name in starts else 0
+            calibration["shifts"][name] = move.to(unit).view_as(unit) * unit + start
+        if fallback is not None:
+            calibration["share"] = share.expand(fallback.shape[-1]).clone()
+        return calibration, log_scale[0].clone().requires_grad_(), share.clone().requires_grad_()
 
-    def losses(calibration: Calibration, scale: Tensor) -> Iterator[Tensor]:
+    def losses(calibration: Calibration, log_scale: Tensor, share: Tensor) -> Iterator[Tensor]:
         for fold in folds:
             for name, parameter in own.items():
                 parameter.data = fold["likelihood"][name].double() + calibration["shifts"].get(name, 0.0)
-            yield from _losses(observations, fold, scale)
+            yield from losses_in_parts(observations, fold, log_scale, share)
 
     @torch.enable_grad()
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        calibration = unpack(point)
-        scale = torch.tensor(calibration["variance_scale"], dtype=torch.float64, requires_grad=True)
-        total, gradient = ridge @ point**2, 2 * ridge * point
-        for rows in losses(calibration, scale):
-            slopes = torch.autograd.grad(rows.sum(), [scale, *free.values()], materialize_grads=True, allow_unused=True)
-            parts = [
-                (slope * unit).flatten().cpu() for slope, unit in zip(slopes, [scale.detach(), *units], strict=True)
-            ]
+        calibration, *leaves = unpack(point)
+        # The penalty on the likelihood's parameters is logarithmic, so that the rows can still move one far.
+        near, moves = np.split(point, [1 + len(movable)])
+        ridges = np.array([scale_ridge, *[_SHARE_RIDGE] * len(movable)])
+        total = (ridges @ near**2 + ridge * np.log1p(moves**2).sum()) * num_rows / counted
+        gradient = 2 * np.append(ridges * near, ridge * moves / (1 + moves**2)) * num_rows / counted
+        for rows in losses(calibration, *leaves):
+            slopes = torch.autograd.grad(
+                rows.sum(), [*leaves, *free.values()], materialize_grads=True, allow_unused=True
+            )
+            parts = [(slope * unit).flatten().cpu() for slope, unit in zip(slopes, [1, 1, *units], strict=True)]
             total, gradient = total + rows.sum().item(), gradient + torch.cat(parts).numpy()
         if not np.isfinite([total, *gradient]).all():  # The line search then steps back.
             return 1e10, np.zeros_like(point)
-        return total / num_rows, gradient / num_rows
+        baseline.append(total)  # Against the first loss, the stopping rule does not depend on the targets' units.
+        return (total - baseline[0]) / num_rows, gradient / num_rows
 
-    bounds = [_LOG_SCALE_RANGE if spread else (0.0, 0.0), *[(-20.0, 20.0)] * sum(sizes)]
-    options = {"maxiter": 40 + 2 * len(bounds) // 3, "ftol": 1e-5}
+    scales = (math.log(least_scale), math.log(_MOST_SCALE)) if spread else (0.0, 0.0)
+    bounds = [scales, *((0.0, float(may)) for may in movable), *[(-20.0, 20.0)] * sum(sizes[2:])]
+    options = {"maxiter": steps or 40 + 2 * len(bounds) // 3, "ftol": 1e-5}
     solution = scipy.optimize.minimize(objective, np.zeros(len(bounds)), jac=True, bounds=bounds, options=options)
-    calibration = unpack(solution.x)
+    calibration, *leaves = unpack(solution.x)
     with torch.no_grad():
-        scale = torch.tensor(calibration["variance_scale"], dtype=torch.float64)
-        return calibration, torch.cat(list(losses(calibration, scale)))
+        found = torch.cat(list(losses(calibration, *leaves)))
+    return calibration, found if by_target else found.sum(-1)
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """Predictive distributions over classes, ordered classes and labels."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -37,6 +38,13 @@ class ClassificationPrediction(HasFamiliarity):
     expected_entropy: Tensor
     class_dim: int = -1
     ignore_index: int | None = None
+
+    def to(self, device: torch.device | str) -> Self:
+        """The same prediction on another device."""
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, **moved)
 
     @property
     def probs(self) -> Tensor:

@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._internal.random import seeded
 from ..distributions import Marginals, outcomes
 from ..distributions.outcomes import Support
+from ..distributions.quantiles import invert, invert_whole
 from ..likelihoods import ObservationModel
-from .mixtures import CHUNK_ELEMENTS, Mixture, Rows, invert, invert_whole, normal_quantile
+from .mixtures import CHUNK_ELEMENTS, Mixture, Rows
 
 _REACH = 8.0
 _GRIDS = ((0.5, 33), (2.0, 129), (16.0, 1025), (math.inf, 8193))
@@ -33,7 +36,7 @@ class ConditionalMixture(Mixture):
 
     def __init__(self, observations: ObservationModel, marginals: Marginals) -> None:
         """The likelihood must be in float64 and in evaluation mode."""
-        self._observations, self._marginals, self.like = observations, marginals, marginals.loc[0]
+        self._observations, self.marginals, self.like = observations, marginals, marginals.loc[0]
         self._on_grid = observations.elementwise or marginals.loc.shape[-1] == 1
         self._random = marginals.root is not None or marginals.diag is not None
         self.support = Support.of(self._nodes(marginals[:1], 1).outcome)
@@ -60,7 +63,7 @@ class ConditionalMixture(Mixture):
     def _counts(self, marginals: Marginals) -> Tensor:
         """Each row's number of nodes."""
         num_components, num_rows, _ = marginals.loc.shape
-        if not (self._on_grid and self._random) or torch.compiler.is_exporting():
+        if not (self._on_grid and self._random):
             return torch.full((num_rows,), _JOINT_POINTS + self._on_grid if self._random else 1)
         moments = outcomes.moments(self._nodes(marginals, 3, reach=2.0).outcome)
         mean, variance = (part.reshape(num_components, 3, num_rows, -1) for part in moments)
@@ -70,18 +73,22 @@ class ConditionalMixture(Mixture):
         return torch.tensor(counts)[torch.bucketize(ratio.cpu(), ratio.new_tensor(limits).cpu())]
 
     def _chunks(self) -> Iterator[tuple[Rows, _Nodes]]:
-        size = self._marginals.loc[:, 0].numel()
+        if torch.compiler.is_exporting():  # A graph has one grid for all rows.
+            yield slice(None), self._nodes(self.marginals, _JOINT_POINTS + self._on_grid)
+            return
+        size = self.marginals.loc[:, 0].numel()
         for block in torch.arange(len(self.like)).split(max(1, CHUNK_ELEMENTS // (3 * size))):
-            counts = self._counts(self._marginals[block])
+            counts = self._counts(self.marginals[block])
             for count in counts.unique().tolist():
                 for rows in block[counts == count].split(max(1, CHUNK_ELEMENTS // (count * size))):
-                    yield rows, self._nodes(self._marginals[rows], count)
+                    yield rows, self._nodes(self.marginals[rows], count)
 
     def moments(self) -> tuple[Tensor, ...]:
-        if torch.compiler.is_exporting():  # A graph has one grid for all rows.
-            stacked = _moments(self._nodes(self._marginals, _JOINT_POINTS + self._on_grid))
-            return stacked.to(self.like.dtype).unbind(-1)
         return self._map(_moments).unbind(-1)
+
+    def draw(self, values: Tensor, log_noise: Tensor | None, component: Tensor, random: np.random.Generator) -> Tensor:
+        with seeded(int(random.integers(2**31))):
+            return self._observations.conditional(values, log_noise).sample().reshape(*values.shape[:2], -1).to(values)
 
     def _log_prob(self, parts: _Nodes, y: Tensor) -> Tensor:
         def score(targets: Tensor) -> Tensor:
@@ -98,23 +105,18 @@ class ConditionalMixture(Mixture):
         return (parts.log_weights.exp() * _columns(parts, outcomes.cdf(parts.outcome, _as_value(parts, y)))).sum(0)
 
     def _quantile(self, parts: _Nodes, probability: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
-        z = normal_quantile(probability)
-        guess = mean + stddev * z
-        if self.support.lower == 0:  # That of the log-normal with these moments.
-            spread = (stddev / mean).square().log1p()
-            guess = mean * (spread.sqrt() * z - spread / 2).exp()
-
         def cdf(y: Tensor) -> Tensor:
             return self._cdf(parts, y)
 
         def density(y: Tensor) -> Tensor:
             if parts.outcome.event_shape:  # The density is that of all targets together.
-                return (cdf(y + 1e-6 * stddev) - cdf(y)) / (1e-6 * stddev)
+                width = 1 if self.support.whole else 1e-6 * stddev
+                return (cdf(y) - cdf(y - width)) / width
             return _log_density(parts, y.where(self.support.holds(y), self.support.inside)).exp()
 
         if self.support.whole:
-            return invert_whole(cdf, probability, guess, self.support)
-        return invert(cdf, density, probability, guess, self.support)
+            return invert_whole(cdf, density, probability, mean, stddev, self.support)
+        return invert(cdf, density, probability, mean, stddev, self.support)
 
 
 def _on_lattice(marginals: Marginals) -> tuple[Tensor, Tensor]:

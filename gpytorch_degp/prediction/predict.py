@@ -17,15 +17,13 @@ from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
+from ..likelihoods.packed import check_exposure_given
 from ..models import as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
-from .conditional import ConditionalMixture
 from .familiar import Evidence
 from .grid import Grid
 from .inputs import input_chunks
-from .mixtures import Mixture
-from .noise import AdditiveMixture
-from .regression import RegressionPrediction
+from .regression import RegressionPrediction, mixture_of
 
 Prediction = RegressionPrediction | ClassificationPrediction
 
@@ -42,6 +40,7 @@ def predict(
     batch_size: int = 1024,
     num_samples: int | None = None,
     noise: Tensor | None = None,
+    exposure: Tensor | float | None = None,
 ) -> Any:
     """Predict each row of ``x``, with its uncertainty split into an epistemic and an aleatoric part.
 
@@ -56,6 +55,7 @@ def predict(
         batch_size: The most rows that go through the networks at once.
         num_samples: Points for integrating class probabilities: by default 1,024, or 64 for dense outputs.
         noise: Each row's noise variance, for a `FixedNoiseGaussianLikelihood`.
+        exposure: Each row's exposure, for a `TargetLikelihood` whose targets had one. Pass 1 for rates.
 
     Returns:
         A `RegressionPrediction` or a `ClassificationPrediction`, on the model's device. After `fit`, it also has each
@@ -72,6 +72,7 @@ def predict(
         tensor([False,  True])
     """
     method, observations = as_method(model), as_observation_model(likelihood)
+    check_exposure_given(likelihood, exposure)
     if num_samples is not None:
         check_count("num_samples", num_samples)
     chunks, device = input_chunks(x, check_count("batch_size", batch_size), method), device_of(model)
@@ -98,7 +99,7 @@ def predict(
         evidence.attach(prediction)
     if observations.takes_known_noise and not noises:
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=2)
-    return prediction
+    return prediction if exposure is None else prediction.with_exposure(exposure)  # type: ignore[union-attr]
 
 
 def in_parts(function: Any, x: Inputs) -> Iterator[Marginals]:
@@ -128,7 +129,7 @@ def from_marginals(
         log_probs, entropy = _concatenate(integrate_classes(observations, part, count) for part in parts)
         return as_prediction(kind, log_probs, entropy, observations.ignore_index, dense)
 
-    if observations.elementwise:  # Only each value's own variance matters, which takes less memory.
+    if observations.elementwise and dense:  # Only draws need more than each value's own variance, and it is large.
         chunks = (m if m.root is None else replace(m, root=None, diag=m.component_variance) for m in chunks)
     marginals = _joined(chunks)
     noise = _known_noise(noises, marginals, dense) if noises else None
@@ -140,14 +141,6 @@ def from_marginals(
 def kind_of(observations: ObservationModel, marginals: Marginals) -> str:
     row = marginals[:1]
     return observations.kind(row.loc, row.log_noise)
-
-
-def mixture_of(observations: ObservationModel, marginals: Marginals, noise: Tensor | None) -> Mixture:
-    """The predictive distribution over real targets, for a likelihood in float64."""
-    additive = observations.additive_noise(marginals.log_noise, noise)
-    if additive is None:
-        return ConditionalMixture(observations, marginals)
-    return AdditiveMixture(marginals.loc, marginals.component_variance, additive)
 
 
 def by_position(observations: ObservationModel, marginals: Marginals, grid: Grid) -> Marginals:

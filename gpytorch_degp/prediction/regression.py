@@ -1,20 +1,36 @@
 """Predictive distributions over real targets and counts."""
 
-from copy import deepcopy
+from collections.abc import Callable
+from copy import copy, deepcopy
+from typing import Any, Self
 
+import numpy as np
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from .._internal.checks import as_tensor, check_fraction, match_targets
+from .._internal.checks import as_tensor, check_count, check_fraction, match_targets
 from ..distributions import AdditiveNoise, Marginals
 from ..distributions.outcomes import Support
-from ..likelihoods import as_observation_model
+from ..likelihoods import ObservationModel, as_observation_model
+from ..likelihoods.packed import is_packed
 from .conditional import ConditionalMixture
 from .familiar import HasFamiliarity
 from .grid import Grid
+from .laws import LawMixture
 from .mixtures import Mixture
 from .noise import AdditiveMixture
+
+Functions = Callable[[int, np.random.Generator], Tensor]
+"""Draws that many functions from the posterior, each at all rows: D×n×C."""
+
+
+def mixture_of(observations: ObservationModel, marginals: Marginals, noise: Tensor | None) -> Mixture:
+    """The predictive distribution over real targets, for a likelihood in float64."""
+    if observations.has_laws:
+        return LawMixture(observations, marginals)
+    additive = observations.additive_noise(marginals.log_noise, noise)
+    return ConditionalMixture(observations, marginals) if additive is None else AdditiveMixture(marginals, additive)
 
 
 class RegressionPrediction(HasFamiliarity):
@@ -33,18 +49,21 @@ class RegressionPrediction(HasFamiliarity):
         tensor([1., 1.])
     """
 
+    _functions: Functions | None = None
+
     def __init__(self, loc: Tensor, variance: Tensor, noise: AdditiveNoise | Likelihood) -> None:
         """f is an equal mixture of normals with means ``loc`` (S×n×C) and ``variance`` (n×C)."""
         if isinstance(noise, AdditiveNoise):
-            self._describe(AdditiveMixture(loc, variance, noise), None)
+            self._describe(AdditiveMixture(Marginals(loc, diag=variance), noise), None)
         else:
             observations = as_observation_model(deepcopy(noise).double().requires_grad_(False))
-            self._describe(ConditionalMixture(observations, Marginals(loc, diag=variance)), None)
+            self._describe(mixture_of(observations, Marginals(loc, diag=variance), None), None)
 
     @classmethod
-    def from_mixture(cls, mixture: Mixture, grid: Grid | None = None) -> "RegressionPrediction":
+    def from_mixture(cls, mixture: Mixture, grid: Grid | None = None, *, functions: Functions | None = None) -> Self:
         prediction = cls.__new__(cls)
         prediction._describe(mixture, grid)
+        prediction._functions = functions
         return prediction
 
     def _describe(self, mixture: Mixture, grid: Grid | None) -> None:
@@ -68,9 +87,10 @@ class RegressionPrediction(HasFamiliarity):
     def log_prob(self, y: Tensor) -> Tensor:
         """The log density or probability of each row's targets, of shape n. Missing ones count 0.
 
-        Several targets count as independent, unless the likelihood gives each of them several function values.
+        Several targets count as independent, unless the likelihood gives each of them several function values. For a
+        `TargetLikelihood`, ``y`` may come from `pack_targets`.
         """
-        log_probs = self._mixture.log_prob(self._columns(y))
+        log_probs = self._mixture.log_probs(self._observations(y)).sum(-1)
         return log_probs if self._grid is None else self._grid.spread(log_probs).nan_to_num(0, torch.inf, -torch.inf)
 
     def cdf(self, y: Tensor) -> Tensor:
@@ -95,13 +115,44 @@ class RegressionPrediction(HasFamiliarity):
         lower = self.quantile(tail)
         return lower, 2 * self.mean - lower if self._mixture.symmetric else self.quantile(1 - tail)
 
+    def with_exposure(self, exposure: Any) -> Self:
+        """The prediction at these exposures: one for all rows, or one for each."""
+        prediction = copy(self)
+        prediction._describe(self._mixture.with_exposure(exposure), self._grid)
+        return prediction
+
+    @torch.no_grad()
+    def sample(self, num_samples: int = 1, *, seed: int | None = None) -> Tensor:
+        """Draws of all rows' targets, along a new first dimension.
+
+        Each draw takes one function for all rows, and then each row's own noise. What the model does not know is
+        therefore shared by the rows, and quantiles of the draws' sums are an interval for a total.
+        """
+        count, marginals = check_count("num_samples", num_samples), self._mixture.marginals
+        if self._grid is not None:
+            raise TypeError("A prediction of dense outputs keeps no covariance. Sample likelihood(model(x).sample()).")
+        random = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
+        component = torch.from_numpy(random.integers(len(marginals.loc), size=count))
+        if self._functions is not None:
+            values = self._functions(count, random).double()
+        else:
+            values = marginals.loc[component].double()
+            if marginals.root is not None:
+                shared = values.new_tensor(random.normal(size=(marginals.root.shape[-1], count)))
+                values += (marginals.root.double() @ shared).permute(2, 0, 1)
+            if marginals.diag is not None:
+                values += marginals.diag.sqrt() * values.new_tensor(random.normal(size=values.shape))
+        log_noise = None if marginals.log_noise is None else marginals.log_noise[component].double()
+        return self._shaped(self._mixture.draw(values, log_noise, component, random).to(self.mean))
+
     def targets(self, y: Tensor) -> Tensor:
         """``y`` checked, in float64 and shaped as the mean, with NaN where it is missing."""
         return self._shaped(self._columns(y))
 
     def has_targets(self, y: Tensor) -> Tensor:
         """Which entries of `log_prob` have any target."""
-        present = ~self._columns(y).isnan().all(-1)
+        columns = self._observations(y)
+        present = ~(columns[..., 0] if is_packed(columns) else columns).isnan().all(-1)
         return present if self._grid is None else self._grid.spread(present)
 
     def _shaped(self, columns: Tensor) -> Tensor:
@@ -109,7 +160,12 @@ class RegressionPrediction(HasFamiliarity):
             return columns.squeeze(-1)
         return self._grid.spread(columns.squeeze(-1), channels=columns.shape[-1] > 1)
 
+    def _read(self, y: Any) -> Any:
+        return y if self._grid is None else self._grid.gather(as_tensor("targets", y))
+
+    def _observations(self, y: Tensor) -> Tensor:
+        return self._mixture.observations(self._read(y), self._moments[0].detach().double())
+
     def _columns(self, y: Tensor) -> Tensor:
         like = self._moments[0].detach().double()
-        y = y if self._grid is None else self._grid.gather(as_tensor("targets", y))
-        return match_targets(y, like.squeeze(-1)).reshape(like.shape)
+        return match_targets(self._read(y), like.squeeze(-1)).reshape(like.shape)

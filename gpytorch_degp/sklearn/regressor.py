@@ -11,7 +11,10 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ..likelihoods.families.family import Family, candidates, check_support, ends_in_total, strays
+from ..likelihoods.families.checks import Bounds, check_support, described, ends_in_total, strays
+from ..likelihoods.families.choice import candidates, suits
+from ..likelihoods.families.family import Family
+from ..likelihoods.packed import Observed, values_of
 from ..tabular.columns import check_target_rows, read_numbers
 from ..tabular.distribution import TargetDistribution
 from ..tabular.sample import Sample
@@ -25,8 +28,11 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
     from the training rows.
 
     Args:
-        distribution: ``"auto"``, ``"symmetric"``, ``"skewed"``, ``"positive"``, ``"count"`` or ``"zero_inflated"``,
-            or a list with one for each target.
+        distribution: ``"auto"``, ``"symmetric"``, ``"skewed"``, ``"positive"``, ``"count"``, ``"zero_inflated"``,
+            ``"binary"`` or ``"multimodal"``, or a list with one for each target.
+        bounds: (low, high), of which either may be None, or a list with a pair for each target. A target at a limit
+            stands for one at or beyond it, and predictions are of the limited value. By default ``"auto"`` takes a
+            pile of targets at either end for a limit, and (None, None) turns that off.
         num_members: M.
         hidden_features: The width of each hidden layer.
         kl_weight: α, or ``"auto"``. At 0 the result is a plain ensemble.
@@ -60,6 +66,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         self,
         *,
         distribution: str | Sequence[str] = "auto",
+        bounds: Any = None,
         num_members: int = 8,
         hidden_features: Sequence[int] = (64, 64),
         kl_weight: float | Literal["auto"] = "auto",
@@ -75,6 +82,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.distribution = distribution
+        self.bounds = bounds
         self.remainder = remainder
         super().__init__(
             num_members=num_members,
@@ -102,6 +110,12 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         check_is_fitted(self)
         names = [family.name for family in self._predictor.families]
         return names if self._target_shape else names[0]
+
+    @property
+    def bounds_(self) -> Any:
+        """The limits that were given or noticed, with None for none, or a list of them for targets of shape n×C."""
+        pairs = self.likelihood_.bounds
+        return pairs if self._target_shape else pairs[0]
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, times: Any = None, validation: Any = None
@@ -156,7 +170,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
     def predict_distribution(self, X: Any) -> TargetDistribution:
         """Each row's whole distribution, in the target's units."""
         x, predictor = self.encode(X), self._predictor
-        return TargetDistribution.of(predictor.families, predictor.likelihood, predictor.in_chunks(x), len(x))
+        return TargetDistribution.of(predictor, x)
 
     def log_predictive_density(self, X: Any, y: Any) -> np.ndarray:
         """The log density of each row's targets, or the log probability of a whole number or an inflated zero."""
@@ -180,9 +194,11 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
 
     def _read(self, *arguments: Any, **options: bool) -> Sample:
         sample = super()._read(*arguments, **options)
-        for label, name, column in self._named(sample.y):
-            check_support(np.where(sample.weight > 0, column, 1), name, label)
-            if ends_in_total(column[sample.weight > 0]):
+        observed, present = Observed.of(sample.y), sample.weight > 0
+        observed = observed._replace(exposure=observed.exposure * torch.tensor(present).unsqueeze(1))
+        for c, (name, label, bounds) in enumerate(self._described(sample.y)):
+            check_support(observed.column(c), name, label, bounds)
+            if ends_in_total(observed.values[:, c].numpy()[present]):
                 warnings.warn(
                     f"The last value of {label} is the sum of all the others. If that row holds the table's totals, "
                     "drop it and fit again.",
@@ -190,17 +206,12 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
                 )
         return sample
 
-    def _named(self, y: np.ndarray) -> list[tuple[str, str, np.ndarray]]:
-        """Each target's label, the name of its family and its values."""
-        count, given = y.shape[1], self.distribution
-        names: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
-        if len(names) != count:
-            raise ValueError(f"Expected one distribution for each of {count} target(s), got {self.distribution!r}.")
-        return [("y" if count == 1 else f"y[:, {c}]", str(names[c]), y[:, c]) for c in range(count)]
+    def _described(self, y: np.ndarray) -> list[tuple[str, str, Bounds | None]]:
+        return described(y.shape[1], self.distribution, self.bounds)
 
     def _trainable(self, sample: Sample) -> Sample:
         weight, rows = sample.weight.copy(), np.flatnonzero(sample.weight)
-        for label, name, column in self._named(sample.y):
+        for (name, label, _), column in zip(self._described(sample.y), values_of(sample.y).T, strict=True):
             if name in ("auto", "symmetric") and len(rows) and len(far := rows[strays(column[rows])]):
                 warnings.warn(
                     f"{label} has {len(far)} value(s), such as {column[far[0]]:g}, over 50 times as far from the "
@@ -212,10 +223,10 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         return sample._replace(weight=weight)
 
     def _choices(self, y: np.ndarray) -> list[list[Family]]:
-        return [candidates(column, name, label) for label, name, column in self._named(y)]
+        return [candidates(Observed.of(y).column(c), *about) for c, about in enumerate(self._described(y))]
 
     def _outgrew_targets(self, y: np.ndarray) -> bool:
-        return not all(family.suits(column) for family, column in zip(self._predictor.families, y.T, strict=True))
+        return not all(suits(family, Observed.of(y).column(c)) for c, family in enumerate(self._predictor.families))
 
     def _shaped(self, values: Tensor) -> np.ndarray:
         return values.cpu().numpy().reshape(len(values), *self._target_shape)

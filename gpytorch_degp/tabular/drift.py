@@ -6,6 +6,7 @@ import torch
 from sklearn.linear_model import RidgeCV
 
 from ..likelihoods.families.family import Family
+from ..likelihoods.packed import values_of
 from .sample import Sample
 from .side_by_side import Run
 
@@ -24,9 +25,9 @@ def with_drift(families: list[Family], run: Run, sample: Sample) -> list[Family]
     rows = run.sample_rows(_MAX_ROWS)
     x, places = run.matrix(rows), scipy.stats.rankdata(sample.times[rows], "max") / len(rows)
     drifting = []
-    for family, y in zip(families, sample.y[rows].T, strict=True):
+    for family, y in zip(families, values_of(sample.y[rows]).T, strict=True):
         kept = family.from_base(y)
-        z = family.to_working(torch.tensor(y[kept])).numpy()
+        z = family.to_working(torch.tensor(y[kept] * (family.exposure or 1))).numpy()
         move = _mean_squared_move(x[kept], z, sample.weight[rows][kept], places[kept])
         drifting.append(family._replace(drift=_UNCALIBRATED_SHARE * move))
     return drifting

@@ -2,42 +2,50 @@
 
 from collections.abc import Sequence
 
-from ..likelihoods.families.family import Family
-from .calibration import Calibration, HeldOut, calibrate_classes, calibrate_targets, with_skew
+import numpy as np
+import torch
+
+from ..distributions import Marginals
+from ..likelihoods import as_observation_model
+from ..models import as_method
+from ..prediction.calibration import HeldOut, calibrate_on, held_out_from
 from .drift import with_drift
 from .linear import fit_linear
 from .predictor import Predictor
 from .sample import Sample
 from .side_by_side import Run
 
-
-def held_out_of(runs: Sequence[Run], sample: Sample) -> HeldOut:
-    parts = [(Predictor(r.encoder, r.model, r.families), r.fold.held_out) for r in runs if len(r.fold.held_out)]
-    return HeldOut.of(parts, *sample[:3])
+_MAX_SEEN = 10_000
 
 
-def calibration_of(held_out: HeldOut, families: Sequence[Family], steps: int = 40) -> Calibration:
-    return calibrate_classes(held_out) if not families else calibrate_targets(held_out, families, steps=steps)
+@torch.no_grad()
+def view_of(predictor: Predictor, sample: Sample, rows: np.ndarray) -> HeldOut:
+    """What an uncalibrated predictor, and its linear model, say of these rows."""
+    marginals = Marginals.concatenate(list(predictor.in_chunks(sample.x[rows])))
+    like = marginals.loc
+    linear = predictor.linear_outputs(like.new_tensor(sample.x[rows]))[:, : like.shape[-1]]
+    y = torch.tensor(sample.y[rows], device=like.device)
+    return held_out_from(predictor.likelihood, marginals, y, like.new_tensor(sample.weight[rows]), linear)
+
+
+def held_out_of(runs: Sequence[Run], sample: Sample) -> list[HeldOut]:
+    scored = (run for run in runs if len(run.fold.held_out))
+    return [view_of(Predictor(run.encoder, run.model, run.families), sample, run.fold.held_out) for run in scored]
 
 
 def finish(runs: Sequence[Run], sample: Sample, calibrate: bool) -> Predictor:
     final = runs[-1]
     predictor = Predictor(final.encoder, final.model, final.families)
-    skewed = [] if not final.families else with_skew(predictor, *sample.take(final.fold.training)[:3])
-    if not calibrate:
-        predictor.families = skewed
-        return predictor
-    fit_linear(runs, sample.y, sample.weight)
-    held_out = held_out_of(runs, sample)
-    calibration = calibration_of(held_out, final.families)
-    if skewed != final.families:
-        gains = calibration.losses.sum(0) - (other := calibration_of(held_out, skewed)).losses.sum(0)
-        predictor.families = [b if gain > 0 else a for a, b, gain in zip(final.families, skewed, gains, strict=True)]
-        if predictor.families != final.families:
-            calibration = other if predictor.families == skewed else calibration_of(held_out, predictor.families)
-    if sample.times is not None and final.families:
-        # A calm period would scale down the members' doubt about later ones.
-        calibration = calibration._replace(variance_scale=calibration.variance_scale.clamp_min(1))
-        predictor.families = with_drift(predictor.families, final, sample)
-    calibration.apply(predictor)
+    if calibrate:
+        fit_linear(runs, sample.y, sample.weight)
+    folds, refines = held_out_of(runs, sample) if calibrate else [], as_observation_model(predictor.likelihood).refines
+    seen = view_of(predictor, sample, final.sample_rows(_MAX_SEEN)) if refines else None
+    later = calibrate and sample.times is not None and bool(final.families)
+    # A calm period would scale down the members' doubt about later ones.
+    options = {"least_scale": 1.0} if later else {}
+    calibration = calibrate_on(as_method(predictor.model), predictor.likelihood, folds, seen=seen, **options)
+    if "share" in calibration:
+        predictor.model.ensemble.linear_share[: len(calibration["share"])] = calibration["share"]
+    if later:
+        predictor.likelihood.families = with_drift(predictor.families, final, sample)
     return predictor

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
+from .glm import fit_glm
 from .side_by_side import Run
 
 _INVERSE_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 30.0)
@@ -24,14 +25,8 @@ def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
 
 
 def _ridge(run: Run, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Of the working values. Counts and gates get none."""
-    rows, weights = run.sample_rows(_MAX_ROWS), np.zeros((run.features.shape[1] + 1, y.shape[1]))
-    plain = [c for c, family in enumerate(run.families) if family.base != "count" and family.gate is None]
-    if plain:
-        z = np.stack([run.families[c].to_working(torch.tensor(y[rows, c])).numpy() for c in plain], 1)
-        ridge = RidgeCV(np.logspace(-2, 4, 13), alpha_per_target=True).fit(run.matrix(rows), z, weight[rows])
-        weights[:, plain] = np.column_stack([ridge.coef_.reshape(len(plain), -1), np.atleast_1d(ridge.intercept_)]).T
-    return weights
+    rows = run.sample_rows(_MAX_ROWS)
+    return fit_glm(run.families, run.matrix(rows), y[rows], weight[rows], run.model.num_outputs)
 
 
 def _logistic(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> list[np.ndarray]:

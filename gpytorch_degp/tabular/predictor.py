@@ -18,7 +18,7 @@ from ..prior_part.remainder_regression import sample_rows
 from ..variational import Remainder
 from .features import STAND_INS, Encoder
 from .model import TabularModel
-from .targets import likelihood_for
+from .targets import likelihood_for, working_values
 
 _CHUNK, _CLASS_POINTS = 256, 1024
 _REMAINDER_ROWS, _KERNEL_ROWS, _KERNEL_STEPS = 4096, 256, 15
@@ -29,19 +29,23 @@ class Predictor(nn.Module):
 
     def __init__(self, encoder: Encoder, model: TabularModel, families: list[Family]) -> None:
         super().__init__()
-        self.encoder, self.model, self.families = encoder, model, families
+        self.encoder, self.model = encoder, model
         self.likelihood: Any = likelihood_for(families, model.num_outputs)
         self.double().to(model.covar_module.scale.device).eval()
+
+    @property
+    def families(self) -> list[Family]:
+        """One for each target, or none for classes."""
+        return getattr(self.likelihood, "families", [])
 
     @torch.no_grad()
     def add_remainder(self, features: Tensor, y: np.ndarray) -> None:
         """Fit it to encoded training rows. For counts and gates, the members' mean stands for the targets."""
         strategy, rows = self.model.variational_strategy, sample_rows(len(y), _REMAINDER_ROWS)
-        x, targets = features[rows].double(), torch.tensor(y[rows.numpy()], device=features.device)
+        x = features[rows].double()
         values = torch.cat([strategy.member_moments(chunk).mean for chunk in x.split(_CHUNK)])
-        for column, family in enumerate(self.families):
-            if family.base != "count" and family.gate is None:
-                values[:, column] = family.to_working(targets[:, column])
+        known = x.new_tensor(working_values(self.families, y[rows.numpy()]))
+        values[:, : known.shape[1]] = known.where(known == known, values[:, : known.shape[1]])
         # The members' own prior grows without limit away from the data, and is slower to evaluate.
         kernel, few = AdaptiveKernel(x.shape[1]).to(x), sample_rows(len(x), _KERNEL_ROWS)
         spread = values.std(0, correction=0).clamp_min(1e-12)

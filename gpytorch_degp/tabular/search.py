@@ -18,15 +18,16 @@ from torch import Tensor
 from .._internal.checks import check_count, check_number
 from .._internal.random import seeded
 from ..likelihoods.families.family import Family
+from ..prediction.calibration import solve_calibration
 from ..training import History
 from .columns import Column
 from .features import Encoder
-from .finish import calibration_of, finish, held_out_of
+from .finish import finish, held_out_of
 from .model import TabularModel
 from .predictor import Predictor
 from .sample import Fold, Sample, make_folds
 from .side_by_side import Run, Schedule, train
-from .targets import num_outputs, signal_of
+from .targets import likelihood_for, num_outputs, signal_of
 
 MIN_ROWS = 30
 """With fewer rows than this, too few can be held out to learn anything from."""
@@ -199,7 +200,15 @@ class Search:
         runs = [replace(base, model=deepcopy(model), families=f, kl_weight=a, prior_of=base) for f, a in trials]
         schedule = self._schedule(_PILOT_SHARE, "choosing", False)
         train(runs, self._sample.y, self._sample.weight, schedule)
-        losses = [calibration_of(held_out_of([run], self._sample), run.families, 8).losses for run in runs]
+        losses = [
+            solve_calibration(
+                likelihood_for(run.families, model.num_outputs),
+                held_out_of([run], self._sample),
+                steps=8,
+                by_target=True,
+            )[1]
+            for run in runs
+        ]
         for run, rows in zip(runs, losses, strict=True):
             self._trials.append(
                 {"kl_weight": run.kl_weight, "epochs": len(run.history), "loss": rows.sum(1).mean().item()}

@@ -13,21 +13,20 @@ from torch.nn.functional import softshrink
 from torch.optim.adam import adam
 from tqdm.auto import tqdm
 
+from ..likelihoods import side_by_side
 from ..likelihoods.families.family import Family
-from ..likelihoods.families.terms import TargetTerms, class_log_probs
 from ..training import History, NonFiniteLossError
 from .features import Encoder
 from .model import TabularModel, run_members
 from .objective import Precision, kl_divergence
 from .sample import Fold
+from .targets import likelihood_for
 
 _ADAM: dict[str, Any] = dict(amsgrad=False, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, maximize=False)
 _BLOCK = 6  # Steps whose batches and priors are prepared together.
 _KL_EVERY = 2  # The KL costs as much as the rest of a step, so every second step takes it, at twice the weight.
 _GAIN_LASSO = 0.1
 _CHECKS, _AVERAGING = 40, 0.03
-_WIDENINGS = [(factor, share) for factor in (0.5, 1.0, 2.0, 4.0) for share in (0.0, 0.5, 2.0, 8.0)]
-_TEMPERATURES = (0.8, 1.0, 1.25, 1.6)
 _MAX_WATCHED = 1500
 
 
@@ -133,9 +132,11 @@ class Stack:
         self._shares = self.row_weight.new_zeros(len(runs), len(y))
         for shares, run in zip(self._shares, runs, strict=True):
             shares[run.fold.training] = self.row_weight[run.fold.training]
-        self._terms = TargetTerms([run.families for run in runs], self._white, device) if model.regression else None
-        targets = [TargetTerms.encode(r.families, torch.tensor(y)) if r.families else torch.tensor(y) for r in runs]
-        self._targets = torch.stack(targets).to(device)
+        likelihoods = [likelihood_for(run.families, model.num_outputs).to(device) for run in runs]
+        self._terms, self._own_terms = side_by_side(likelihoods), [side_by_side([each]) for each in likelihoods]
+        self._targets, self._regression = self._terms.encode(torch.tensor(y, device=device)), model.regression
+        for terms in self._own_terms:
+            terms.encode(torch.tensor(y, device=device))
         self._kl_weights = self.row_weight.new_tensor([run.kl_weight for run in runs])
 
     def batches(self, rows: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Precision | None]]:
@@ -166,10 +167,9 @@ class Stack:
         """The objective's two terms for each run, per row, and the gradient of the loss in the weights."""
         size = shares.shape[1]
         with torch.enable_grad():
-            outputs = _outputs(self.weights, x)
-            batch = outputs[:, :, :size]
-            log_probs = class_log_probs(batch, targets) if self._terms is None else self._terms(batch, targets).sum(-1)
-            values = outputs if self._terms is None else outputs.chunk(2, -1)[0]
+            values, log_noise = self._split(_outputs(self.weights, x))
+            batch = values[:, :, :size], None if log_noise is None else log_noise[:, :, :size]
+            log_probs = self._terms.expected_log_prob(targets, *batch, self._white)
         slopes, kl_terms = {log_probs: shares / -size}, torch.zeros_like(self._kl_weights)
         if prior is not None:
             (kl, slope), kl_weights = kl_divergence(values, prior, self._white), _KL_EVERY * self._kl_weights
@@ -183,12 +183,10 @@ class Stack:
         """One run's loss on these rows under each of a few rough calibrations, G×n×C."""
         run, own = self.runs[position], [part.chunk(len(self.runs))[position] for part in weights]
         outputs = torch.cat([_outputs(own, chunk[None]) for chunk in run.features[rows].split(128)], 2)
-        targets = self._targets[position, rows]
-        if self._terms is None:
-            logits = outputs.mT / outputs.new_tensor(_TEMPERATURES).view(-1, 1, 1, 1)
-            return -logits.softmax(2).mean(1)[:, targets, torch.arange(len(rows))].clamp_min(1e-9).log().unsqueeze(-1)
-        terms = TargetTerms([run.families], self._white, outputs.device)
-        return -terms(outputs, targets[None], widen=outputs.new_tensor(_WIDENINGS)).squeeze(1)
+        return self._own_terms[position].rough_losses(self._targets[position, rows][None], *self._split(outputs))[:, 0]
+
+    def _split(self, outputs: Tensor) -> Any:
+        return outputs.chunk(2, -1) if self._regression else (outputs, None)
 
     @torch.no_grad()
     def unload(self, weights: list[Tensor]) -> None:

@@ -4,24 +4,37 @@ from collections.abc import Sequence
 
 import numpy as np
 import scipy.stats
+import torch
 from gpytorch.likelihoods import Likelihood
 
-from ..likelihoods import HeteroscedasticLikelihood, TemperedSoftmaxLikelihood
+from ..likelihoods import TargetLikelihood, TemperedSoftmaxLikelihood
 from ..likelihoods.families.family import Family
+from ..likelihoods.families.terms import Encoded
+from ..likelihoods.packed import Observed, values_of
 
 _MAX_SIGNALS = 8
 
 
 def num_outputs(lineups: Sequence[Sequence[Family]]) -> int:
     """The outputs, without those for the noise, that suit each of these lists of one family a target."""
-    return len(lineups[0]) * (1 + any(family.gate is not None for lineup in lineups for family in lineup))
+    return len(lineups[0]) * max(family.slots for lineup in lineups for family in lineup)
 
 
 def likelihood_for(families: Sequence[Family], outputs: int) -> Likelihood:
     """Without families, the outputs are classes."""
     if families:
-        return HeteroscedasticLikelihood(outputs, heavy_tails=True)
+        return TargetLikelihood.of(families, outputs)
     return TemperedSoftmaxLikelihood(outputs, num_samples=32)
+
+
+def working_values(families: Sequence[Family], y: np.ndarray) -> np.ndarray:
+    """What the members' first outputs should be, n×C, with NaN where the target does not say so directly."""
+    observed, columns = Observed.of(y), []
+    for c, family in enumerate(families):
+        encoded = Encoded.of(family, observed.column(c))
+        direct = (encoded.present > encoded.inexact) & (family.base != "count" and family.slots == 1)
+        columns.append(encoded.value.where(direct, torch.nan))
+    return torch.stack(columns, 1).numpy()
 
 
 def signal_of(y: np.ndarray, classes: int) -> np.ndarray:
@@ -29,7 +42,7 @@ def signal_of(y: np.ndarray, classes: int) -> np.ndarray:
     if classes:
         values = (y[:, None] == np.arange(classes == 2, classes)).astype(float)
     else:
-        values = scipy.stats.norm.ppf(scipy.stats.rankdata(y, axis=0) / (len(y) + 1))
+        values = scipy.stats.norm.ppf(scipy.stats.rankdata(values_of(y), axis=0) / (len(y) + 1))
     values = values - values.mean(0)
     if values.shape[1] > _MAX_SIGNALS:  # A fixed projection, so that a column means the same in every fold and update.
         values = values @ np.linalg.qr(np.random.default_rng(0).normal(size=(values.shape[1], _MAX_SIGNALS)))[0]

@@ -53,10 +53,10 @@ def test_weights_count_as_repeated_rows():
 def test_many_targets_take_few_passes(monkeypatch):
     """With finite differences, each gradient would take a pass for each of the 18 parameters."""
     model, likelihood, x = small_model(16), MultitaskGaussianLikelihood(16), regression_data(1500)[0]
-    noise, passes, losses = torch.logspace(-1, 1, 16), [], calibration._losses
+    noise, passes, losses = torch.logspace(-1, 1, 16), [], calibration.losses_in_parts
     before = degp.predict(model, likelihood, x)
     y = before.mean + (before.epistemic_variance + noise).sqrt() * torch.randn(1500, 16)
-    monkeypatch.setattr(calibration, "_losses", lambda *arguments: passes.append(1) or losses(*arguments))
+    monkeypatch.setattr(calibration, "losses_in_parts", lambda *arguments: passes.append(1) or losses(*arguments))
     degp.calibrate(model, likelihood, x, y, spread=False)
     torch.testing.assert_close(degp.predict(model, likelihood, x).aleatoric_variance[0], noise, rtol=0.2, atol=0.03)
     assert len(passes) < 60

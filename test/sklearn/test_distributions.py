@@ -1,65 +1,8 @@
 import numpy as np
 import pytest
-import scipy.stats
-import torch
 
 from gpytorch_degp import SplitConformal, metrics
-from gpytorch_degp.likelihoods.families.family import Family
-from gpytorch_degp.likelihoods.families.laws import Normals
-from gpytorch_degp.sklearn import TargetDistribution
 from test.sklearn.helpers import quick
-
-POSITIVE = Family("positive", 4.0, 0.8, knee=0.5, low=0.0, high=300.0, floor=0.0)
-COUNT = Family("count", 1.0, high=60.0, floor=0.0, whole=True)
-FAMILIES = {
-    "symmetric": Family("symmetric", 3.0, 2.0),
-    "rounded": Family("symmetric", 3.0, 2.0, floor=0.0, whole=True),
-    "skewed": Family("skewed", 0.0, 1.0, knee=1.0, low=-9.0, high=9.0, skew=[[0.7, 0.3], [-0.3, 1.0], [0.5, 1.5]]),
-    "positive": POSITIVE,
-    "count": COUNT,
-    "inflated amount": POSITIVE._replace(gate=0.3),
-    "inflated count": COUNT._replace(gate=0.3),
-}
-
-
-def one_row(family, rows=1, variance=0.1):
-    like = torch.ones(1, rows, 2, dtype=torch.float64)
-    return TargetDistribution([family], Normals(0 * like, 0.2 * like, variance * like), 0.3 * like, like.sum() * 0 + 9)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_summary_agrees_with_the_samples(name):
-    family = FAMILIES[name]
-    distribution, draws = one_row(family), one_row(family).sample(200_000, seed=0)[:, 0].numpy()
-    assert distribution.mean.item() == pytest.approx(draws.mean(), abs=0.015 * draws.std())
-    assert distribution.stddev.item() == pytest.approx(draws.std(), rel=0.03)
-    assert draws.min() >= family.floor and (not family.whole or (draws == draws.round()).all())
-    for level in (0.05, 0.5, 0.9):
-        value = distribution.quantile(level).item()
-        assert np.mean(draws < value) - 0.005 < level < np.mean(draws <= value) + 0.005
-        assert distribution.cdf(value).item() == pytest.approx(np.mean(draws <= value), abs=0.005)
-    y = distribution.quantile(0.8).item()
-    half = 0.5 if family.whole else 0.05 * draws.std()
-    assert distribution.log_prob([y]).exp().item() == pytest.approx(
-        np.mean(abs(draws - y) < half) / (2 * half), rel=0.05
-    )
-    crps = np.abs(draws - y).mean() - np.abs(draws - np.roll(draws, 1)).mean() / 2
-    assert distribution.crps([y]).item() == pytest.approx(crps, rel=0.02)
-
-
-def test_doubt_about_a_count_does_not_blow_up_its_mean():
-    assert one_row(COUNT, variance=25).mean.item() < 3 * one_row(COUNT, variance=0).mean.item()
-
-
-def test_without_doubt_the_laws_are_scipy_s():
-    y = np.array([0.0, 1, 4, 30])
-    mean = np.exp(1.2)
-    count = scipy.stats.nbinom(1 / 0.3, 1 / (1 + 0.3 * mean))
-    np.testing.assert_allclose(one_row(COUNT, 4, 0).log_prob(y), count.logpmf(y), rtol=1e-5)
-    np.testing.assert_allclose(one_row(COUNT, 4, 0).cdf(y), count.cdf(y), rtol=1e-5)
-    student = scipy.stats.t(9, 3.4, 2 * 0.3**0.5)
-    np.testing.assert_allclose(one_row(FAMILIES["symmetric"], 4, 0).log_prob(y), student.logpdf(y), rtol=1e-4)
-    assert one_row(FAMILIES["symmetric"], 1, 0).quantile(1e-6).item() == pytest.approx(student.ppf(1e-6), rel=1e-3)
 
 
 @pytest.mark.parametrize(

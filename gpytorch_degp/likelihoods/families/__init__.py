@@ -1,1 +1,1 @@
-"""The families of targets that a table can have."""
+"""The families that real targets, amounts and counts follow, as one likelihood."""

@@ -1,0 +1,117 @@
+"""What is fitted to a trained model's residuals: the shape of the noise, and the weight of a long tail."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+import scipy.stats
+import torch
+from torch import Tensor
+
+from ...distributions.normals import normal_log_mass
+from ..packed import Observed
+from .family import Family
+from .terms import Encoded
+
+_MIN_ROWS = 100
+_GAIN = 8.0  # In nats: one for each of the mixture's parameters.
+_TOLERANCE, _BEND = 0.03, 0.9
+_LOG_STRETCH_RANGE = (-3.0, 1.0)
+
+
+def with_noise_shape(family: Family, observed: Observed, mean: Tensor, noise: Tensor, weight: Tensor) -> Family:
+    """The family, with a mixture for the noise if the residuals are clearly not a Student-t's.
+
+    A Student-t is centred on the bulk of skewed residuals, and so misses their mean.
+    """
+    targets, kept = (
+        Encoded.of(family, observed),
+        observed.informative & family.from_base(observed.values) & (weight > 0),
+    )
+    if not family.may_skew or (kept & (targets.inexact == 0)).sum() < _MIN_ROWS:
+        return family
+    dither = (12 * targets.hidden).sqrt() * mean.new_tensor(np.random.default_rng(0).uniform(-0.5, 0.5, len(mean)))
+    ends = (end.where(targets.inexact > 0, targets.value + dither) for end in (targets.low, targets.high))
+    low, high = (((end - mean) / noise.sqrt())[kept].cpu() for end in ends)
+    shares = (weight[kept] / weight[kept].mean()).cpu()
+    shape, own = _fit_mixture(low, high, shares)
+    if own - _best_student_t(low.numpy(), high.numpy(), shares.numpy()) <= _GAIN:
+        return family
+    return family._replace(skew=shape.tolist())
+
+
+def _fit_mixture(low: Tensor, high: Tensor, weight: Tensor) -> tuple[Tensor, float]:
+    """Three normals by expectation maximisation, and their log likelihood. Errors lie from ``low`` to ``high``."""
+    exact = low == high
+    errors, ends = low[exact], torch.stack([low[~exact], high[~exact]]).unsqueeze(1)
+    weight, least = torch.cat([weight[exact], weight[~exact]]), 0.02 * errors.square().median() + 1e-9
+    mean = errors.quantile(errors.new_tensor([0.1, 0.5, 0.9])).unsqueeze(1)
+    share, variance, total = torch.full_like(mean, 1 / 3), least + errors.var().expand(3, 1) / 3, -math.inf
+    for _ in range(100):
+        stddev = variance.sqrt()
+        log_masses, standard = normal_log_mass(*ends, mean, 1 / stddev), (ends - mean) / stddev
+        edges = (-standard.square() / 2 - log_masses).exp() / math.sqrt(2 * math.pi)
+        # The first two moments of each standardised error: as it is, or of the normal cut to its interval.
+        first = torch.cat([known := (errors - mean) / stddev, edges[0] - edges[1]], 1)
+        second = torch.cat([known.square(), 1 + standard[0] * edges[0] - standard[1] * edges[1]], 1)
+        joint = share.log() + torch.cat([-(known.square() + (2 * math.pi * variance).log()) / 2, log_masses], 1)
+        before, total = total, float(weight @ joint.logsumexp(0))
+        if total - before < 3e-4 * len(weight):
+            break
+        claims = joint.softmax(0) * weight + 1e-12
+        sizes = claims.sum(1, keepdim=True)
+        move, square = ((claims * part.nan_to_num()).sum(1, keepdim=True) / sizes for part in (first, second))
+        share, mean = sizes / sizes.sum(), mean + stddev * move
+        variance = least + variance * (square - move.square()).clamp_min(0)
+    return torch.cat([share, mean, variance.sqrt()], 1).T, total
+
+
+def _best_student_t(low: np.ndarray, high: np.ndarray, weight: np.ndarray) -> float:
+    exact = low == high
+
+    def score(deg_free: float, log_scale: float) -> float:
+        first, last = (end[~exact] / math.exp(log_scale) for end in (low, high))
+        masses = scipy.special.stdtr(deg_free, -first) - scipy.special.stdtr(deg_free, -last)
+        log_densities = scipy.stats.t.logpdf(low[exact], deg_free, 0, math.exp(log_scale))
+        return float(weight[exact] @ log_densities + weight[~exact] @ np.log(masses.clip(1e-16)))
+
+    typical = math.log(1.4 * np.median(np.abs(low[exact])) + 1e-9)
+    options = {"bounds": (typical - 1, typical + 1), "options": {"xatol": 0.02}}
+    return max(-scipy.optimize.minimize_scalar(lambda s, n=n: -score(n, s), **options).fun for n in (2.5, 4, 8, 30))
+
+
+def has_long_tail(family: Family) -> bool:
+    """Whether its mean rests on values far from the typical ones."""
+    return (family.base == "count" or bool(family.knee)) and family.upper == math.inf
+
+
+def with_matched_mean(family: Family, observed: Observed, weight: Tensor, means: Callable[[Family], Tensor]) -> Family:
+    """The family with its upper tail stretched or shrunk, until the average of the rows' means is near their targets'.
+
+    The likelihood hardly notices how heavy the far tail of a logarithm is, and the mean rests on it.
+    """
+    weight = weight * observed.informative
+    if not has_long_tail(family) or not observed.exact[weight > 0].all() or not weight.any():
+        return family
+    y, weight = observed.values.nan_to_num(), weight / weight.sum()
+    z = Encoded.of(family, observed).value[(weight > 0) & family.from_base(y)]
+    family = family._replace(stretch=1.0, bend=float(z.quantile(_BEND)) if len(z) else 0.0)
+    actual = float(weight @ y)
+    slack = _TOLERANCE * abs(actual - family.origin * float(weight @ family.relative(observed.exposure)))
+    found = float(weight @ means(family))
+    if not abs(found - actual) > slack > 0:
+        return family
+    wanted = actual + math.copysign(slack, found - actual)
+
+    def excess(log_stretch: float) -> float:
+        return (
+            float(weight @ means(family._replace(stretch=math.exp(log_stretch)))) - wanted
+            if log_stretch
+            else found - wanted
+        )
+
+    end = _LOG_STRETCH_RANGE[found < actual]
+    reached = excess(end) * (found - wanted) < 0
+    return family._replace(stretch=math.exp(scipy.optimize.brentq(excess, 0, end, xtol=0.005) if reached else end))
