@@ -8,18 +8,18 @@ import torch
 from torch import nn
 
 from .._internal.random import seeded
-from .._internal.scaling import Scaling
+from .._legacy import estimator_v1, estimator_v2
 from ..likelihoods.families.family import Family
 from ..prior_part.remainder_kernel import AdaptiveKernel
-from ..tabular.columns import Column
 from ..tabular.features import Encoder
+from ..tabular.memory import Evidence
 from ..tabular.model import TabularModel
 from ..tabular.predictor import Predictor
 from ..tabular.sample import Sample
 from ..training import History
 from ..variational import Remainder
 
-_VERSION = 2
+_VERSION = 3
 
 
 def to_stored(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def to_stored(attributes: dict[str, Any]) -> dict[str, Any]:
         }
         state["history_"] = asdict(state["history_"])
         state["_kept"] = tuple(state["_kept"]) if state["keep_rows"] and state["_kept"] is not None else None
+        state["_evidence"], state["_texts"] = tuple(state["_evidence"]), state["_texts"] if state["_kept"] else {}
     return state
 
 
@@ -45,7 +46,9 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
             "Upgrade gpytorch-degp."
         )
     if version == 1:
-        _upgrade_first(state, regression)
+        estimator_v1.upgrade(state, regression)
+    if version <= 2:
+        estimator_v2.upgrade(state)
     if (parts := state.get("_predictor")) is not None:
         with seeded(0):
             model = TabularModel(*parts["architecture"])
@@ -56,26 +59,8 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
         _load(predictor.likelihood, parts["likelihood"])
         state["_predictor"], state["history_"] = predictor, History(**state["history_"])
         state["_kept"] = None if state["_kept"] is None else Sample(*state["_kept"])
+        state["_evidence"] = Evidence(*state["_evidence"])
     return state
-
-
-def _upgrade_first(state: dict[str, Any], regression: bool) -> None:
-    """Format 1 had columns of numbers, symmetric noise and no linear model."""
-    if regression:
-        state["distribution"] = "symmetric"
-    if "model_" not in state:
-        return
-    (x, y), weights = state["_kept"], dict(state.pop("model_"))
-    del weights["adapted"]
-    scalings = zip(*state.pop("_target_scaling"), strict=True) if regression else ()
-    state["_predictor"] = {
-        "architecture": (*state.pop("_architecture"), regression),
-        "encoder": Encoder.of_scaling(Scaling(*state.pop("_input_scaling")), x).arrays(),
-        "families": [{"base": "symmetric", "center": float(c), "scale": float(s)} for c, s in scalings],
-        "model": weights,
-        "likelihood": state.pop("likelihood_"),
-    }
-    state["_kept"], state["_columns"] = (x, y, np.ones(len(x))), [Column(kind="number")] * x.shape[1]
 
 
 def _arrays(module: nn.Module) -> dict[str, np.ndarray]:

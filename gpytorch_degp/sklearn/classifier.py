@@ -7,13 +7,12 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
-from sklearn.utils import check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
 
 from .._internal.checks import check_number
 from ..prediction import ClassificationPrediction
 from ..tabular.cells import spelt_alike
-from ..tabular.columns import check_target_rows, missing_labels
+from ..tabular.labels import positions_in, read_labels
+from ..tabular.metadata import read_weights
 from ..tabular.sample import Sample
 from ._base import DEGPEstimator
 
@@ -90,10 +89,10 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
             if not self.__sklearn_is_fitted__():
                 sample = self._read(X, y, sample_weight, groups, times, reset=True)
                 if classes is not None:
-                    labels, self.classes_ = self.classes_[sample.y], np.unique(classes)
+                    labels, self.classes_ = self.classes_[sample.y], np.unique(read_labels(classes, len(classes)))
                     sample = sample._replace(y=self._read_targets(labels, len(labels)))
                 self._start(sample, None)
-            elif classes is None or np.array_equal(np.unique(classes), self.classes_):
+            elif classes is None or np.array_equal(np.unique(read_labels(classes, len(classes))), self.classes_):
                 self._continue(X, y, sample_weight, groups, times)
             else:
                 raise ValueError(f"Expected the same classes as on the first call, {self.classes_}, got {classes}.")
@@ -114,7 +113,7 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
 
     def predict_distribution(self, X: Any) -> ClassificationPrediction:
         """The prediction that `metrics` and `plotting` take. Its labels are positions in `classes_`."""
-        x = self.encode(X)
+        x = self._encode(X)
         log_probs = torch.empty(len(x), len(self.classes_), dtype=torch.float64)
         entropy, start = log_probs.new_empty(len(x)), 0
         with torch.no_grad():  # Filled in place: small results kept between large temporaries pin their memory.
@@ -128,12 +127,22 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
         log_probs = self.predict_distribution(X).log_probs.numpy()
         return log_probs[np.arange(len(log_probs)), self._read_targets(y, len(log_probs))]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the labels that `predict` gets right."""
+        predicted = self.predict_proba(X).argmax(-1)
+        right = positions_in(self.classes_, read_labels(y, len(predicted))) == predicted
+        return float(np.average(right, weights=read_weights(sample_weight, len(right))))
+
+    def _ranks_of(self, X: Any, y: Any, **about: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's classes are ranked by their probability."""
+        probs = self.predict_proba(X)
+        own = probs[np.arange(len(probs)), self._read_targets(y, len(probs)), None]
+        return (probs * (probs < own)).sum(1), (probs * (probs <= own)).sum(1)
+
     def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
         if y is None:
             raise ValueError("DEGPClassifier requires y to be passed, but the target y is None.")
-        check_target_rows(missing_labels(y), count)
-        labels = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y", estimator=self), warn=True)
-        check_classification_targets(labels)
+        labels = read_labels(y, count)
         if reset:
             self.classes_ = np.unique(labels)
             if alike := spelt_alike(self.classes_):
@@ -142,23 +151,27 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
                     "If they are one class, spell them alike.",
                     stacklevel=4,
                 )
-        if len(unknown := labels[~np.isin(labels, self.classes_)]):
+        positions = positions_in(self.classes_, labels)
+        if len(unknown := labels[positions < 0]):
             raise ValueError(
                 f"Expected labels among {self.classes_}, got {np.unique(unknown)}. Give all classes to the first "
                 "call of partial_fit, or call fit again."
             )
-        return np.searchsorted(self.classes_, labels)
+        return positions
 
     def _trainable(self, sample: Sample) -> Sample:
         given, labels = self.class_weight, self.classes_.tolist()
         if given is None:
             return sample
         if isinstance(given, Mapping):
-            if unknown := [label for label in given if label not in labels]:
+            # As in scikit-learn, a fold may lack a class. But if another has no weight, it is likely misspelt.
+            unknown = [label for label in given if label not in labels]
+            if unknown and any(label not in given for label in labels):
                 raise ValueError(f"Expected class_weight for labels among {labels}, got one for {unknown}.")
             factors = np.array([check_number(f"class_weight[{k!r}]", given.get(k, 1)) for k in labels])
         elif given == "balanced":
-            factors = 1 / np.bincount(sample.y, sample.weight, len(labels)).clip(1e-300)
+            totals = np.bincount(sample.y, sample.weight, len(labels))
+            factors = totals.max() / np.where(totals > 0, totals, np.inf)
         else:
             raise ValueError(f"Expected class_weight to be None, 'balanced' or a dict by label, got {given!r}.")
         return sample._replace(weight=sample.weight * factors[sample.y])

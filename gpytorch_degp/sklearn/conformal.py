@@ -24,17 +24,20 @@ class ConformalEstimator:
         (5, 2)
     """
 
-    def __init__(self, estimator: Any, X: Any, y: Any) -> None:
+    def __init__(self, estimator: Any, X: Any, y: Any, **about: Any) -> None:
         self.estimator = copy(estimator)
-        prediction = self.estimator.predict_distribution(X)
+        prediction = self.estimator.predict_distribution(X, **about)
         targets = self.estimator._read_targets(y, len(prediction.mean if is_regressor(estimator) else prediction.probs))
         self._conformal = SplitConformal(prediction, torch.tensor(targets))
 
-    def predict_interval(self, X: Any, level: float = 0.95) -> np.ndarray:
-        """A regressor's intervals: n×2, or n×C×2 for several targets."""
-        ends = self._conformal.interval(self.estimator.predict_distribution(X), level)
+    def predict_interval(self, X: Any, level: float = 0.95, **about: Any) -> np.ndarray:
+        """A regressor's intervals: n×2, or n×C×2 for several targets. It takes ``exposure`` if the regressor does."""
+        ends = self._conformal.interval(self.estimator.predict_distribution(X, **about), level)
         return torch.stack(ends, -1).cpu().numpy()
 
-    def predict_set(self, X: Any, level: float = 0.95) -> np.ndarray:
-        """A classifier's sets, as an n×C mask in the order of ``classes_``. A set can be empty."""
-        return self._conformal.sets(self.estimator.predict_distribution(X), level).cpu().numpy()
+    def predict_set(self, X: Any, level: float = 0.95, *, by_class: bool = False) -> np.ndarray:
+        """A classifier's sets, as an n×C mask in the order of ``classes_``. A set can be empty.
+
+        With ``by_class`` they cover ``level`` of the rows of each class, however rare it is.
+        """
+        return self._conformal.sets(self.estimator.predict_distribution(X), level, by_class=by_class).cpu().numpy()

@@ -22,12 +22,18 @@ _DAY = 86_400.0
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 _FIRST_LEVEL = 2  # In a column's slots, after one for a missing value and one for an unseen category.
 _CHUNK = 2**15
+_MIN_PILE, _PILE_GAP = 3, 3.0  # Rows, and ranges of the other values.
+_CONSTANT_TOLERANCE = 1e-5  # Of its size: far above float32's rounding.
 
 
 class Encoder(nn.Module):
     """Scaled numbers, then categories' mean targets, dates' cycles, and indicators of gaps and categories.
 
     `of` lays the features out without looking at a target. `learn` adds what depends on one split's training rows.
+    A pile of one value far from all others, such as −999 or 9999-12-31, is a gap with an indicator of its own.
+
+    Attributes:
+        scores: The positions of the numbers that were learned from the targets: free text's scores.
     """
 
     numbers: Tensor
@@ -35,7 +41,14 @@ class Encoder(nn.Module):
     knee: Tensor
     center: Tensor
     scale: Tensor
+    limit: Tensor
+    scores: Tensor
     gaps: Tensor
+    pile_sources: Tensor
+    piles: Tensor
+    pile_reach: Tensor
+    pile_columns: Tensor
+    cycle_origins: Tensor
     cycle_sources: Tensor
     cycle_periods: Tensor
     categories: Tensor
@@ -57,12 +70,18 @@ class Encoder(nn.Module):
     def of(cls, x: np.ndarray, layout: list[Column], min_count: int = 0) -> "Encoder":
         """In a column that has mean targets, only the levels with ``min_count`` rows get an indicator."""
         kinds = np.array([column["kind"] for column in layout])
-        numbers = np.flatnonzero(np.isin(kinds, ("number", "date", "text", "sparse")))
-        categories = np.flatnonzero(kinds == "category")
+        order = np.argsort([column.get("place", 0) for column in layout], kind="stable")
+        numbers = order[np.isin(kinds[order], ("number", "date", "score", "text", "sparse"))]
+        categories = order[kinds[order] == "category"]
         offsets = np.cumsum([0, *(_FIRST_LEVEL + len(layout[c]["levels"]) for c in categories)])
-        missing = np.isnan(x).any(0)
-        scalings = np.array([_number_scaling(x[:, c]) for c in numbers]).reshape(-1, 4).T
-        cycles = [(c, p) for c in np.flatnonzero(kinds == "date") for p in _CYCLES if _shows_cycle(x[:, c], p)]
+        missing, piles = np.isnan(x).any(0), [(c, *pile) for c in numbers for pile in _piles(x[:, c])]
+        plain = x.copy() if piles else x
+        for c, value, _ in piles:
+            plain[plain[:, c] == value, c] = np.nan
+        scalings = np.array([_number_scaling(plain[:, c]) for c in numbers]).reshape(-1, 5).T
+        origins = dict(zip(numbers, scalings[0], strict=True))
+        cycles = [(c, p) for c in numbers for p in _cycles(plain[:, c], layout[c])]
+        sources, values, reach = np.array(piles).reshape(-1, 3).T
         indicators, averaged = [], []
         stand_ins = np.zeros((STAND_INS, x.shape[1]))
         for position, c in enumerate(categories):
@@ -73,11 +92,16 @@ class Encoder(nn.Module):
                 crowded = np.count_nonzero(counts) > _MAX_INDICATORS
                 common = common[counts[common] >= max(min_count, _MIN_COUNT if crowded else 0)]
             indicators += [(position, offsets[position] + slot) for slot in common]
-        for c in numbers[~missing[numbers]]:
-            quantiles = np.quantile(x[:, c], (np.arange(STAND_INS) + 0.5) / STAND_INS)
-            stand_ins[:, c] = np.random.default_rng(c).permutation(quantiles)
+        for position, c in enumerate(numbers):
+            if not missing[c]:
+                quantiles = np.quantile(x[:, c], (np.arange(STAND_INS) + 0.5) / STAND_INS, method="nearest")
+                stand_ins[:, c] = np.random.default_rng(position).permutation(quantiles)
         return cls(
-            dict(zip(("fill", "knee", "center", "scale"), scalings, strict=True))
+            dict(zip(("fill", "knee", "center", "scale", "limit"), scalings, strict=True))
+            | {"pile_sources": sources.astype(int), "piles": values, "pile_reach": reach}
+            | {"pile_columns": 1.0 * (sources[:, None] == np.arange(x.shape[1]))}
+            | {"cycle_origins": np.array([origins[c] for c, _ in cycles], float)}
+            | {"scores": np.flatnonzero(kinds[numbers] == "score")}
             | dict(zip(("cycle_sources", "cycle_periods"), np.array(cycles, int).reshape(-1, 2).T, strict=True))
             | dict(
                 zip(("indicator_sources", "indicator_slots"), np.array(indicators, int).reshape(-1, 2).T, strict=True)
@@ -86,12 +110,6 @@ class Encoder(nn.Module):
             | {"categories": categories, "offsets": offsets, "averaged": np.array(averaged, int)}
             | {"means": np.zeros((offsets[-1], 0)), "seen": np.zeros(offsets[-1], bool), "stand_ins": stand_ins}
         )
-
-    @classmethod
-    def of_scaling(cls, scaling: Scaling, example: np.ndarray) -> "Encoder":
-        """For columns of numbers that are only standardised."""
-        plain = cls.of(example, [Column(kind="number")] * example.shape[1]).arrays()
-        return cls(plain | {"knee": np.zeros_like(scaling.scale), "center": scaling.center, "scale": scaling.scale})
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: values.cpu().numpy() for name, values in self.named_buffers()}
@@ -112,7 +130,7 @@ class Encoder(nn.Module):
             weight: Their weights.
             units: A row's own category means leave out the rows of its unit, or the members would trust them too much.
         """
-        arrays, slots = self.arrays(), self._slots(torch.from_numpy(x)).numpy()
+        arrays, slots = self.arrays(), self.slots(torch.from_numpy(x)).numpy()
         seen = np.bincount(slots.ravel(), minlength=len(self.seen)) > 0
         means, stand_ins = np.zeros((len(seen), signal.shape[1])), arrays["stand_ins"].copy()
         for position, c in enumerate(arrays["categories"]):
@@ -121,7 +139,9 @@ class Encoder(nn.Module):
                 means[known] = _shrunk_means(slots[:, position], signal, weight, len(seen))[known]
             known = known[np.argsort(means[known, 0], kind="stable")] - arrays["offsets"][position]
             chosen = known[((np.arange(STAND_INS) + 0.5) * len(known) / STAND_INS).astype(int)]
-            stand_ins[:, c] = np.random.default_rng(c).permutation(np.where(chosen, chosen - _FIRST_LEVEL, np.nan))
+            stand_ins[:, c] = np.random.default_rng([1, position]).permutation(
+                np.where(chosen, chosen - _FIRST_LEVEL, np.nan)
+            )
         encoder = Encoder(arrays | {"means": means, "seen": seen, "stand_ins": stand_ins})
         features = encoder.in_chunks(x)
         own = features[:, len(self.numbers) : encoder.num_continuous].unflatten(
@@ -138,20 +158,26 @@ class Encoder(nn.Module):
         return torch.cat([self(chunk).float() for chunk in torch.from_numpy(x).split(_CHUNK)])
 
     def forward(self, x: Tensor) -> Tensor:
+        flags = [x[:, self.gaps].isnan()]
+        if len(self.piles):
+            flags.append((x[:, self.pile_sources] - self.piles).abs() <= self.pile_reach)
+            x = x.masked_fill(flags[1].to(x) @ self.pile_columns > 0, math.nan)
         values = torch.where(x[:, self.numbers].isnan(), self.fill, x[:, self.numbers])
         values = torch.where(self.knee > 0, ((values - self.fill) / self.knee).asinh(), values)
-        scaled = (values - self.center) / self.scale
+        scaled = ((values - self.center) / self.scale).clamp(-self.limit, self.limit)
         # Past 5 they grow logarithmically: far inputs stay far, but cannot overflow.
         scaled = scaled.clamp(-5, 5) + scaled.sign() * (scaled.abs() - 5).clamp(0, 1e300).log1p()
-        angles = 2 * math.pi * (x[:, self.cycle_sources] % self.cycle_periods) / self.cycle_periods
-        slots = self._slots(x)
-        flags = torch.cat([x[:, self.gaps].isnan(), slots[:, self.indicator_sources] == self.indicator_slots], 1)
+        angles = (
+            2 * math.pi * ((x[:, self.cycle_sources] - self.cycle_origins) % self.cycle_periods) / self.cycle_periods
+        )
+        slots = self.slots(x)
+        marks = torch.cat([*flags, slots[:, self.indicator_sources] == self.indicator_slots], 1)
         cycles = torch.cat([angles.sin(), angles.cos()], 1).nan_to_num()
-        return torch.cat([scaled, self.means[slots[:, self.averaged]].flatten(1), cycles, _INDICATOR * flags], 1)
+        return torch.cat([scaled, self.means[slots[:, self.averaged]].flatten(1), cycles, _INDICATOR * marks], 1)
 
     def novel(self, x: Tensor) -> Tensor:
         """The cells that training says nothing about: an unseen category, or a gap in a column that had none."""
-        return (x.isnan() & self.complete).index_copy(1, self.categories, ~self.seen[self._slots(x)])
+        return (x.isnan() & self.complete).index_copy(1, self.categories, ~self.seen[self.slots(x)])
 
     def widening(self, novel: Tensor) -> Tensor:
         """For each row, the variance of a new level's effect over that of the k known ones: (k + 1) / (k − 3)."""
@@ -164,28 +190,50 @@ class Encoder(nn.Module):
     def novel_rows(self, x: np.ndarray) -> np.ndarray:
         return self.novel(torch.from_numpy(x).to(self.center.device)).any(1).cpu().numpy()
 
-    def _slots(self, x: Tensor) -> Tensor:
+    def changed_rows(self, x: np.ndarray) -> np.ndarray:
+        """The rows with a novel cell, or with another value in a column that was constant."""
+        arrays = self.arrays()
+        moved = np.abs(x[:, arrays["numbers"]] - arrays["center"]) > arrays["scale"]
+        return self.novel_rows(x) | moved[:, np.isfinite(arrays["limit"])].any(1)
+
+    def slots(self, x: Tensor) -> Tensor:
         slots = (x[:, self.categories] + _FIRST_LEVEL).nan_to_num().long()
         return self.offsets[:-1] + torch.where((slots >= 0) & (slots < self.offsets.diff()), slots, 1)
 
 
-def _number_scaling(values: np.ndarray) -> tuple[float, float, float, float]:
-    """The median, the distance from it past which a skewed column is compressed (else 0), a centre and a scale."""
+def _number_scaling(values: np.ndarray) -> tuple[float, float, float, float, float]:
+    """The median, the distance from it past which a skewed column is compressed (else 0), a centre, a scale, and how
+    many scales a value may count for. A constant has no unit, so all that counts is on which side of it a value lies.
+    """
     values = values[~np.isnan(values)]
-    if not len(values):
-        return 0.0, 0.0, 0.0, 1.0
-    median, knee = float(np.median(values)), 0.0
-    scaling = Scaling.of(values[:, None])
+    median, knee = float(np.median(values)) if len(values) else 0.0, 0.0
+    if not len(values) or not (scaling := Scaling.of(values[:, None], 0)).scale.item():
+        return median, 0.0, median, max(_CONSTANT_TOLERANCE * abs(median), 1e-300), 1.0
     deviations = np.clip((values - median) / scaling.scale, -1e6, 1e6)
     if len(np.unique(values)) > 10 and deviations.std() > 1e-6 and abs(scipy.stats.skew(deviations)) > _SKEW:
         knee = float(np.median(np.abs(values - median)[values != median]))
         scaling = Scaling.of(np.arcsinh((values[:, None] - median) / knee))
-    return median, knee, scaling.center.item(), scaling.scale.item()
+    return median, knee, scaling.center.item(), scaling.scale.item(), math.inf
 
 
-def _shows_cycle(seconds: np.ndarray, period: float) -> bool:
-    seconds = seconds[~np.isnan(seconds)]
-    return len(seconds) > 0 and np.ptp(seconds) > 0.9 * period and np.ptp(seconds % period) > period / 12
+def _piles(values: np.ndarray) -> list[tuple[float, float]]:
+    """Up to two repeated values at each end that lie far from all others, each with how near a value must be to it."""
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(distinct) < 12:
+        return []
+    low, high = distinct[2], distinct[-3]
+    gaps = np.maximum(low - distinct, distinct - high)
+    far = (gaps > _PILE_GAP * (high - low)) & (counts >= _MIN_PILE)
+    return [(value, 1e-3 * (high - low)) for value in distinct[far]]
+
+
+def _cycles(seconds: np.ndarray, column: Column) -> list[float]:
+    """The periods that a column of dates spans, and along which it varies."""
+    if column["kind"] != "date" or not len(seconds := seconds[~np.isnan(seconds)]):
+        return []
+    periods = _CYCLES[-1:] if column.get("grain") == "M" else _CYCLES
+    spanned = [period for period in periods if np.ptp(seconds) > 0.9 * period]
+    return [period for period in spanned if scipy.stats.circvar(seconds % period, period) > 0.01]
 
 
 def _shrunk_means(slots: np.ndarray, signal: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:

@@ -1,57 +1,109 @@
-"""Reading what `fit` is told about each row besides its cells and targets."""
+"""Reading what `fit` is told about each row besides its cells."""
 
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 
-from .cells import Cells
-from .columns import read_numbers
+from .cells import Cells, pandas
+from .dates import Moments, are_dates
+from .frames import Table, Values, as_array, take_rows
+from .levels import codes_of, levels_of
+from .quantities import read_quantities
+from .text import hashes_of
 
 
-def read_metadata(
-    count: int, sample_weight: Any = None, groups: Any = None, times: Any = None
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    """Weights, groups and times as numbers."""
-    return (
-        read_weights(sample_weight, count),
-        None if groups is None else _read_groups(_one_each("groups", groups, count)),
-        None
-        if times is None
-        else _finite("times", read_numbers("times", _one_each("times", times, count), dates=True)),
-    )
+def read_numbers(name: str, values: Any, *, dates: bool = False) -> np.ndarray:
+    """One column of numbers, or of dates if those are allowed, with NaN where a value is missing."""
+    column = Values.of(name, values)
+    kind = column.array.dtype.kind
+    if dates and (kind == "M" or (kind not in "biufm" and are_dates(Cells(column)))):
+        return Moments.of(column).seconds
+    return read_quantities(column)
+
+
+def read_each(name: str, values: Any, count: int, *, dates: bool = False) -> np.ndarray:
+    """A finite number for each of ``count`` rows. One number stands for all."""
+    values = np.full(count, values) if np.isscalar(values) else values
+    return _finite(name, read_numbers(name, _one_each(name, values, count), dates=dates))
+
+
+def read_flags(name: str, values: Any, count: int) -> np.ndarray:
+    numbers = read_each(name, values, count)
+    if len(bad := np.flatnonzero((numbers != 0) & (numbers != 1))):
+        raise ValueError(f"Expected {name} to be true or false, got {numbers[bad[0]]:g} at position {bad[0]}.")
+    return numbers == 1
 
 
 def read_weights(sample_weight: Any, count: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(count)
-    values = np.full(count, sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weights = _finite("sample_weight", read_numbers("sample_weight", _one_each("sample_weight", values, count)))
+    weights = np.ones(count) if sample_weight is None else read_each("sample_weight", sample_weight, count)
     if len(bad := np.flatnonzero(weights < 0)):
         raise ValueError(f"Expected sample_weight of at least 0, got {weights[bad[0]]:g} at position {bad[0]}.")
-    if not weights.any():
-        raise ValueError("Expected some sample_weight above zero, but all weights are zero.")
     return weights
 
 
+def read_groups(groups: Any, count: int) -> np.ndarray:
+    """Labels are hashed, so that a group has the same number in every call of `partial_fit`. "NA" is a label."""
+    cells = Cells(Values.of("groups", _one_each("groups", groups, count)), gaps=frozenset({""}))
+    levels = levels_of(cells)
+    return hashes_of(levels)[_finite("groups", codes_of(cells, levels)).astype(int)]
+
+
 def read_validation_mask(validation: Any, count: int) -> np.ndarray:
-    mask = (
-        np.asarray(validation) if np.ndim(validation[0] if isinstance(validation, tuple) else 0) == 0 else np.empty(0)
-    )
+    nested = isinstance(validation, tuple | list) and len(validation) > 0 and not np.isscalar(validation[0])
+    mask = np.empty(0) if nested else np.asarray(validation)
     if mask.dtype != bool or mask.shape != (count,):
         raise ValueError(
             f"Expected validation to be (X, y), (X, y, sample_weight), or {count} booleans that mark the rows to hold "
             f"out, got a {type(validation).__name__}."
         )
-    if mask.all() or not mask.any():
-        raise ValueError(f"Expected validation to mark some rows but not all, got {mask.sum()} of {count}.")
     return mask
 
 
+def weights_of_rows(table: Table, y: Any, sample_weight: Any) -> np.ndarray:
+    """Each row's weight. It is 0 where there is no target and no cell, as a spreadsheet leaves rows below the rest."""
+    count, blank = table.shape[0], _missing(y).all(1)
+    if len(blank) != count:
+        return read_weights(sample_weight, count)
+    if blank.any():
+        blank[blank] = np.all([Cells(values).codes < 0 for values in table.take(np.flatnonzero(blank))], 0)
+    return read_weights(standing_in(sample_weight, ~blank), count) * ~blank
+
+
+def standing_in(values: Any, present: np.ndarray) -> Any:
+    """Per-row values, with a neighbour's at absent rows. Those then raise no error, and positions stay true."""
+    if present.all() or not present.any() or values is None or _shape(values)[:1] != present.shape:
+        return values
+    return take_rows(values, np.maximum.accumulate(np.where(present, np.arange(len(present)), present.argmax())))
+
+
+def missing_labels(y: Any) -> np.ndarray:
+    """Which rows lack a target. Text such as "NA" is a label like any other."""
+    return _missing(y).any(1)
+
+
+def check_target_rows(missing: np.ndarray, count: int) -> None:
+    if len(missing) != count:
+        raise ValueError(f"Found inconsistent numbers of samples: X has {count} rows, and y has {len(missing)}.")
+    if missing.any():
+        raise ValueError(
+            f"Input y contains NaN: the target is missing in {missing.sum()} row(s), the first at position "
+            f"{missing.argmax()}. Drop those rows."
+        )
+
+
+def _missing(y: Any) -> np.ndarray:
+    values = np.atleast_1d(as_array(y))
+    missing = pandas.isna(values) | (values.astype(str) == "" if values.dtype.kind in "OU" else False)
+    return missing.reshape(len(missing), int(np.prod(missing.shape[1:])))
+
+
+def _shape(values: Any) -> tuple[int, ...]:
+    return tuple(values.shape) if hasattr(values, "shape") else as_array(values).shape
+
+
 def _one_each(name: str, values: Any, count: int) -> Any:
-    values = values if hasattr(values, "iloc") else np.asarray(values)
-    if values.shape != (count,):
-        raise ValueError(f"Expected {name} to have one value for each of {count} rows, got the shape {values.shape}.")
+    if (shape := _shape(values)) != (count,):
+        raise ValueError(f"Expected {name} to have one value for each of {count} rows, got the shape {shape}.")
     return values
 
 
@@ -59,10 +111,3 @@ def _finite(name: str, values: np.ndarray) -> np.ndarray:
     if len(bad := np.flatnonzero(~np.isfinite(values))):
         raise ValueError(f"Expected {name} for every row, got {len(bad)} missing or infinite, the first at {bad[0]}.")
     return values
-
-
-def _read_groups(groups: Any) -> np.ndarray:
-    """Labels are hashed, so that a group has the same number in every call of `partial_fit`."""
-    cells = Cells("groups", groups)
-    hashes = [int.from_bytes(blake2b(key.encode(), digest_size=6).digest()) for key in cells.keys]
-    return _finite("groups", cells.spread(np.array(hashes, dtype=float)))

@@ -57,8 +57,11 @@ class Sample(NamedTuple):
             return _ranks([self.groups])
         if replicates:
             return np.arange(len(self.x))
-        ranks = _ranks(self.x.T)
-        return _ranks([np.where(np.bincount(ranks)[ranks] > _MAX_COPIES, len(ranks) + np.arange(len(ranks)), ranks)])
+        _, first, ranks, copies = np.unique(
+            _ranks(self.x.T), return_index=True, return_inverse=True, return_counts=True
+        )
+        # They are numbered as they come, so that the order of the columns plays no part.
+        return _ranks([np.where(copies[ranks] > _MAX_COPIES, np.arange(len(ranks)), first[ranks])])
 
 
 def make_folds(

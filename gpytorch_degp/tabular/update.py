@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 
 from .._internal.random import seeded
+from ..training import History
 from .features import Encoder
 from .predictor import Predictor
 from .sample import Fold, Sample
@@ -13,11 +14,18 @@ from .search import Outcome, Settings
 from .side_by_side import Run, Schedule, train
 from .targets import signal_of
 
-_STEPS, _MIN_EPOCHS = 200, 3
+_MIN_STEPS = 3
 
 
-def update(predictor: Predictor, sample: Sample, settings: Settings, kl_weight: float, seed: int) -> Outcome:
-    """A copy with further trained members. The prior, the families and the calibration stay as they were."""
+def update(
+    predictor: Predictor, sample: Sample, settings: Settings, history: History, share: float, seed: int
+) -> Outcome:
+    """A copy with further trained members. The prior, the families and the calibration stay as they were.
+
+    The new rows are ``share`` of all, and so get that share of the training in ``history``. However many calls bring
+    them, the members are then not trained far past the point at which they were calibrated.
+    """
+    kl_weight = history.kl_weight
     model, rows = deepcopy(predictor.model).float().to(settings.device), np.arange(len(sample.x))
     model.variational_strategy.remainder = None
     signal = signal_of(sample.y, 0 if model.regression else model.num_outputs)
@@ -27,8 +35,7 @@ def update(predictor: Predictor, sample: Sample, settings: Settings, kl_weight: 
     run = Run(model, encoder, features.to(settings.device), Fold(rows, rows[:0]), predictor.families, kl_weight)
     batch_size = settings.batch_size or 128
     per_epoch = math.ceil(len(rows) / batch_size)
-    epochs = max(_MIN_EPOCHS, math.ceil(_STEPS / per_epoch))
-    steps = per_epoch * min(epochs, settings.epochs or epochs)
+    steps = max(_MIN_STEPS, math.ceil(share * len(history) * per_epoch))
     with seeded(seed):
         schedule = Schedule(steps, batch_size, settings.lr / 3, "updating" if settings.progress else None)
         train([run], sample.y, sample.weight, schedule)
@@ -36,4 +43,4 @@ def update(predictor: Predictor, sample: Sample, settings: Settings, kl_weight: 
     updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
     if settings.remainder and kl_weight > 0:
         updated.add_remainder(run.features, sample.y)
-    return Outcome(updated, run.history)
+    return Outcome(updated, history)
