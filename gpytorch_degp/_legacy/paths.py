@@ -34,13 +34,13 @@ MOVED = {
     "variational.dense_moments": "distributions.dense_moments",
     "variational.moments": "distributions.moments",
     "variational.remainder": "prior_part.remainder",
-    "variational.remainder_conditioning": "prior_part.remainder_conditioning",
+    "variational.remainder_conditioning": "prior_part.observations",
     "variational.remainder_correction": "prior_part.remainder_correction",
     "variational.remainder_kernel": "prior_part.remainder_kernel",
-    "variational.remainder_paths": "prior_part.remainder_paths",
-    "variational.remainder_posterior": "prior_part.remainder_posterior",
-    "variational.remainder_process": "prior_part.remainder_process",
-    "variational.remainder_regression": "prior_part.remainder_regression",
+    "variational.remainder_paths": "prior_part.paths",
+    "variational.remainder_posterior": "prior_part.posterior _legacy.remainder_posterior",
+    "variational.remainder_process": "prior_part.process",
+    "variational.remainder_regression": "prior_part.regression",
 }
 """For each module that is gone, the modules that now hold its contents, separated by spaces."""
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .moments import MIN_DIAGONAL, Moments
+from .moments import Moments, white_variance
 
 
 def dense_training_moments(outputs: Tensor, basis: Tensor, diagonal_factor: float, log_noise: Tensor | None) -> Moments:
     """q from outputs M×n×… and the `centring_basis`, with one λ for all values."""
     mean, root = _MeanAndRoot.apply(outputs, basis.to(outputs))
     variance = torch.linalg.vector_norm(root.detach(), dim=-1).square().mean((-2, -1), keepdim=True)
-    diag = (diagonal_factor * variance).clamp_min(MIN_DIAGONAL)
+    diag = white_variance(variance, torch.linalg.vector_norm(mean.detach()) / mean.numel() ** 0.5, diagonal_factor)
     return Moments(mean, root, diag, log_noise, tuple(outputs.shape[2:]))
 
 

@@ -48,8 +48,8 @@ class Marginals:
         shape = tuple(normal.mean.shape[1:]) if isinstance(normal, DenseEnsembleNormal) else None
         log_noise = getattr(normal, "log_noise", None)
         log_noise = None if log_noise is None else log_noise.reshape(loc.shape)
-        if isinstance(normal.lazy_covariance_matrix, EnsembleCovariance):
-            root, diag = normal.lazy_covariance_matrix.factors
+        if isinstance(covariance := getattr(normal, "marginal_covariance", None), EnsembleCovariance):
+            root, diag = covariance.factors
             return cls(loc, root.unflatten(0, loc.shape[1:]), diag.reshape(loc.shape[1:]), log_noise, shape)
         return cls(loc, None, normal.variance.reshape(loc.shape[1:]), log_noise)
 
@@ -101,7 +101,7 @@ class Marginals:
         num_components, _, num_outputs = self.loc.shape
         per_component = -(-num_points // num_components)
         rank = 0 if self.root is None else self.root.shape[-1]
-        draws = _normal_draws(rank + num_outputs, per_component * num_components).to(self.loc)
+        draws = normal_draws(rank + num_outputs, per_component * num_components).to(self.loc)
         if num_components > 1:
             points = points.repeat_interleave(per_component, -1)
         if self.root is not None:
@@ -113,7 +113,7 @@ class Marginals:
 
 @lru_cache(maxsize=4)
 @torch.inference_mode(False)
-def _normal_draws(dimension: int, count: int) -> Tensor:
+def normal_draws(dimension: int, count: int) -> Tensor:
     """Fixed standard normal draws, dimension×count."""
     if dimension > SobolEngine.MAXDIM:
         return torch.randn(dimension, count, generator=torch.Generator().manual_seed(0))

@@ -10,7 +10,14 @@ from .dense import DenseEnsembleNormal
 from .normal import EnsembleNormal, ensemble_normal
 
 MIN_DIAGONAL = 1e-10
-"""The floor on λ, which keeps q proper where all members agree."""
+"""The least ratio of λ to the members' variance."""
+
+
+def white_variance(variance: Tensor, mean: Tensor, diagonal_factor: float) -> Tensor:
+    """λ from the members' ``variance``. Where they all agree, the rounding error of their ``mean`` keeps q proper."""
+    limits = torch.finfo(variance.dtype)
+    rounding = (limits.eps * mean.detach()).square().clamp_min(limits.tiny / limits.eps)
+    return (max(diagonal_factor, MIN_DIAGONAL) * variance).maximum(rounding.to(variance.dtype))
 
 
 def centring_basis(num_members: int) -> Tensor:

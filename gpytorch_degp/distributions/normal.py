@@ -40,8 +40,13 @@ class EnsembleNormal(MultivariateNormal):
         return {**vars(self), "on_scoring": None, "kl_to": None}
 
     @property
+    def marginal_covariance(self) -> Any:
+        """An operator that is right within each row. It can be cheaper than the one that is right between them."""
+        return self.lazy_covariance_matrix
+
+    @property
     def variance(self) -> Tensor:
-        covariance = self.lazy_covariance_matrix
+        covariance = self.marginal_covariance
         if not isinstance(covariance, EnsembleCovariance):
             return super().variance
         # Positive by construction, so GPyTorch's rounding up to 1e-6 would only distort it.

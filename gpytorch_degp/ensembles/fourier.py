@@ -40,6 +40,8 @@ class FourierEnsemble(BaseEnsemble):
     """
 
     learning_rate = 0.05
+    follows_the_kernel = True
+    """On a few hundred rows these members reach a smooth kernel's posterior under the plain ELBO."""
     _reads_one_tensor = True
     center: Tensor
     scale: Tensor
@@ -75,6 +77,11 @@ class FourierEnsemble(BaseEnsemble):
         self.output_bias = nn.Parameter(torch.zeros(num_members, 1, out_features))
         self.log_output_gain = nn.Parameter(torch.zeros(out_features))
         self.to(train_x.device)
+
+    @property
+    def measurement_box(self) -> Tensor:
+        """Where a strategy with no sampler draws its extra measurement points."""
+        return self.bounds
 
     def row_dim(self, x: Tensor) -> int:
         return x.dim() - 2

@@ -7,8 +7,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .remainder import Float64State
-from .remainder_regression import Basis, Regression, sample_rows
+from .regression import Basis, Regression, sample_rows
+from .state import Float64State
 
 _MAX_ROWS, _NOISE = 4096, 0.003
 _LENGTH = 2.0  # In units of the rows' root mean squared distance from their centre.

@@ -1,7 +1,6 @@
 """The prior's remainder: what the members' M − 1 directions leave out of q."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
@@ -9,40 +8,14 @@ from torch import Tensor, nn
 
 from .._internal.checks import check_count
 from ..distributions.moments import Moments
-from .remainder_process import JITTER, Process
-from .remainder_regression import Basis, Regression, cross_covariance, frozen_copy
+from .process import JITTER, KernelCovariance, Process
+from .regression import Basis, Regression, cross_covariance, frozen_copy
+from .state import Float64State
 
 _NOISE_RATIOS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _FEW_ROWS = 5
 _FAR_SHARE = 0.03
 """The least weight of distance. The rest comes only as the training rows stop explaining the prior."""
-
-
-class Float64State(nn.Module):
-    """Buffers that are None until they are set, take the shapes of a state dict's, and ignore changes of dtype."""
-
-    def __init__(self, *names: str) -> None:
-        super().__init__()
-        for name in names:
-            self.register_buffer(name, None)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
-        return super()._apply(move, recurse)
-
-    def make_room(self, state_dict: dict[str, Any], prefix: str, device: torch.device) -> None:
-        """Get ready to load ``state_dict``. A buffer that it lacks is then reported as missing."""
-        for name in self._buffers:
-            shape = state_dict[prefix + name].shape if prefix + name in state_dict else ()
-            self._buffers[name] = torch.zeros(shape, dtype=torch.float64, device=device)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A graph back to the observations can be neither copied nor pickled.
-        buffers = {name: value if value is None else value.detach() for name, value in self._buffers.items()}
-        return {**super().__getstate__(), "_buffers": buffers}
 
 
 class Remainder(Float64State):
@@ -90,6 +63,23 @@ class Remainder(Float64State):
     def is_fitted(self) -> bool:
         return self.rows is not None
 
+    @property
+    def landmarks(self) -> Tensor:
+        return self.rows
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.offset)
+
+    @property
+    def token(self) -> object:
+        """Another object after each fit."""
+        return self.rows
+
+    def process(self, prior: object, rows: Tensor, members: Moments, variance_scale: Tensor) -> Process:
+        """It has its own copy of the prior's kernel."""
+        return self(rows, members, variance_scale)
+
     def kernel_for(self, model: nn.Module) -> Kernel:
         """The kernel to copy."""
         kernel = getattr(model, "covar_module", None) if self._given[0] is None else self._given[0]
@@ -134,7 +124,8 @@ class Remainder(Float64State):
         members = Moments(q.mean.double(), q.root.double() / scale.sqrt(), q.diag.double() / scale, None)
         mean, root, own = self._combine(members, cross, variance, novelty, variance / prior_variance.unsqueeze(-1))
         gate = (own / variance).sqrt()
-        return Process(self.kernel, rows, mean, root, prior_variance.sqrt(), explained, gate, own, scale)
+        kernel = KernelCovariance(self.kernel)
+        return Process(kernel, rows, mean, root, prior_variance.sqrt(), explained, gate, own, scale)
 
     def prior_terms(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """k(x, Z), k(x, x) and `Process.explained`."""

@@ -5,8 +5,8 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..distributions.moments import Moments
+from .regression import Basis, Regression
 from .remainder import Remainder, observed_groups, usual_variance
-from .remainder_regression import Basis, Regression
 
 LEAST_VARIANCE = 0.1
 

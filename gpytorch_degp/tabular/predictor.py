@@ -13,8 +13,8 @@ from ..likelihoods.families.family import Family
 from ..models import as_method
 from ..models.prior_fitting import fit_prior
 from ..prediction.classification import ClassificationPrediction, integrate_classes
+from ..prior_part.regression import sample_rows
 from ..prior_part.remainder_kernel import AdaptiveKernel
-from ..prior_part.remainder_regression import sample_rows
 from ..variational import Remainder
 from .features import STAND_INS, Encoder
 from .model import TabularModel

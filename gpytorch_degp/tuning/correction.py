@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..ensembles import BaseEnsemble
 from ..models.prior_fitting import fit_prior
+from ..prior_part.regression import Basis, Regression, sample_rows
 from ..prior_part.remainder_correction import LEAST_VARIANCE, rarity
 from ..prior_part.remainder_kernel import AdaptiveKernel
-from ..prior_part.remainder_regression import Basis, Regression, sample_rows
 
 NOISE_PRIOR = (-4.0, 1.0)
 """BoTorch's log-normal prior on the noise variance."""

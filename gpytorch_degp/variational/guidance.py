@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributions.moments import Moments
-from ..ensembles import BaseEnsemble, FourierEnsemble
+from ..ensembles import BaseEnsemble
 from .diagnosis import INTERVAL, Diagnosis
 from .feedback import Feedback
 from .measurement import Measurement
@@ -34,7 +34,7 @@ class Guidance(nn.Module):
         super().__init__()
         if prior_gradient not in ("sites", "kl"):
             raise ValueError(f"Expected prior_gradient to be 'sites' or 'kl', got {prior_gradient!r}.")
-        fourier = isinstance(ensemble, FourierEnsemble)
+        fourier = getattr(ensemble, "follows_the_kernel", False)
         completes = fourier if complete_variance is None else complete_variance
         self.register_buffer(
             "missing_variance", torch.zeros(getattr(ensemble, "out_features", 1)) if completes else None

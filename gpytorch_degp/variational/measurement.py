@@ -35,6 +35,7 @@ class Measurement:
         seed: For dense outputs, decides the positions at which the KL is taken.
         num_rows: The caller's own rows, if a batch of inputs has the extra points joined to it.
         feedback: What reads this call's backward pass, if anything does.
+        own_kl: With inducing points, gives the KL, which needs no prior on the whole set.
     """
 
     batch: Inputs
@@ -44,6 +45,7 @@ class Measurement:
     seed: int = 0
     num_rows: int | None = None
     feedback: Feedback | None = None
+    own_kl: Callable[[], Tensor] | None = None
 
     @property
     def scored(self) -> Moments:
@@ -63,6 +65,8 @@ class Measurement:
         return replace(self, batch=points, extra=None, moments=moments, num_rows=num_rows)
 
     def kl_to(self, prior: FactoredPrior) -> Tensor:
+        if self.own_kl is not None:
+            return self.own_kl()
         q = self.moments
         return prior.kl_from(q.mean, q.root, q.diag) if self.feedback is None else self.feedback.kl(q, prior)
 

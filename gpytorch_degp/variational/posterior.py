@@ -1,8 +1,9 @@
 """q(f) as it is used in prediction: calibrated, conditioned and sampled."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, cast
 
 import gpytorch
@@ -12,16 +13,17 @@ from gpytorch.variational import _VariationalStrategy
 from torch import Tensor, nn
 
 from .._internal.checks import check_count, check_finite, check_number
-from .._internal.modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers, without_autocast
+from .._internal.modes import batch_norm_layers, copy_module, in_eval_mode, reads_integers, submodules, without_autocast
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import Layout
 from ..distributions.dense_moments import dense_training_moments
-from ..distributions.moments import MIN_DIAGONAL, Moments, centring_basis
+from ..distributions.moments import Moments, centring_basis, white_variance
 from ..ensembles import BaseEnsemble
+from ..prior_part.fitting import FitsPriorPart
+from ..prior_part.inducing import InducingPart, Prior
+from ..prior_part.observations import Observations
 from ..prior_part.remainder import Remainder
-from ..prior_part.remainder_conditioning import Observations
-from ..prior_part.remainder_posterior import WithRemainder
 from .conditioning import WeightPosterior, condition, frozen, noisy_targets
 
 # Layers that read several positions of a row, or indices. Without them, n×T×d inputs can be a batch of n data sets.
@@ -31,10 +33,10 @@ _ROW_READERS = (
 )
 
 
-class EnsemblePosterior(WithRemainder, _VariationalStrategy):
+class EnsemblePosterior(FitsPriorPart, _VariationalStrategy):
     """The half of `EnsembleVariationalStrategy` that needs no measurement set."""
 
-    _adopted_settings = (*WithRemainder._adopted_settings, "diagonal_factor", "noise_outputs")
+    _adopted_settings = (*FitsPriorPart._adopted_settings, "diagonal_factor", "noise_outputs")
     model: Any
     conditioning: WeightPosterior | Observations | None
 
@@ -46,6 +48,7 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
         noise_outputs: bool,
         prior_inputs: Callable[..., Tensor] | None,
         remainder: Remainder | None,
+        inducing_part: InducingPart | None = None,
     ) -> None:
         gpytorch.Module.__init__(self)  # The base class's constructor needs inducing points.
         if not isinstance(ensemble, BaseEnsemble):
@@ -59,6 +62,10 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
             raise TypeError(f"Expected prior_inputs to be a function of the members' inputs, got {prior_inputs!r}.")
         if not isinstance(remainder, Remainder | None):
             raise TypeError(f"Expected remainder to be Remainder() or None, got {remainder!r}.")
+        if remainder is not None and inducing_part is not None:
+            raise ValueError(
+                "Got both inducing_points and a remainder, which do the same job. Leave the remainder out."
+            )
         object.__setattr__(self, "model", model)  # As a submodule it would make a cycle.
         self.ensemble = ensemble
         self.diagonal_factor = check_number("diagonal_factor", diagonal_factor)
@@ -66,11 +73,27 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
         self.prior_inputs = prior_inputs
         self.register_buffer("variance_scale", torch.tensor(1.0))
         self.conditioning = None
-        self.remainder = remainder
+        self.remainder, self.inducing_part = remainder, inducing_part
+        if inducing_part is not None:  # As far as the members say. The first call settles the rest.
+            outputs, width = getattr(ensemble, "out_features", None), getattr(ensemble, "in_features", None)
+            inducing_part.prepare(width if prior_inputs is None else None, outputs and outputs // (1 + noise_outputs))
         self._basis = centring_basis(ensemble.num_members)  # Not a buffer, which float() would round.
 
     def _learner(self) -> nn.Module:
         return self.model
+
+    def _prior_parameters(self) -> list[nn.Parameter]:
+        """The trainable ones. This runs at every step, so it stays out of the members."""
+        outside = [part for part in self.model.children() if part is not self.model.variational_strategy]
+        parts = [part for part in (*outside, self.prior_inputs) if isinstance(part, nn.Module)]
+        parts = [part for part in parts if not isinstance(part, gpytorch.likelihoods.Likelihood)]
+        owners = [self.model, *(module for part in parts for module in submodules(part))]
+        found = (p for module in owners for p in module._parameters.values())
+        return list(dict.fromkeys(p for p in found if p is not None and p.requires_grad))
+
+    def _prior(self, options: Mapping[str, Any] | None = None, lead: Sequence[int] = ()) -> Prior:
+        fixed = self.inducing_part is None or not self._prior_parameters()
+        return Prior(partial(self.model.forward, **(options or {})), torch.Size(lead), fixed)
 
     def moments(self, x: Inputs, *, rows_first: bool = False) -> Moments:
         """q at ``x`` as used in prediction: calibrated, and with a λ for each row.
@@ -80,11 +103,11 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
         x, tasks = self._without_tasks(x)
         x = self.ensemble.cast(x)
         q = self.member_moments(x, rows_first=rows_first)
-        q = self._add_remainder(x, q) if self.has_remainder else q
+        q = self._marginals(self._processes(self._points(x, q), q), q) if self.has_prior_part else q
         return q if tasks is None else q.of_tasks(tasks)
 
     def member_moments(self, x: Inputs, *, rows_first: bool = False) -> Moments:
-        """q at ``x`` without the remainder."""
+        """q at ``x`` from the members alone."""
         return self._moments(self.ensemble(x), x, per_row=True, rows_first=rows_first)
 
     def prior_rows(self, x: Inputs, batch_dims: int = 0) -> Tensor:
@@ -131,6 +154,9 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
         return rows_first or not pointwise or any(isinstance(m, _ROW_READERS) for m in self.ensemble.modules())
 
     def _moments(self, outputs: Tensor, x: Inputs, *, per_row: bool, rows_first: bool = False) -> Moments:
+        outputs = outputs.to(
+            torch.promote_types(outputs.dtype, torch.float32)
+        )  # Half precision would lose their spread.
         dense, log_noise, shape = outputs.dim() > 3 and self._is_dense(outputs, x, rows_first), None, None
         if self.noise_outputs:
             dim = 2 + (Layout.guess(tuple(outputs.shape[2:])).dim or 0) if dense else -1
@@ -150,13 +176,16 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
             self._basis = self._basis.to(outputs.device)
         with without_autocast(outputs.device):
             root = ((outputs - mean).flatten(1).T @ self._basis.to(outputs.dtype)).view(*mean.shape, -1)
+        size = mean.detach().abs()
         if per_row:
             root = root * self.variance_scale.sqrt().to(root.dtype)
             variance = root.square().sum(-1)
-            variance = variance if dense else variance.mean(-1, keepdim=True)  # Padding must not reach other positions.
+            if not dense:  # Padding must not reach other positions.
+                variance, size = variance.mean(-1, keepdim=True), size.mean(-1, keepdim=True)
         else:
             variance = root.detach().square().sum(-1).mean((-2, -1), keepdim=True)
-        moments = Moments(mean, root, (self.diagonal_factor * variance).clamp_min(MIN_DIAGONAL), log_noise, shape)
+            size = size.mean((-2, -1), keepdim=True)
+        moments = Moments(mean, root, white_variance(variance, size, self.diagonal_factor), log_noise, shape)
         if not isinstance(self.conditioning, WeightPosterior):
             return moments
         return self.conditioning(moments, self.variance_scale if per_row else torch.ones_like(self.variance_scale))
@@ -171,9 +200,9 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
     ) -> gpytorch.models.ApproximateGP:
         """A copy of the model, in evaluation mode, whose q is conditioned on Gaussian observations.
 
-        The update is exact and takes no gradient step. With a `Remainder` it has full rank. Without one it moves q
-        only within the M − 1 directions that the members span, and leaves λ as it is. Call it
-        as ``model.get_fantasy_model(...)``.
+        The update is exact and takes no gradient step. With inducing points or a `Remainder` it has full rank.
+        Otherwise it moves q only within the M − 1 directions that the members span, and leaves λ as it is.
+        Call it as ``model.get_fantasy_model(...)``.
 
         Args:
             inputs: The n new rows. The update is differentiable in them and in the targets, but not in the weights.
@@ -189,7 +218,7 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
         likelihood = getattr(model, "likelihood", None) if likelihood is None else deepcopy(likelihood).eval()
         # A graph through the weights would be kept for as long as the copy, and serve only one backward pass.
         with frozen(model, likelihood):
-            if self.has_remainder:
+            if self.has_prior_part:
                 strategy._observe(inputs, lambda q: noisy_targets(q, targets, noise, likelihood))
             else:
                 q, earlier = strategy.moments(inputs), cast(WeightPosterior | None, self.conditioning)
@@ -202,10 +231,11 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
         The white-noise term λ is left out, so the samples are as smooth as the members. They follow
         the members' current weights, and carry gradients to the weights and the inputs.
 
-        With a `Remainder` they include it. Their means and variances are then exact, their correlations are
-        approximate, and they last until the model is trained again.
+        With inducing points or a `Remainder` they include the prior's part, and are as smooth as its kernel. Their
+        means and variances are then exact, their correlations are approximate, and they last until the model is
+        trained again.
         """
-        if self.has_remainder:
+        if self.has_prior_part:
             return self._full_rank_functions(check_count("num_samples", num_samples))
         weights = torch.randn(self.ensemble.num_members - 1, check_count("num_samples", num_samples))
 
@@ -226,7 +256,7 @@ class EnsemblePosterior(WithRemainder, _VariationalStrategy):
             self.conditioning = WeightPosterior(*(part.detach().to(device, copy=True) for part in saved))
         elif any(key.startswith(f"{prefix}ensemble.") for key in state_dict):
             self.conditioning = None
-        self._load_remainder(state_dict, prefix)
+        self._load_prior_part(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -13,14 +14,15 @@ from gpytorch.models.deep_gps import DeepGPLayer
 from torch import Tensor, nn
 
 from .._internal.checks import check_count, check_number
-from .._internal.modes import submodules
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE
 from ..distributions.moments import Moments
-from ..ensembles import BaseEnsemble, FourierEnsemble
+from ..ensembles import BaseEnsemble
 from ..measurement import MeasurementSampler, NearDataSampler
+from ..prior_part.inducing import InducingPart, Prior
+from ..prior_part.normal import ProcessNormal
 from ..prior_part.remainder import Remainder
 from . import pyro, refusals
 from .batches import OutputBatch
@@ -49,6 +51,11 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     Args:
         model: The `ApproximateGP` that owns this strategy.
         ensemble: At least two members.
+        inducing_points: m×d points in the prior's inputs, or how many to choose from the data. f is then the kernel's
+            own part, through these points as in an SVGP, plus what they leave out, which the members model. The members
+            count as far as they predict rows that were hidden from them, and fade away from the data.
+            ``diagonal_factor``, ``prior_jitter``, ``prior_gradient`` and ``complete_variance`` then play no part.
+        learn_inducing_locations: Whether the inducing points are trained. By default they are.
         measurement_sampler: Gives the extra points at which the KL is taken, besides the batch. A
             `FourierEnsemble` has a default, which draws 16 points between the batch and the ensemble's ``bounds``.
         diagonal_factor: λ over the members' mean variance. In training that mean is over the whole
@@ -76,7 +83,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     Example:
         >>> class Model(gpytorch.models.ApproximateGP):
         ...     def __init__(self, train_x):
-        ...         super().__init__(EnsembleVariationalStrategy(self, FourierEnsemble(train_x)))
+        ...         super().__init__(EnsembleVariationalStrategy(self, FourierEnsemble(train_x), inducing_points=8))
         ...         self.mean_module, self.covar_module = gpytorch.means.ZeroMean(), gpytorch.kernels.RBFKernel()
         ...
         ...     def forward(self, x):
@@ -96,6 +103,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         model: gpytorch.models.ApproximateGP,
         ensemble: BaseEnsemble,
         *refused: Any,
+        inducing_points: Tensor | int | InducingPart | None = None,
         measurement_sampler: MeasurementSampler | None = None,
         diagonal_factor: float = 0.05,
         prior_jitter: float = 1e-4,
@@ -108,15 +116,17 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         complete_variance: bool | None = None,
         learn_inducing_locations: bool | None = None,
     ) -> None:
-        refusals.check_arguments(ensemble, refused, learn_inducing_locations)
-        super().__init__(model, ensemble, diagonal_factor, noise_outputs, prior_inputs, remainder)
+        refusals.check_arguments(ensemble, refused, inducing_points is None and learn_inducing_locations is not None)
+        if inducing_points is not None and not isinstance(inducing_points, InducingPart):
+            inducing_points = InducingPart(inducing_points, learn_locations=learn_inducing_locations is not False)
+        super().__init__(model, ensemble, diagonal_factor, noise_outputs, prior_inputs, remainder, inducing_points)
         if measurement_sampler is not None and not callable(measurement_sampler):
             raise TypeError("Expected measurement_sampler to be callable. For a tensor, use DatasetSampler.")
         # GPyTorch would count the members' weights as hyperparameters, and find no variational parameters.
         object.__setattr__(model, "named_variational_parameters", self.named_variational_parameters)
         object.__setattr__(model, "named_hyperparameters", self._named_model_hyperparameters)
         pyro.attach(model)
-        self.guidance = Guidance(ensemble, prior_gradient, complete_variance)
+        self.guidance = Guidance(ensemble, prior_gradient, complete_variance if inducing_points is None else False)
         self.output_batch = None if batch_shape is None else OutputBatch.of(batch_shape)
         self.measurement_sampler = measurement_sampler
         self.prior_jitter = check_number("prior_jitter", prior_jitter)
@@ -146,18 +156,39 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         if self.training:
             measurement = self._measure(x, prior_options or {}, rows_first)
         else:
-            measurement = Measurement(x, None, self.moments(x, rows_first=rows_first), prior_options or {})
+            measurement = Measurement(x, None, self.member_moments(x, rows_first=rows_first), prior_options or {})
         if batch is not None:
             measurement = measurement.as_batch(batch, own_inputs)
+        lead, processes = () if batch is None else batch.shape, None
+        if not self.training and self.has_prior_part:
+            members, prior = measurement.moments, self._prior(prior_options, lead)
+            processes = list(self._processes(self._points(measurement.batch, members), members, prior))
+            measurement = replace(measurement, moments=self._marginals(processes, members))
+            if self.inducing_part is not None:
+                measurement = replace(measurement, own_kl=partial(self.inducing_part.values.kl, torch.Size(lead)))
+        elif self.inducing_part is not None:
+            measurement = self._with_inducing_points(measurement, self._prior(prior_options, lead))
         moments = measurement.scored
         if self.training:
-            measurement, moments = self.guidance.attend(measurement, moments, self._prior_parameters)
+            if self.inducing_part is None:
+                measurement, moments = self.guidance.attend(measurement, moments, self._prior_parameters)
             self._last, self._last_evaluated = measurement, None
         else:
             self._last_evaluated = measurement
-        q = (moments if tasks is None else moments.of_tasks(tasks)).distribution()
+        if tasks is not None:
+            q = moments.of_tasks(tasks).distribution()
+        else:
+            q = moments.distribution() if processes is None else ProcessNormal.of(processes, moments)
         q.on_scoring = partial(self._scoring, measurement)
         return q
+
+    def _with_inducing_points(self, measurement: Measurement, prior: Prior) -> Measurement:
+        assert self.inducing_part is not None
+        members, extra = measurement.moments, measurement.extra
+        rows = torch.cat([self._points(x, members) for x in (measurement.batch, extra) if x is not None], -2)
+        num_rows = measurement.scored.mean.shape[-2]
+        moments, kl = self.inducing_part.attend(prior, rows, members, self._basis, num_rows)
+        return replace(measurement, moments=moments, own_kl=kl)
 
     def _batch(self) -> OutputBatch | None:
         """The batch of GPs that the members' outputs stand for, if they do."""
@@ -167,18 +198,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
             implied = torch.Size([self.model.output_dims])
         return self.output_batch or (None if implied is None else OutputBatch.of(implied))
 
-    def _prior_parameters(self) -> list[nn.Parameter]:
-        """The trainable ones. This runs at every step, so it stays out of the members."""
-        outside = [part for part in self.model.children() if part is not self.model.variational_strategy]
-        parts = [part for part in (*outside, self.prior_inputs) if isinstance(part, nn.Module)]
-        parts = [part for part in parts if not isinstance(part, gpytorch.likelihoods.Likelihood)]
-        owners = [self.model, *(module for part in parts for module in submodules(part))]
-        found = (p for module in owners for p in module._parameters.values())
-        return list(dict.fromkeys(p for p in found if p is not None and p.requires_grad))
-
     def _moments(self, outputs: Tensor, x: Inputs, *, per_row: bool, rows_first: bool = False) -> Moments:
         q = super()._moments(outputs, x, per_row=per_row, rows_first=rows_first)
-        return self.guidance.completed(q, self.variance_scale) if per_row and not self.has_remainder else q
+        return self.guidance.completed(q, self.variance_scale) if per_row and not self.has_prior_part else q
 
     def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **options: Any) -> Any:  # type: ignore[override]
         if self._batch() is not None:
@@ -225,7 +247,8 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         if row_dim > 0 and isinstance(x, Tensor) and isinstance(extra, Tensor):
             # Every entry of a batch of inputs gets the same extra points.
             num_rows, x, extra = x.shape[row_dim], torch.cat([x, extra.expand(*x.shape[:row_dim], -1, -1)], -2), None
-        outputs = self.ensemble(x, extra)
+        # With inducing points the members learn from a loss of their own, which must not move what made their inputs.
+        outputs = self.ensemble(_rows.apply(Tensor.detach, x) if self.has_inducing_points else x, extra)
         noted = self.trained and not self.calibrated and self.seen_rows is None and not self.has_remainder
         if not noted and outputs.requires_grad and not torch.compiler.is_compiling():
             outputs.register_hook(lambda _: self.note_training())
@@ -239,8 +262,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     def _extra_points(self, x: Any) -> Inputs | None:
         sampler = self.measurement_sampler
-        if sampler is None and isinstance(self.ensemble, FourierEnsemble) and isinstance(x, Tensor):
-            low, high = self.ensemble.bounds
+        bounds = None if self.has_inducing_points else getattr(self.ensemble, "measurement_box", None)
+        if sampler is None and bounds is not None and isinstance(x, Tensor):
+            low, high = bounds
             if x.shape[-1] == len(low):  # If not, the ensemble says so.
                 sampler, x = NearDataSampler(low, high, num_points=_DEFAULT_EXTRA_POINTS, move="line"), x.detach()
         if sampler is None:
@@ -263,8 +287,11 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     def kl_divergence(self) -> Tensor:
         """The exact KL(q ‖ p) on the measurement set of the output that is being scored, or else of the last call.
 
-        For dense outputs it is the sum of each position's own KL, estimated from a bounded number of them.
+        For dense outputs it is the sum of each position's own KL, estimated from a bounded number of them. With
+        inducing points it is an SVGP's, plus in training the members' terms on at most 128 rows of the batch.
         """
+        if (own_kl := self._measurement().own_kl) is not None:
+            return own_kl()
         q, prior, positions = self._compared()
         if positions is not None:
             return positions * prior.kl_from(q.mean, q.root, q.diag).sum()
@@ -290,6 +317,10 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     @property
     def prior_distribution(self) -> MultivariateNormal:
         """The prior on the last measurement set, for all outputs and with its jitter."""
+        if (last := self._measurement()).own_kl is not None:
+            distribution = self.model.forward(self._prior_points(last), **last.prior_options)
+            distribution.factored = last  # Anything but None makes the wrappers ask q for the KL.
+            return distribution
         q, prior, positions = self._compared()
         distribution = prior.to_distribution(q.mean.shape[positions is not None :], q.mean.dtype)
         distribution.factored = prior if positions is None else None
@@ -306,7 +337,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     @property
     def inducing_points(self) -> Tensor:
-        """Empty, as there are none. `LMCVariationalStrategy` reads the dtype from it."""
+        """m×d, or empty if there are none. `LMCVariationalStrategy` reads the dtype from it."""
+        if self.inducing_part is not None:
+            return self.inducing_part.locations.points
         return self.variance_scale.new_empty(0, dtype=self.ensemble.dtype)
 
     @property
@@ -315,13 +348,16 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         return torch.tensor(int(self._last is not None))
 
     def named_variational_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The members' weights, by their names in the model."""
-        refusals.refuse_natural_gradients(self.ensemble)
-        members = set(self.ensemble.parameters())
+        """The members' weights and q at any inducing points, by their names in the model."""
+        refusals.refuse_natural_gradients()
+        members = self._variational_parameters()
         return ((name, parameter) for name, parameter in self.model.named_parameters() if parameter in members)
 
+    def _variational_parameters(self) -> set[nn.Parameter]:
+        return {*self.ensemble.parameters(), *(self.inducing_part.values.parameters() if self.inducing_part else ())}
+
     def _named_model_hyperparameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        members = set(self.ensemble.parameters())
+        members = self._variational_parameters()
         return ((name, parameter) for name, parameter in self.model.named_parameters() if parameter not in members)
 
     @property

@@ -1,18 +1,17 @@
-"""Conditioning q and its remainder on Gaussian observations, at full rank."""
+"""Conditioning a `Process` on Gaussian observations, at full rank."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .remainder import Float64State
-from .remainder_process import Process
+from .process import ROW_DIMS, Process
+from .state import Float64State
 
 MAX_OBSERVED = 4096
 """The most values to condition on, over all updates. Their Cholesky factor then takes 134 MB."""
-_TERMS = {"rows": -2, "root": -3, "prior_std": -1, "explained": -2, "gate": -2}
-"""What the covariance with an observed row depends on, and each term's dimension of rows."""
-_EVENT_DIMS = {"rows": 2, "root": 3, "prior_std": 1, "explained": 3, "gate": 2}
+_EVENT_DIMS = {"rows": 2, "root": 3, "prior_std": 1, "explained": 3, "gate": 2, "carried": 3}
 
 
 class Observations(Float64State):
@@ -25,12 +24,13 @@ class Observations(Float64State):
     cholesky: Tensor  # …×N×N.
     residuals: Tensor  # …×N×1. Fantasies give it leading dimensions that the others do not need.
 
-    def __init__(self) -> None:
-        super().__init__(*_TERMS, "cholesky", "residuals")
+    def __init__(self, carried: bool = False) -> None:
+        super().__init__(*(name for name in ROW_DIMS if carried or name != "carried"), "cholesky", "residuals")
 
     def forward(self, q: Process) -> Process:
         """The unconditioned ``q`` given these observations."""
-        cross = q.covariance_with(replace(q, **{name: getattr(self, name) for name in _TERMS}))
+        terms: dict[str, Any] = {name: getattr(self, name, None) for name in ROW_DIMS}
+        cross = q.covariance_with(replace(q, **terms))
         if self.cholesky.dim() == 2:  # One solve, in place of a copy of the factor for each batch.
             observed = self._whiten(cross.flatten(0, -2)).view(cross.shape)
         else:
@@ -53,14 +53,14 @@ def observe(q: Process, earlier: Observations | None, targets: Tensor, noise: Te
     """
     cholesky = torch.linalg.cholesky(q.covariance() + noise / q.scale)
     residuals = torch.linalg.solve_triangular(cholesky, (targets - q.mean).flatten(-2).unsqueeze(-1), upper=False)
-    terms = {name: getattr(q, name).clone() for name in _TERMS}
+    terms = {name: getattr(q, name).clone() for name in ROW_DIMS if getattr(q, name) is not None}
     if earlier is not None and q.observed is not None:
-        for name, dim in _TERMS.items():
-            terms[name] = _join(getattr(earlier, name), terms[name], dim, _EVENT_DIMS[name])
+        for name in terms:
+            terms[name] = _join(getattr(earlier, name), terms[name], ROW_DIMS[name], _EVENT_DIMS[name])
         upper = torch.nn.functional.pad(earlier.cholesky, (0, cholesky.shape[-1]))
         cholesky = _join(upper, _join(q.observed, cholesky, -1), -2)
         residuals = _join(earlier.residuals, residuals, -2)
-    result = Observations()
+    result = Observations(carried=q.carried is not None)
     for name, value in {**terms, "cholesky": cholesky, "residuals": residuals}.items():
         setattr(result, name, value)
     return result

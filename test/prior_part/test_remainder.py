@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import gpytorch_degp as degp
-from gpytorch_degp.prior_part.remainder_regression import Basis, Regression, cross_covariance
+from gpytorch_degp.prior_part.regression import Basis, Regression, cross_covariance
 from test.helpers import regression_data, small_model
 
 X, Y = (part.double() for part in regression_data(40))

@@ -1,0 +1,113 @@
+"""Reading blocks of any GPyTorch prior through its model's ``forward``, at a cost linear in the rows.
+
+Tensors have the shape ``lead``×G×nT×mT. ``lead`` is the shape of a batch of GPs. G is 1, or C for a kernel with a
+batch of one for each output. T is 1, or C for a multitask kernel, whose values are interleaved.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import to_dense, to_linear_operator
+from torch import Tensor
+
+from .._internal.modes import SETTINGS, without_autocast
+from .regression import kernel_values
+
+Forward = Callable[[Tensor], MultivariateNormal]
+
+
+class PriorValues:
+    """The prior at ``points`` (``lead``×n×d). Only the blocks that are asked for are computed, in float64.
+
+    Attributes:
+        tasks: T.
+        mean: ``lead``×n×1 or ``lead``×n×C.
+    """
+
+    def __init__(self, forward: Forward, points: Tensor) -> None:
+        with SETTINGS, gpytorch.settings.lazily_evaluate_kernels(True), without_autocast(points.device):
+            prior = forward(points)
+        self._dims, self._operator, mean = points.dim(), prior.lazy_covariance_matrix, prior.mean
+        if not isinstance(prior, MultitaskMultivariateNormal):
+            self.tasks, self.mean = 1, mean.mT if mean.dim() == points.dim() else mean.unsqueeze(-1)
+            return
+        self.tasks, self.mean = mean.shape[-1], mean
+        if not prior._interleaved:
+            order = torch.arange(mean.shape[-2:].numel(), device=mean.device).view(self.tasks, -1).T.flatten()
+            self._operator = to_linear_operator(self._operator.to_dense()[..., order, :][..., order])
+
+    def block(self, first: slice, second: slice, diag: bool = False) -> Tensor:
+        operator = self._operator
+        if isinstance(operator, LazyEvaluatedKernelTensor) and not operator.last_dim_is_batch:
+            x1, x2 = operator.x1[..., first, :], operator.x2[..., second, :]
+
+            def evaluate(x1: Tensor) -> Tensor:
+                return kernel_values(operator.kernel, x1, x1 if diag else x2.to(x1), diag, **operator.params)
+
+            with without_autocast(x1.device):
+                try:  # What the inducing points leave out is a small difference of large numbers.
+                    values = evaluate(x1.double())
+                except RuntimeError:  # Most kernels promote to float64, but one with float32 weight matrices cannot.
+                    values = evaluate(x1)
+        else:
+            part = operator[..., self._values(first), self._values(second)]
+            values = (part.diagonal(dim1=-2, dim2=-1) if diag else to_dense(part)).double()
+        return values if values.dim() + diag > self._dims else values.unsqueeze(-3 + diag)
+
+    def variance(self, rows: slice) -> Tensor:
+        """``lead``×G×nT."""
+        return self.block(rows, rows, diag=True)
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """From …×G×nT to …×n×GT."""
+        return values.mT if self.tasks == 1 else values.squeeze(-2).unflatten(-1, (-1, self.tasks))
+
+    def _values(self, rows: slice) -> slice:
+        return slice(*(end and end * self.tasks for end in (rows.start, rows.stop)))
+
+
+@dataclass(frozen=True)
+class Folding:
+    """Joins the dimensions before a batch of GPs, such as BoTorch's candidates, to the rows: they share one prior."""
+
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, rows: Tensor, lead: torch.Size) -> "Folding":
+        return cls(rows.shape[: rows.dim() - 2 - len(lead)])
+
+    def fold(self, values: Tensor, dim: int = -2) -> Tensor:
+        """``dim`` counts the rows, from the end."""
+        return (
+            values.flatten(0, len(self.shape) - 1).movedim(0, dim - 1).flatten(dim - 1, dim) if self.shape else values
+        )
+
+    def unfold(self, values: Tensor, dim: int = -2) -> Tensor:
+        if not self.shape:
+            return values
+        return values.unflatten(dim, (self.shape.numel(), -1)).movedim(dim - 1, 0).unflatten(0, self.shape)
+
+
+@dataclass(frozen=True)
+class PriorCovariance:
+    """k(x1, x2) as …×G×nT×mT, for rows whose leading dimensions broadcast."""
+
+    forward: Forward
+    lead: torch.Size
+    groups: int
+    dtype: torch.dtype
+
+    def __call__(self, x1: Tensor, x2: Tensor) -> Tensor:
+        folding = Folding.of(x1, self.lead) if x2.dim() == 2 + len(self.lead) else Folding(torch.Size())
+        x1 = folding.fold(x1)
+        batch_shape, count = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2]
+        points = torch.cat([x.to(self.dtype).expand(*batch_shape, -1, -1) for x in (x1, x2)], -2)
+        room = self.groups > 1 and len(batch_shape) > 0  # For the kernel's own batch.
+        block = PriorValues(self.forward, points.unsqueeze(-3) if room else points).block(
+            slice(count), slice(count, None)
+        )
+        return folding.unfold(block.squeeze(-3) if room else block)
