@@ -33,6 +33,8 @@ __all__ = [
     "solve_calibration",
 ]
 
+MAX_SEEN = 10_000
+"""The most training rows that `calibrate_on` has a use for."""
 # Held-out rows lie near the data, so they cannot see the variance that the prior adds away from it.
 # Its scale is therefore held closer to 1 than the noise is, and may not fall far below.
 _LEAST_SCALE, _MOST_SCALE = 0.25, 100.0

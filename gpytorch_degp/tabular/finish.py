@@ -8,14 +8,12 @@ import torch
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..models import as_method
-from ..prediction.calibration import HeldOut, calibrate_on, held_out_from
+from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_from
 from .drift import with_drift
 from .linear import fit_linear
 from .predictor import Predictor
 from .sample import Sample
 from .side_by_side import Run
-
-_MAX_SEEN = 10_000
 
 
 @torch.no_grad()
@@ -39,7 +37,7 @@ def finish(runs: Sequence[Run], sample: Sample, calibrate: bool) -> Predictor:
     if calibrate:
         fit_linear(runs, sample.y, sample.weight)
     folds, refines = held_out_of(runs, sample) if calibrate else [], as_observation_model(predictor.likelihood).refines
-    seen = view_of(predictor, sample, final.sample_rows(_MAX_SEEN)) if refines else None
+    seen = view_of(predictor, sample, final.sample_rows(MAX_SEEN)) if refines else None
     later = calibrate and sample.times is not None and bool(final.families)
     # A calm period would scale down the members' doubt about later ones.
     options = {"least_scale": 1.0} if later else {}

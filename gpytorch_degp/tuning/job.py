@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -154,9 +155,23 @@ class Job:
         seen_rows = record.seen_rows if record.trained else torch.empty(0, dtype=torch.long)
         if record.calibrated and self.options.optimizer.likelihood_lr != 0:
             as_observation_model(self.likelihood).forget_calibration()
+        if not record.trained:
+            self._adapt_likelihood()
         record.note_training()
         initial = self.trainer.snapshot()
         return {"seed": seed, "initial": initial, "finished": [], "current": None, "seen_rows": seen_rows, **plan}
+
+    def _adapt_likelihood(self) -> None:
+        """Show it the targets, or if it takes its unit from them and they are not at hand, a few batches of them."""
+        rows, observations = self.rows, as_observation_model(self.likelihood)
+        if rows.targets is not None:
+            observations.adapt(torch.cat(list(rows.each_target())), rows.column("sample_weight"))
+        elif hasattr(self.likelihood, "adapt"):
+            with seeded(0):
+                batches = list(islice(rows, 1 + 1000 // rows.batch_size))
+            parts = [(b.y if b.weight is None else b.y[b.weight > 0]).cpu() for b in batches]
+            parts = parts if len({part.shape[1:] for part in parts}) == 1 else [part.flatten() for part in parts]
+            observations.adapt(distributed.gather(torch.cat(parts))[0])
 
     def _keep_held_out_rows_unseen(self) -> State:
         """Rows that the weights have seen would make them look better than they are, and the intervals too narrow."""

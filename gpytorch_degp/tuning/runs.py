@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..prediction.calibration import HeldOut, apply_calibration, hold_out, solve_calibration
+from ..likelihoods import as_observation_model
+from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, hold_out, solve_calibration
 from ..training.checkpoint import Checkpoint
 from ..training.data import Rows
 from ..training.history import History
@@ -109,9 +112,17 @@ class RunsInTurn:
         trainer.restore(final["weights"])
         if self.calibrates:
             folds = [result["held_out"] for result in self.results if result["held_out"] is not None]
-            calibration = solve_calibration(trainer.likelihood, folds, spread=trainer.options.spread)[0]
-            apply_calibration(trainer.method, trainer.likelihood, calibration)
+            calibrate_on(trainer.method, trainer.likelihood, folds, seen=self._seen(), spread=trainer.options.spread)
         return History(**final["history"])
+
+    def _seen(self) -> HeldOut | None:
+        """The final model's view of some of its training rows, if the likelihood has a use for it."""
+        rows, trainer = self.all_rows or self.folds[0][0], self._trainer
+        if not as_observation_model(trainer.likelihood).refines:
+            return None
+        if rows.splittable and rows.num_rows > MAX_SEEN:
+            rows = rows.subset(torch.linspace(0, rows.num_rows - 1, MAX_SEEN).long())
+        return hold_out(trainer.method, trainer.likelihood, islice(rows, 1 + MAX_SEEN // rows.batch_size))
 
     def losses(self, held_out: HeldOut) -> Tensor:
         """Each held-out row's loss, after a calibration on these rows alone."""
