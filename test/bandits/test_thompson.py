@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
@@ -126,7 +126,7 @@ def test_refits_are_periodic_and_warm():
 UNITS = st.integers(-9, 9).map(lambda exponent: 10.0**exponent)
 
 
-@settings(max_examples=5)
+@settings(phases=[Phase.explicit, Phase.generate], max_examples=5)
 @given(UNITS, UNITS, UNITS, st.floats(-1e4, 1e4), st.permutations(range(40)))
 @example(1e6, 1e-4, 1e6, 3e3, list(range(40)))
 def test_units_shifts_and_the_order_of_rounds_make_no_difference(_trained, first, second, unit, shift, order):

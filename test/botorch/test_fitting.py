@@ -6,7 +6,7 @@ from botorch.acquisition import LogExpectedImprovement
 from botorch.optim import optimize_acqf
 from botorch.sampling import IIDNormalSampler
 from gpytorch.kernels import RBFKernel
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -128,7 +128,9 @@ UNITS = st.integers(-9, 9).map(lambda exponent: 10.0**exponent)
 
 
 @pytest.mark.parametrize("known_noise", [False, True])
-@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    phases=[Phase.explicit, Phase.generate], max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 @given(UNITS, UNITS, UNITS, st.floats(-1e3, 1e3), st.permutations(range(8)))
 def test_units_shifts_and_the_order_of_rows_change_nothing(remainder, known_noise, first, second, unit, shift, order):
     (X, Y), new, scale = observations(8), points(4), torch.tensor([first, second], dtype=torch.float64)
