@@ -31,7 +31,7 @@ def search(
 
     def attempt(kl_weight: float, epochs: int) -> Trial:
         result = journal.run(training, Plan(kl_weight, epochs), f"trying α={kl_weight:.2g}", held_out)
-        losses = runs.losses(result["held_out"])
+        losses = runs.losses(result["held_out"], None)
         trials.append({"kl_weight": kl_weight, "epochs": epochs, "loss": losses.mean().item()})
         return Plan(kl_weight, epochs), result, losses
 

@@ -41,11 +41,26 @@ class FactoredPrior:
         mean: Broadcastable to …×n×C.
         covariance: K (…×n×n) for a prior K ⊗ B, or the whole interleaved …×nC×nC matrix.
         output_covariance: B (…×C×C), or None for the identity and for a dense prior.
+        factors: L⁻¹ and the log determinant of ``covariance`` = LLᵀ, if they are known already.
     """
 
     mean: Tensor
     covariance: Tensor
     output_covariance: Tensor | None = None
+    factors: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def centred(cls, covariance: Tensor, *, jitter: float) -> "FactoredPrior":
+        """N(0, K ⊗ I) with relative jitter, factored at once. One call for many matrices takes less time than many."""
+        covariance = _add_jitter(covariance.double(), jitter)
+        return cls(covariance.new_zeros(()), covariance, factors=_inverse_cholesky(covariance))
+
+    def __getitem__(self, index: Any) -> "FactoredPrior":
+        """Some of a batch of `centred` priors."""
+        assert self.factors is not None
+        return FactoredPrior(
+            self.mean, self.covariance[index], factors=(self.factors[0][index], self.factors[1][index])
+        )
 
     @classmethod
     def from_distribution(
@@ -96,9 +111,14 @@ class FactoredPrior:
             root: …×n×C×K.
             diag: Broadcastable to …×n×C.
         """
-        others = (diag, self.mean, self.covariance, self.output_covariance)
-        fixed = all(other is None or (other.dim() <= 2 and not other.requires_grad) for other in others)
-        if fixed and mean.dim() == 2 and root.requires_grad and torch.is_grad_enabled():
+        others = [other for other in (diag, self.mean, self.covariance, self.output_covariance) if other is not None]
+        fixed = all(other.shape[:-2] in ((), mean.shape[:-2]) and not other.requires_grad for other in others)
+        if (
+            fixed
+            and (mean.dim() == 2 or self.output_covariance is None)
+            and root.requires_grad
+            and torch.is_grad_enabled()
+        ):
             return _KLToFixedPrior.apply(self, mean, root, diag)
         return self._kl(mean, root, diag)[0]
 
@@ -112,7 +132,7 @@ class FactoredPrior:
         q_covariance = factorized(root.flatten(-3, -2), q_diag)
         q_logdet = q_covariance._logdet()
 
-        inverse, logdet = _inverse_cholesky(self.covariance)
+        inverse, logdet = self.factors or _inverse_cholesky(self.covariance)
         rows = inverse.shape[-1]
         p_logdet, output_inverse = logdet * (size // rows), None
         if self.output_covariance is not None:
@@ -154,7 +174,8 @@ class _KLToFixedPrior(torch.autograd.Function):
         mean, root, diag, *gradients = ctx.saved_tensors
         if torch.is_grad_enabled():  # Second derivatives are wanted, so these need a graph.
             gradients = ctx.prior._kl(mean, root, diag)[1]()
-        return None, slope * gradients[0], slope * gradients[1], None
+        slope = slope[..., None, None]
+        return None, slope * gradients[0], slope.unsqueeze(-1) * gradients[1], None
 
 
 def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> tuple[Tensor, Tensor | None] | None:

@@ -18,6 +18,12 @@ from ..likelihoods import as_observation_model
 from .regularizers import Regularizer
 
 
+def elbo_terms(log_probs: Tensor, kl: Tensor | None, kl_weight: Tensor | float, size: int) -> dict[str, Tensor]:
+    """Σ E_q log p(y | f) / B and −α·KL / B, from the rows' weighted terms, …×n. Several runs may each have an α."""
+    terms = {"log likelihood": log_probs.sum(-1) / size}
+    return terms if kl is None else terms | {"KL": kl * (-kl_weight / size)}
+
+
 class FunctionalELBO(MarginalLogLikelihood):
     """[Σ E_q log p(y | f) − α·KL(q ‖ p) − penalties] / B on a batch of B rows (Eq. 14). Maximise it.
 
@@ -85,16 +91,13 @@ class FunctionalELBO(MarginalLogLikelihood):
                 log_probs
             )
 
-        terms = {"log likelihood": log_probs.sum(-1)}
-        if self.kl_weight:
-            terms["KL"] = -self.kl_weight * strategy.kl_divergence()
-            if self._hyperpriors:
-                log_priors = [prior.log_prob(value(module)).sum() for module, prior, value in self._hyperpriors]
-                terms["hyperprior"] = self.kl_weight * torch.stack(log_priors).sum()
+        terms = elbo_terms(log_probs, strategy.kl_divergence() if self.kl_weight else None, self.kl_weight, size)
+        if self.kl_weight and self._hyperpriors:
+            log_priors = [prior.log_prob(value(module)).sum() for module, prior, value in self._hyperpriors]
+            terms["hyperprior"] = self.kl_weight * torch.stack(log_priors).sum() / size
         if self.regularizers:
             first, *others = (penalty(self.model, num_rows) for penalty in self.regularizers)
-            terms["penalty"] = -sum(others, first)
-        terms = {name: term / size for name, term in terms.items()}
+            terms["penalty"] = -sum(others, first) / size
         if any(module._added_loss_terms for module in self._loss_owners):
             first, *others = (term.loss() for term in self.model.added_loss_terms())
             terms["added loss"] = -sum(others, first).to(log_probs)

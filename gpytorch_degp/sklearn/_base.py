@@ -14,6 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._internal.random import derive_seed
+from ..data.folds import MIN_ROWS, Fold
 from ..likelihoods.families.family import Family
 from ..tabular.columns import Column, describe, grown, matrix_layout, read, width_of
 from ..tabular.derived import derive, in_canonical_order, learn_derived, sorted_rows, texts_in
@@ -22,8 +23,8 @@ from ..tabular.frames import Table, take_rows
 from ..tabular.memory import Evidence, reservoir
 from ..tabular.metadata import read_each, read_groups, read_validation_mask, standing_in, weights_of_rows
 from ..tabular.model import TabularModel
-from ..tabular.sample import Fold, Sample
-from ..tabular.search import MIN_ROWS, Outcome, Search, Settings
+from ..tabular.sample import Sample
+from ..tabular.search import Outcome, Search, Settings
 from ..tabular.targets import signal_of
 from ..tabular.update import update
 from ._pickles import from_stored, to_stored

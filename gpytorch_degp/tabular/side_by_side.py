@@ -1,32 +1,42 @@
-"""Training several models of one shape in the same steps: folds, candidates and the final model."""
+"""Several models of one shape as one `Method`, so that folds and candidates share their steps.
+
+On a CPU most of a small model's step is overhead, which the runs pay once here.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import softshrink
-from torch.optim.adam import adam
-from tqdm.auto import tqdm
 
+from .._internal.processes import alone
+from ..data.folds import Fold
+from ..data.rows import Batch
+from ..distributions import FactoredPrior
+from ..distributions.moments import centring_basis, white_variance
 from ..likelihoods import side_by_side
 from ..likelihoods.families.family import Family
-from ..training import History, NonFiniteLossError
+from ..mlls.functional_elbo import elbo_terms
+from ..models import Method, Objective
+from ..training import History
+from ..training.loop import Plan, Trainer
+from ..training.optimization import OptimizerSettings, cosine_decay
+from ..training.options import Options
+from ..training.rows import Rows
+from ..training.stopping import Watch
 from .features import Encoder
 from .model import TabularModel, run_members
-from .objective import Precision, kl_divergence
-from .sample import Fold
 from .targets import likelihood_for
 
-_ADAM: dict[str, Any] = dict(amsgrad=False, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, maximize=False)
-_BLOCK = 6  # Steps whose batches and priors are prepared together.
+_BLOCK = 6  # Measurement sets whose priors are factored together.
 _KL_EVERY = 2  # The KL costs as much as the rest of a step, so every second step takes it, at twice the weight.
 _GAIN_LASSO = 0.1
-_CHECKS, _AVERAGING = 40, 0.03
 _MAX_WATCHED = 1500
 
 
@@ -38,6 +48,7 @@ class Run:
         features: Of all rows, as ``encoder`` gives them after learning from the fold's training rows.
         families: One for each target, or none for classes.
         prior_of: A run with the same prior, whose measurement sets this one shares.
+        history: Of all the runs that were trained together, added up.
     """
 
     model: TabularModel
@@ -58,179 +69,181 @@ class Run:
         return self.features[rows].double().cpu().numpy()
 
 
-class Schedule(NamedTuple):
-    """The learning rate decays to 0 over ``steps``.
+class Pace(NamedTuple):
+    """``steps`` are those of an epoch, which need not be one pass. Without a ``label`` no progress is shown."""
 
-    Attributes:
-        averaged: Whether the result is a running average of the weights, which is good wherever training stops.
-        stop_at: The step to stop at. By default it is the last, or with ``averaged`` the best on held-out rows.
-    """
-
-    steps: int
     batch_size: int
+    steps: int
     lr: float
     label: str | None
-    averaged: bool = False
-    stop_at: int | None = None
 
 
-def train(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray, schedule: Schedule) -> int:
-    """Train the runs' members in place with Adam, and return the step that their weights are from."""
+def train(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray, plan: Plan, pace: Pace) -> int:
+    """Train the runs' members in place, each at its own α, and return the epoch that their weights are from.
+
+    An averaged plan that does not say where to stop ends at the lowest loss on all the runs' held-out rows.
+    """
     stack = Stack(runs, y, weight)
-    rows = torch.from_numpy(np.unique(np.concatenate([run.fold.training for run in runs])))
-    per_epoch, last = math.ceil(len(rows) / schedule.batch_size), schedule.stop_at or schedule.steps
-    weights = [part.detach() for part in stack.weights]
-    first, second = ([torch.zeros_like(part) for part in weights] for _ in range(2))
-    counts = [weights[0].new_zeros(()) for _ in weights]
-    average = [part.clone() for part in weights] if schedule.averaged else weights
-    watch = _Watch(stack) if schedule.averaged and not schedule.stop_at else None
-    terms = weights[0].new_zeros(last, 2, len(runs))
-    check_every = max(10, schedule.steps // _CHECKS)
-    batches = islice(stack.batches(rows, math.ceil(len(rows) / per_epoch)), last)
-    for step, batch in enumerate(tqdm(batches, schedule.label, last, disable=schedule.label is None), 1):
-        terms[step - 1], slopes = stack.gradients(*batch)
-        _clip(slopes, len(runs))
-        lr = schedule.lr * (1 + math.cos(math.pi * (step - 1) / schedule.steps)) / 2
-        adam(
-            weights, slopes, first, second, [], counts, fused=weights[0].device.type in ("cpu", "cuda"), lr=lr, **_ADAM
-        )
-        if not runs[0].families:  # A lasso on the features' gains: labels say too little to bear many features.
-            weights[0].copy_(softshrink(weights[0], _GAIN_LASSO * lr))
-        if schedule.averaged:
-            torch._foreach_lerp_(average, weights, max(_AVERAGING, min(1, 8 / step)))
-        if step % check_every == 0 or step == last:
-            if not all(part.sum().isfinite() for part in average):
-                raise NonFiniteLossError("weights", f"step {step}")
-            if watch and watch.should_stop(average, step):
-                break
-    average, last = (watch.weights, watch.step) if watch else (average, last)
-    stack.unload(average)
-    means = torch.stack([epoch.mean(0) for epoch in terms[:last].split(per_epoch)]).cpu()
-    for run, (log_likelihood, kl) in zip(runs, means.permute(2, 1, 0), strict=True):
-        named = {"log likelihood": log_likelihood.tolist()} | ({"KL": kl.tolist()} if run.kl_weight else {})
-        run.history = History(run.kl_weight, (-log_likelihood - kl).tolist(), named)
-    return last
+    settings = OptimizerSettings(partial(stack.optimizer, lr=pace.lr), cosine_decay)
+    modules = nn.ModuleDict({"model": stack})
+    trainer = Trainer(modules, stack, stack.likelihoods[0], Options(settings), progress=pace.label is not None)
+    watch = Watch(stack.held_out_losses) if plan.averaged and not plan.stop_at else None
+    with alone():
+        seed = int(torch.randint(2**31, ()))
+        history = trainer.run(_Batches(stack, pace), plan, seed=seed, label=pace.label or "", watch=watch)
+    stack.unload()
+    epochs = len(history) if history.best_epoch is None else history.best_epoch + 1
+    terms = {name: values[:epochs] for name, values in history.terms.items()}
+    for run in runs:
+        run.history = replace(history, kl_weight=run.kl_weight, loss=history.loss[:epochs], terms=terms)
+    return epochs
 
 
-def _clip(slopes: list[Tensor], num_runs: int) -> None:
-    """To a norm of 1 for each run, so that no run's steps depend on another's."""
-    parts = [slope.view(num_runs, slope.numel() // num_runs) for slope in slopes]
-    norms = torch.stack([part.norm(dim=1, keepdim=True) for part in parts]).norm(dim=0).clamp_min_(1)
-    for part in parts:
-        part.div_(norms)
+class Stack(Method):
+    """The members of R runs as one ensemble.
 
-
-class Stack:
-    """The members of R runs as one ensemble, and each run's objective."""
+    Attributes:
+        weights: RM×P, all weights of a member in its row. One tensor is quicker to clip, update and average.
+        shares: R×N, each row's weight in each run. A run's held-out rows have 0.
+        targets: R×N×…, as each run's likelihood encodes them.
+    """
 
     def __init__(self, runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
-        self.runs, model = runs, runs[0].model
-        columns = zip(*(run.model.ensemble.columns() for run in runs), strict=True)
-        self.weights = [torch.cat(parts).detach().contiguous().requires_grad_() for parts in columns]
-        device, self._white = self.weights[0].device, model.variational_strategy.diagonal_factor
-        self.row_weight = torch.tensor(weight / weight.mean(), dtype=torch.float32, device=device)
-        self._shares = self.row_weight.new_zeros(len(runs), len(y))
-        for shares, run in zip(self._shares, runs, strict=True):
-            shares[run.fold.training] = self.row_weight[run.fold.training]
-        likelihoods = [likelihood_for(run.families, model.num_outputs).to(device) for run in runs]
-        self._terms, self._own_terms = side_by_side(likelihoods), [side_by_side([each]) for each in likelihoods]
-        self._targets, self._regression = self._terms.encode(torch.tensor(y, device=device)), model.regression
-        for terms in self._own_terms:
-            terms.encode(torch.tensor(y, device=device))
-        self._kl_weights = self.row_weight.new_tensor([run.kl_weight for run in runs])
+        super().__init__()
+        self.runs, model, device = runs, runs[0].model, runs[0].features.device
+        self._shapes = [part.shape[1:] for part in model.ensemble.columns()]
+        rows = [torch.cat([part.detach().flatten(1) for part in run.model.ensemble.columns()], 1) for run in runs]
+        self.weights = nn.Parameter(torch.cat(rows))
+        self._basis, self._regression = centring_basis(len(rows[0])).to(device), model.regression
+        self._white = model.variational_strategy.diagonal_factor
+        self._row_weight = torch.tensor(weight / weight.mean(), dtype=torch.float32, device=device)
+        self.shares = self._row_weight.new_zeros(len(runs), len(y))
+        for shares, run in zip(self.shares, runs, strict=True):
+            shares[run.fold.training] = self._row_weight[run.fold.training]
+        self.likelihoods = [
+            likelihood_for(r.families, model.num_outputs).to(device).requires_grad_(False) for r in runs
+        ]
+        self._y, self._terms = torch.tensor(y, device=device), side_by_side(self.likelihoods)
+        self.targets = self._terms.encode(self._y)
+        self._kl_weights = self._row_weight.new_tensor([_KL_EVERY * run.kl_weight for run in runs])
+        self.has_prior = any(run.kl_weight for run in runs)
+        self._watched: list[tuple[np.ndarray, Any, Tensor]] = []
 
-    def batches(self, rows: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Precision | None]]:
-        """Each step's inputs, targets, row weights and prior. A run gives its held-out rows the weight 0."""
-        pending, owners = rows[:0], [run.prior_of or run for run in self.runs]
-        distinct, has_prior = {id(owner): owner for owner in owners}, self._kl_weights.any()
-        every, block = _KL_EVERY, _BLOCK * _KL_EVERY
-        while True:
-            while len(pending) < block * size:
-                pending = torch.cat([pending, rows[torch.randperm(len(rows))]])
-            index, pending = (
-                pending[: block * size].view(block, size).to(self.row_weight.device),
-                pending[block * size :],
-            )
-            stacked = torch.stack([run.features[index] for run in self.runs], 1)
-            x, priors = list(stacked), list[Precision | None]([None] * block)
-            if has_prior:
-                measured = {key: _measure(owner, index[::every]) for key, owner in distinct.items()}
-                extra, *factors = (
-                    torch.stack(parts, 1) for parts in zip(*(measured[id(o)] for o in owners), strict=True)
-                )
-                x[::every], priors[::every] = torch.cat([stacked[::every], extra], 2), map(Precision, *factors)
-            yield from zip(x, self._targets[:, index].unbind(1), self._shares[:, index].unbind(1), priors, strict=True)
+    def objective(self, likelihood: Any, data: Any, kl_weight: float, regularizers: Any) -> Objective:
+        return self._objective
 
-    def gradients(
-        self, x: Tensor, targets: Tensor, shares: Tensor, prior: Precision | None
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The objective's two terms for each run, per row, and the gradient of the loss in the weights."""
-        size = shares.shape[1]
-        with torch.enable_grad():
-            values, log_noise = self._split(_outputs(self.weights, x))
-            batch = values[:, :, :size], None if log_noise is None else log_noise[:, :, :size]
-            log_probs = self._terms.expected_log_prob(targets, *batch, self._white)
-        slopes, kl_terms = {log_probs: shares / -size}, torch.zeros_like(self._kl_weights)
-        if prior is not None:
-            (kl, slope), kl_weights = kl_divergence(values, prior, self._white), _KL_EVERY * self._kl_weights
-            slopes[values], kl_terms = slope * (kl_weights / size).view(-1, 1, 1, 1), -kl_weights * kl
-        gradients = torch.autograd.grad(list(slopes), self.weights, list(slopes.values()))
-        terms = torch.stack([(log_probs.detach() * shares).sum(1), kl_terms]) / size
-        return terms, [gradient.contiguous() for gradient in gradients]
+    def _objective(self, batch: Batch) -> dict[str, Tensor]:
+        (x, prior), size = batch.x, batch.y.shape[1]
+        values, log_noise = self._outputs(self.weights, x)
+        scored = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
+        log_probs = self._terms.expected_log_prob(batch.y, *scored, self._white) * batch.weight
+        kl = None if prior is None else self.kl_divergence(values, prior)
+        kl = torch.zeros_like(self._kl_weights) if kl is None and self.has_prior else kl
+        return {name: term.sum() for name, term in elbo_terms(log_probs, kl, self._kl_weights, size).items()}
 
-    @torch.no_grad()
-    def held_out_losses(self, weights: list[Tensor], position: int, rows: np.ndarray) -> Tensor:
-        """One run's loss on these rows under each of a few rough calibrations, G×n×C."""
-        run, own = self.runs[position], [part.chunk(len(self.runs))[position] for part in weights]
-        outputs = torch.cat([_outputs(own, chunk[None]) for chunk in run.features[rows].split(128)], 2)
-        return self._own_terms[position].rough_losses(self._targets[position, rows][None], *self._split(outputs))[:, 0]
+    def kl_divergence(self, values: Tensor, prior: FactoredPrior) -> Tensor:
+        """Each run's, from its members' function values, R×M×n×C."""
+        members = values.movedim(1, -1).double()
+        mean, root = members.mean(-1), members @ self._basis
+        variance = root.detach().square().sum(-1).mean((1, 2), keepdim=True)
+        white = white_variance(variance, mean.detach().abs().mean((1, 2), keepdim=True), self._white)
+        return prior.kl_from(mean, root, white).to(values.dtype)
 
-    def _split(self, outputs: Tensor) -> Any:
+    def _outputs(self, weights: Tensor, x: Tensor) -> Any:
+        """The function values and any log noise, R×M×n×O, from each run's inputs, R×n×d."""
+        own = x.mT.contiguous().repeat_interleave(len(weights) // len(x), 0)
+        outputs = run_members(self._columns(weights), own).mT.unflatten(0, (len(x), -1))
         return outputs.chunk(2, -1) if self._regression else (outputs, None)
 
+    def _columns(self, weights: Tensor) -> list[Tensor]:
+        parts = weights.split([shape.numel() for shape in self._shapes], 1)
+        return [part.view(len(part), *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        """Adam, with each run's gradient clipped to a norm of 1 by itself, so that no run depends on another."""
+        adam = torch.optim.Adam(parameters, lr, fused=self.weights.is_cpu or self.weights.is_cuda)
+        gains = self._columns(self.weights.detach())[0]
+
+        def clip(*_: Any) -> None:
+            assert self.weights.grad is not None
+            slopes = self.weights.grad.view(len(self.runs), -1)
+            slopes.mul_(torch.linalg.vecdot(slopes, slopes).clamp_min_(1).rsqrt_().unsqueeze(1))
+
+        def shrink(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            gains.copy_(softshrink(gains, _GAIN_LASSO * optimizer.param_groups[0]["lr"]))
+
+        adam.register_step_pre_hook(clip)
+        if not self._regression:  # A lasso on the features' gains: labels say too little to bear many features.
+            adam.register_step_post_hook(shrink)
+        return adam
+
     @torch.no_grad()
-    def unload(self, weights: list[Tensor]) -> None:
-        for position, run in enumerate(self.runs):
-            for own, part in zip(run.model.ensemble.columns(), weights, strict=True):
-                own.copy_(part.chunk(len(self.runs))[position])
+    def held_out_losses(self) -> Tensor:
+        """Of all runs' held-out rows, under whichever of a few rough calibrations suits each target best."""
+        for run, likelihood in () if self._watched else zip(self.runs, self.likelihoods, strict=True):
+            rows, terms = (
+                np.random.default_rng(0).permutation(run.fold.held_out)[:_MAX_WATCHED],
+                side_by_side([likelihood]),
+            )
+            self._watched.append((rows, terms, terms.encode(self._y[rows])))
+        parts = []
+        for run, own, (rows, terms, y) in zip(
+            self.runs, self.weights.chunk(len(self.runs)), self._watched, strict=True
+        ):
+            values, log_noise = zip(*(self._outputs(own, x[None]) for x in run.features[rows].split(128)), strict=True)
+            losses = terms.rough_losses(y, torch.cat(values, 2), torch.cat(log_noise, 2) if self._regression else None)
+            parts.append(losses[:, 0] * self._row_weight[rows].unsqueeze(-1))
+        grid = torch.cat(parts, 1)
+        return grid.take_along_dim(grid.sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0].sum(-1)
+
+    @torch.no_grad()
+    def unload(self) -> None:
+        """Give each run's model its trained weights."""
+        for run, weights in zip(self.runs, self.weights.chunk(len(self.runs)), strict=True):
+            for own, part in zip(run.model.ensemble.columns(), self._columns(weights), strict=True):
+                own.copy_(part)
 
 
-def _outputs(weights: list[Tensor], x: Tensor) -> Tensor:
-    """R×M×n×O, from each run's inputs, R×n×d."""
-    own = x.mT.contiguous().repeat_interleave(len(weights[0]) // len(x), 0)
-    return run_members(weights, own).mT.unflatten(0, (len(x), -1))
+class _Batches(Rows):
+    """Shuffled passes without end. A batch's inputs are R×n×d, paired with their prior in the steps that take a KL."""
+
+    def __init__(self, stack: Stack, pace: Pace) -> None:
+        rows = torch.from_numpy(np.unique(np.concatenate([run.fold.training for run in stack.runs])))
+        self.num_rows, self.steps = len(rows), pace.steps
+        self.batch_size = math.ceil(len(rows) / math.ceil(len(rows) / pace.batch_size))
+        self._stream = _stream(stack, rows, self.batch_size)
+
+    def epoch(self, seed: int, number: int) -> Iterator[Batch]:
+        return islice(self._stream, self.steps)
 
 
-def _measure(run: Run, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The extra points of several steps' batches, and the prior's precision on each batch with its points."""
-    x, sampler = run.features[index], run.model.variational_strategy.measurement_sampler
-    extra = torch.stack([sampler(batch) for batch in x])
-    return extra, *Precision.of(run.model, torch.cat([x, extra], 1))
+def _stream(stack: Stack, rows: Tensor, size: int) -> Iterator[Batch]:
+    pending, count = rows[:0], _BLOCK * _KL_EVERY
+    owners = [run.prior_of or run for run in stack.runs]
+    owners = owners[:1] if all(owner is owners[0] for owner in owners) else owners
+    while True:
+        while len(pending) < count * size:
+            pending = torch.cat([pending, rows[torch.randperm(len(rows))]])
+        index, pending = pending[: count * size].view(count, size).to(stack.shares.device), pending[count * size :]
+        batches = torch.stack([run.features[index] for run in stack.runs], 1)
+        inputs: list[tuple[Tensor, FactoredPrior | None]] = [(x, None) for x in batches]
+        if stack.has_prior:
+            points, priors = _measured(owners, index[::_KL_EVERY])
+            steps = range(_BLOCK) if len(owners) > 1 else [(step, 0) for step in range(_BLOCK)]
+            points = points.expand(-1, len(stack.runs), -1, -1)
+            inputs[::_KL_EVERY] = [(x, priors[step]) for x, step in zip(points, steps, strict=True)]
+        for x, y, shares in zip(
+            inputs, *(part[:, index].unbind(1) for part in (stack.targets, stack.shares)), strict=True
+        ):
+            yield Batch(x, y).carrying(shares, None)
 
 
-class _Watch:
-    """Keeps the weights with the lowest held-out loss over all folds."""
-
-    weights: list[Tensor]
-
-    def __init__(self, stack: Stack) -> None:
-        self._stack, self.step = stack, 0
-        generator = np.random.default_rng(0)
-        self._rows = {
-            position: generator.permutation(run.fold.held_out)[:_MAX_WATCHED]
-            for position, run in enumerate(stack.runs)
-            if len(run.fold.held_out)
-        }
-        self._shares = torch.cat([stack.row_weight[rows] for rows in self._rows.values()])
-        self._losses: Tensor | None = None
-
-    def should_stop(self, weights: list[Tensor], step: int) -> bool:
-        """Once the loss is clearly above its lowest, and as many steps have passed as it took to get there."""
-        grid = torch.cat([self._stack.held_out_losses(weights, *pair) for pair in self._rows.items()], 1)
-        grid = grid * self._shares.unsqueeze(-1)
-        losses = grid.take_along_dim(grid.sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0].sum(-1)
-        if self._losses is None or losses.mean() < self._losses.mean():
-            self.weights, self.step, self._losses = [part.clone() for part in weights], step, losses
-            return False
-        excess = losses - self._losses
-        return step >= 2 * self.step + 50 and bool(excess.mean() > excess.std() / math.sqrt(len(excess)))
+@torch.no_grad()
+def _measured(runs: Sequence[Run], index: Tensor) -> tuple[Tensor, FactoredPrior]:
+    """For S batches and these runs, the batch and its extra points, S×R×n×d, and the priors there."""
+    sets, covariances = [], []
+    for run in runs:
+        x, strategy = run.features[index], run.model.variational_strategy
+        sets.append(torch.cat([x, torch.stack([strategy.measurement_sampler(batch) for batch in x])], 1))
+        covariances.append(run.model.covar_module.forward(sets[-1], sets[-1]))
+    return torch.stack(sets, 1), FactoredPrior.centred(torch.stack(covariances, 1), jitter=strategy.prior_jitter)

@@ -6,12 +6,14 @@ from copy import deepcopy
 import numpy as np
 
 from .._internal.random import seeded
+from ..data.folds import Fold
 from ..training import History
+from ..training.loop import Plan
 from .features import Encoder
 from .predictor import Predictor
-from .sample import Fold, Sample
+from .sample import Sample
 from .search import Outcome, Settings
-from .side_by_side import Run, Schedule, train
+from .side_by_side import Pace, Run, train
 from .targets import signal_of
 
 _MIN_STEPS = 3
@@ -37,8 +39,8 @@ def update(
     per_epoch = math.ceil(len(rows) / batch_size)
     steps = max(_MIN_STEPS, math.ceil(share * len(history) * per_epoch))
     with seeded(seed):
-        schedule = Schedule(steps, batch_size, settings.lr / 3, "updating" if settings.progress else None)
-        train([run], sample.y, sample.weight, schedule)
+        pace = Pace(batch_size, steps, settings.lr / 3, "updating" if settings.progress else None)
+        train([run], sample.y, sample.weight, Plan(kl_weight, 1), pace)
     updated = Predictor(encoder, model, predictor.families)
     updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
     if settings.remainder and kl_weight > 0:

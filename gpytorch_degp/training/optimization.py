@@ -19,6 +19,8 @@ from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
 from . import distributed
 
+_UNIT_SIZED_LR = 0.05
+
 OptimizerOption = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
 SchedulerOption = LRScheduler | Callable[[Optimizer, int], LRScheduler] | None
 
@@ -78,7 +80,9 @@ class Optimization:
 
         groups: list[dict[str, Any]] = []
         if settings.optimizer is None:
-            groups.append({"params": weights, "lr": settings.lr or default_lr(model)})
+            rate, quick = settings.lr or default_lr(model), set() if settings.lr else _unit_sized(model)
+            groups.append({"params": [p for p in weights if p not in quick], "lr": rate})
+            groups.append({"params": [p for p in weights if p in quick], "lr": max(rate, _UNIT_SIZED_LR)})
         else:
             given = settings.optimizer if isinstance(settings.optimizer, Optimizer) else settings.optimizer(weights)
             _check_needs_no_closure(given)
@@ -154,6 +158,12 @@ class Optimization:
     def load(self, state: list[dict[str, Any]]) -> None:
         for part, saved in zip(self._stateful(), state, strict=True):
             part.load_state_dict(saved)
+
+
+def _unit_sized(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that their owners declare to have a long way to travel, whatever the members' rate is."""
+    owners = (module for module in model.modules() if hasattr(module, "unit_sized_parameters"))
+    return {parameter for owner in owners for parameter in owner.unit_sized_parameters()}  # type: ignore[operator]
 
 
 def cosine_decay(optimizer: Optimizer, steps: int) -> LRScheduler:

@@ -13,7 +13,7 @@ from .optimization import OptimizerSettings
 class Options:
     """The arguments of `fit` with these names. ``fraction`` is a ``validation`` that is a share of the data.
 
-    ``spread`` and ``familiarity`` come from the model's `FitDefaults`.
+    ``spread`` comes from the model's `FitDefaults`.
     """
 
     optimizer: OptimizerSettings

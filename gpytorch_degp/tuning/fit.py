@@ -38,6 +38,7 @@ def fit(
     batch_size: int | None = None,
     kl_weight: float | Literal["auto"] = "auto",
     calibrate: bool | None = None,
+    familiarity: bool | None = None,
     validation: Data | float | None = None,
     patience: int | None = None,
     regularizers: Iterable[Regularizer] = (),
@@ -77,6 +78,8 @@ def fit(
             100,000.
         kl_weight: α, or ``"auto"`` to lower it only as far as held-out rows clearly gain.
         calibrate: Whether to finish with `calibrate`. By default, whenever rows are held out anyway.
+        familiarity: Whether to learn what ordinary rows look like, for a prediction's ``familiarity``. By default it
+            does, and the state dict then holds a summary of up to 1,024 training rows.
         validation: Data to hold out and score after each epoch, or the fraction of ``data`` to use so.
         patience: Stop after this many epochs without a better validation loss, and keep the best weights.
         regularizers: Penalties, as for `FunctionalELBO`.
@@ -137,7 +140,7 @@ def fit(
             kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
             calibrate=own.get("calibrate") if calibrate is None else calibrate,
             spread=own.get("spread", True),
-            familiarity=own.get("familiarity", True),
+            familiarity=own.get("familiarity", True) if familiarity is None else familiarity,
             fraction=check_fraction("validation", validation) if isinstance(validation, Real) else None,
             patience=patience,
             regularizers=tuple(regularizers),

@@ -16,6 +16,8 @@ from ..training.history import History
 from ..training.loop import Plan, State, Trainer
 from ..training.stopping import Watch
 
+_ROUGH_STEPS = 8
+
 
 @dataclass
 class Journal:
@@ -124,6 +126,8 @@ class RunsInTurn:
             rows = rows.subset(torch.linspace(0, rows.num_rows - 1, MAX_SEEN).long())
         return hold_out(trainer.method, trainer.likelihood, islice(rows, 1 + MAX_SEEN // rows.batch_size))
 
-    def losses(self, held_out: HeldOut) -> Tensor:
-        """Each held-out row's loss, after a calibration on these rows alone."""
-        return solve_calibration(self._trainer.likelihood, [held_out], spread=self._trainer.options.spread)[1]
+    def losses(self, held_out: HeldOut, steps: int | None = _ROUGH_STEPS) -> Tensor:
+        """Each held-out row's loss, after a rough calibration on these rows alone."""
+        return solve_calibration(
+            self._trainer.likelihood, [held_out], spread=self._trainer.options.spread, steps=steps
+        )[1]

@@ -8,19 +8,26 @@ from typing import Protocol
 from torch import Tensor
 
 from ..training.loop import Plan
-from ..training.rows import Rows
 from ..training.stopping import clearly_lower
 
 _KL_HEADROOM, _MAX_KL_CUTS = 10, 4
 _PILOT_SHARE, _PILOT_STEPS = 0.2, (100, 1000)
 
 
-def default_kl_weight(rows: Rows, *, searching: bool) -> float:
+class Counted(Protocol):
+    """Rows, with the most in a batch and the batches in an epoch."""
+
+    num_rows: int
+    batch_size: int
+    steps: int
+
+
+def default_kl_weight(rows: Counted, *, searching: bool) -> float:
     """B/N, the α of an ordinary minibatch ELBO, and at most 1. A search only lowers α, so it starts at ten times."""
     return min(1.0, (_KL_HEADROOM if searching else 1) * rows.batch_size / rows.num_rows)
 
 
-def default_epochs(rows: Rows, accumulate: int = 1) -> int:
+def default_epochs(rows: Counted, accumulate: int = 1) -> int:
     """Enough for 40·√N steps, within 400 to 5,000, and for 10 passes."""
     steps = min(5000, max(400, 40 * math.sqrt(rows.num_rows)))
     return max(10, math.ceil(steps / math.ceil(rows.steps / accumulate)))
@@ -57,7 +64,7 @@ def search(
     Returns:
         The pilots, for `History.trials`.
     """
-    fewest, most = (math.ceil(steps / runs.steps) for steps in _PILOT_STEPS)
+    fewest, most = math.ceil(_PILOT_STEPS[0] / runs.steps), max(1, _PILOT_STEPS[1] // runs.steps)
     short = min(max(math.ceil(_PILOT_SHARE * plan.epochs), fewest), most, plan.epochs)
     plans = [Plan(plan.kl_weight / 10**cuts, short) for cuts in range(1 + _MAX_KL_CUTS * tune_kl_weight)]
     kl_weight, trials = _largest_sound_kl_weight(plans, runs.pilots(plans))

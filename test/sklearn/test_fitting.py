@@ -5,47 +5,13 @@ import pandas as pd
 import pytest
 import sklearn
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from joblib import Parallel, delayed
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GroupKFold, cross_validate
 
 from gpytorch_degp.sklearn import DEGPClassifier, nll_scorer
-from gpytorch_degp.tabular.model import TabularModel
-from gpytorch_degp.tabular.objective import Precision, kl_divergence
-from gpytorch_degp.tabular.sample import Sample, make_folds
 from test.sklearn.helpers import quick, shops
-
-
-def test_the_side_by_side_kl_and_its_gradient_are_those_of_the_dense_normals():
-    torch.manual_seed(0)
-    model = TabularModel(3, (4,), 2, 4, False).double()
-    points, values = torch.randn(2, 7, 3).double(), torch.randn(2, 4, 7, 2).double().requires_grad_()
-    found, slope = kl_divergence(values, Precision.of(model, points), 0.01)
-    for run in range(2):
-        flat, kernel = values[run].flatten(1), model.covar_module(points[run]).to_dense()
-        prior = torch.kron(kernel + 1e-3 * kernel.diag().mean() * torch.eye(7), torch.eye(2))
-        spread = flat.T.cov(correction=0)
-        q = torch.distributions.MultivariateNormal(
-            flat.mean(0), spread + 0.01 * spread.diag().mean().detach() * torch.eye(14)
-        )
-        expected = torch.distributions.kl_divergence(q, torch.distributions.MultivariateNormal(0 * q.mean, prior))
-        torch.testing.assert_close(found[run], expected, rtol=1e-5, atol=1e-5)
-        torch.testing.assert_close(slope[run], torch.autograd.grad(expected, values)[0][run], rtol=1e-4, atol=1e-4)
-
-
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.integers(30, 300), st.integers(2, 40), st.booleans(), st.booleans(), st.integers(0, 99))
-def test_folds_keep_groups_whole_and_hold_out_the_latest(count, levels, grouped, timed, seed):
-    generator = np.random.default_rng(seed)
-    groups, times = (generator.permutation(count) % levels if wanted else None for wanted in (grouped, timed))
-    sample = Sample(generator.normal(size=(count, 1)), np.zeros(count), np.ones(count), groups, times)
-    for training, held_out in make_folds(sample, sample.units(), seed, 150, None)[0]:
-        assert len(training) and len(held_out) and sorted([*training, *held_out]) == list(range(count))
-        assert not grouped or not set(groups[training]) & set(groups[held_out])
-        assert grouped or not timed or times[training].max() < times[held_out].min()
 
 
 def coverage(estimator, x, y):

@@ -38,6 +38,8 @@ def _condition(function: Any, args: Sequence[Any], device: torch.device) -> Tens
 
 def _obstacle(function: Any, args: Sequence[Any], result: Any, device: torch.device) -> str | None:
     """Why a graph could not repeat this call."""
+    if function is aten.equal.default and args[0].shape != args[1].shape:
+        return None  # The shapes decide it, and nothing is read.
     inputs, outputs = ([t for t in tree_leaves(part) if isinstance(t, Tensor)] for part in (args, result))
     on_device = any(t.device.type == device.type for t in inputs)
     if on_device and torch.Tag.data_dependent_output in function.tags:
