@@ -12,6 +12,7 @@ from torch import Tensor
 from .._internal.checks import as_tensor, check_rows
 
 _OPEN = 2.0**127  # Stands for an infinite end. Unlike infinity it passes checks, and it is the same in float32.
+_NO_EXPOSURE = -1.0
 
 
 class Observed(NamedTuple):
@@ -29,7 +30,7 @@ class Observed(NamedTuple):
             y = y.reshape(len(y), -1)
             return cls(y, y, torch.ones_like(y))
         low, high, exposure = y.unbind(-1)
-        return cls(low.masked_fill(low == -_OPEN, -math.inf), high.masked_fill(high == _OPEN, math.inf), exposure)
+        return cls(low.masked_fill(low == -_OPEN, -math.inf), high.masked_fill(high == _OPEN, math.inf), exposure.abs())
 
     def column(self, position: int) -> "Observed":
         return Observed(*(part[:, position] for part in self))
@@ -81,13 +82,17 @@ def pack_targets(y: Any, *, exposure: Any = None, censored: Any = None, upper: A
         flags = each_target("censored", censored, low)
         refuse("censored to be true or false", flags, (flags != 0) & (flags != 1))
         high = high.masked_fill(flags == 1, _OPEN)
-    amounts = torch.ones_like(low) if exposure is None else checked_exposure(exposure, low)
+    amounts = torch.full_like(low, _NO_EXPOSURE) if exposure is None else checked_exposure(exposure, low)
     refuse("a target of 0 where the exposure is 0", low, (amounts == 0) & (low.abs() > 0))
     return torch.stack([low, high, amounts], -1)
 
 
 def is_packed(y: Any) -> bool:
     return y.ndim == 3 and y.shape[-1] == 3
+
+
+def is_exposed(y: Any) -> bool:
+    return is_packed(y) and bool((y[..., 2] != _NO_EXPOSURE).any())
 
 
 def values_of(y: Any) -> Any:

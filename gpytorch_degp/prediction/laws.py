@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._internal.checks import as_tensor
 from ..distributions import Marginals
 from ..likelihoods.families.laws import Law
-from ..likelihoods.packed import Observed, checked_exposure
+from ..likelihoods.packed import Observed, checked_exposure, is_exposed
 from .mixtures import Mixture, Rows
 
 _CHUNK = 512
@@ -19,13 +20,13 @@ _Part = tuple[Marginals, Tensor]
 
 
 class LawMixture(Mixture):
-    """Each target under its own family. Without exposures it is at 1, or at those that packed targets bring."""
+    """Each target under its own family. The exposure is 1 by default, and packed targets are scored at their own."""
 
     def __init__(self, observations: Any, marginals: Marginals, exposure: Any = None) -> None:
         """The likelihood must be in float64 and in evaluation mode."""
         self._observations, self._likelihood, self.marginals = observations, observations.likelihood, marginals
         self.like, self.support = marginals.loc[0, :, : len(self._likelihood.families)], self._likelihood.support
-        ones, self._exposed = torch.ones_like(self.like, dtype=torch.float64), exposure is not None
+        ones = torch.ones_like(self.like, dtype=torch.float64)
         self._exposure = ones if exposure is None else checked_exposure(exposure, ones)
 
     def with_exposure(self, exposure: Any) -> Mixture:
@@ -54,7 +55,7 @@ class LawMixture(Mixture):
 
     def observations(self, y: Any, like: Tensor) -> Tensor:
         observed = self._observations.observed(y, len(like))
-        exposure = self._exposure if self._exposed else observed.exposure.to(like.device)
+        exposure = observed.exposure.to(like.device) if is_exposed(as_tensor("targets", y)) else self._exposure
         return torch.stack([observed.low.to(exposure), observed.high.to(exposure), exposure], -1)
 
     def _log_prob(self, parts: _Part, y: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Regression with a calibrated distribution for each row."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -14,9 +15,10 @@ from torch import Tensor
 from ..likelihoods.families.checks import Bounds, check_support, described, ends_in_total, strays
 from ..likelihoods.families.choice import candidates, suits
 from ..likelihoods.families.family import Family
-from ..likelihoods.packed import Observed, values_of
+from ..likelihoods.packed import Observed, check_exposure_given, is_exposed, is_packed, pack_targets, values_of
 from ..tabular.columns import check_target_rows, read_numbers
 from ..tabular.distribution import TargetDistribution
+from ..tabular.metadata import read_each, read_flags
 from ..tabular.sample import Sample
 from ._base import DEGPEstimator
 
@@ -118,7 +120,16 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         return pairs if self._target_shape else pairs[0]
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, times: Any = None, validation: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        groups: Any = None,
+        times: Any = None,
+        validation: Any = None,
+        *,
+        exposure: Any = None,
+        censored: Any = None,
     ) -> Self:
         """Train on a table and its targets.
 
@@ -129,53 +140,84 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
             groups: A label for each row. Groups are held out whole, so that intervals suit new groups.
             times: A number or date for each row. The latest are held out, so that intervals suit later rows.
             validation: The rows to choose and calibrate on, which are then never trained on: (X, y),
-                (X, y, sample_weight), or n booleans that mark some of these rows.
+                (X, y, sample_weight), (X, y, a dict of ``sample_weight``, ``exposure`` and ``censored``), or n
+                booleans that mark some of these rows.
+            exposure: The time, area or head count over which each row's count or amount arose. The mean is then
+                proportional to it, and every prediction needs it too.
+            censored: True where the real value is at least ``y``. Predictions are of the real value.
         """
         with self._all_or_nothing():
-            self._start(self._read(X, y, sample_weight, groups, times, reset=True), validation)
+            about = {"exposure": exposure, "censored": censored}
+            self._start(self._read(X, y, sample_weight, groups, times, reset=True, **about), validation)
         return self
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, times: Any = None) -> Self:
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        groups: Any = None,
+        times: Any = None,
+        *,
+        exposure: Any = None,
+        censored: Any = None,
+    ) -> Self:
         """Learn from more rows, without forgetting: up to 20,000 earlier rows are kept and trained on too."""
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight, groups, times)
+            return self.fit(X, y, sample_weight, groups, times, exposure=exposure, censored=censored)
+        check_exposure_given(self.likelihood_, exposure)
         with self._all_or_nothing():
-            self._continue(X, y, sample_weight, groups, times)
+            self._continue(X, y, sample_weight, groups, times, exposure=exposure, censored=censored)
         return self
 
-    def predict(self, X: Any, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """The predictive mean, shaped as ``y`` was, and optionally the standard deviation with the noise."""
-        distribution = self.predict_distribution(X)
+    def predict(
+        self, X: Any, return_std: bool = False, *, exposure: Any = None
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """The predictive mean, shaped as ``y`` was, and optionally the standard deviation with the noise.
+
+        After a fit with ``exposure``, this and the methods below need each row's, or one for all: 1 gives rates.
+        """
+        distribution = self.predict_distribution(X, exposure=exposure)
         mean = self._shaped(distribution.mean)
         return (mean, self._shaped(distribution.stddev)) if return_std else mean
 
-    def predict_std(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+    def predict_std(self, X: Any, *, exposure: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The epistemic and the aleatoric standard deviation. Their squares add up to the predictive variance."""
-        distribution = self.predict_distribution(X)
-        return self._shaped(distribution.epistemic_variance) ** 0.5, self._shaped(
-            distribution.aleatoric_variance
-        ) ** 0.5
+        distribution = self.predict_distribution(X, exposure=exposure)
+        epistemic, aleatoric = distribution.epistemic_variance, distribution.aleatoric_variance
+        return self._shaped(epistemic) ** 0.5, self._shaped(aleatoric) ** 0.5
 
-    def predict_interval(self, X: Any, level: float = 0.95) -> np.ndarray:
+    def predict_interval(self, X: Any, level: float = 0.95, *, exposure: Any = None) -> np.ndarray:
         """The central interval that holds a target with probability ``level``: n×2, or n×C×2 for several targets."""
-        return torch.stack(self.predict_distribution(X).interval(level), -1).cpu().numpy()
+        return torch.stack(self.predict_distribution(X, exposure=exposure).interval(level), -1).cpu().numpy()
 
-    def predict_quantiles(self, X: Any, levels: Sequence[float]) -> np.ndarray:
+    def predict_quantiles(self, X: Any, levels: Sequence[float], *, exposure: Any = None) -> np.ndarray:
         """The quantiles at these probabilities: n×len(levels), or n×C×len(levels) for several targets."""
         if np.ndim(levels) != 1 or not len(levels):
             raise ValueError(f"Expected levels to be a list of probabilities, such as [0.1, 0.5, 0.9], got {levels!r}.")
-        distribution = self.predict_distribution(X)
+        distribution = self.predict_distribution(X, exposure=exposure)
         return torch.stack([distribution.quantile(level) for level in np.asarray(levels).tolist()], -1).cpu().numpy()
 
-    def predict_distribution(self, X: Any) -> TargetDistribution:
+    def predict_distribution(self, X: Any, *, exposure: Any = None) -> TargetDistribution:
         """Each row's whole distribution, in the target's units."""
-        x, predictor = self.encode(X), self._predictor
-        return TargetDistribution.of(predictor, x)
+        x = self._encode(X)
+        check_exposure_given(self.likelihood_, exposure)
+        return TargetDistribution.of(self._predictor, x, _for_each(read_each, "exposure", exposure, len(x)))
 
-    def log_predictive_density(self, X: Any, y: Any) -> np.ndarray:
-        """The log density of each row's targets, or the log probability of a whole number or an inflated zero."""
-        distribution = self.predict_distribution(X)
-        return distribution.log_prob(torch.tensor(self._read_targets(y, len(distribution.mean)))).cpu().numpy()
+    def log_predictive_density(self, X: Any, y: Any, *, exposure: Any = None, censored: Any = None) -> np.ndarray:
+        """The log density of each row's targets, or the log probability of a value that has one.
+
+        Those are whole numbers, inflated zeros and limits. For a censored target it is that of at least ``y``.
+        """
+        distribution = self.predict_distribution(X, exposure=exposure)
+        y = self._read_targets(y, count := len(distribution.mean))
+        flags = _for_each(read_flags, "censored", censored, count)
+        return distribution.log_prob(pack_targets(y, censored=flags)).cpu().numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
+        """R² of the predictive mean."""
+        mean = np.asarray(self.predict(X, exposure=exposure))
+        return r2_score(self._read_targets(y, len(mean)), mean, sample_weight=sample_weight)
 
     def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
         if y is None:
@@ -192,19 +234,39 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
             raise ValueError(f"Expected {expected} target(s) a row, as in fit, got {columns.shape[1]}.")
         return columns
 
-    def _read(self, *arguments: Any, **options: bool) -> Sample:
-        sample = super()._read(*arguments, **options)
-        observed, present = Observed.of(sample.y), sample.weight > 0
-        observed = observed._replace(exposure=observed.exposure * torch.tensor(present).unsqueeze(1))
+    def _with_targets(self, sample: Sample, *, exposure: Any = None, censored: Any = None) -> Sample:  # type: ignore[override]
+        if exposure is not None or censored is not None:
+            exposure = _for_each(read_each, "exposure", exposure, len(sample.y))
+            y = pack_targets(
+                sample.y, exposure=exposure, censored=_for_each(read_flags, "censored", censored, len(sample.y))
+            )
+            if not (weight := sample.weight * Observed.of(y).informative.any(1).numpy()).any():
+                raise ValueError("Expected some rows with an exposure above 0, got none.")
+            sample = sample._replace(y=y.numpy(), weight=weight)
+        observed = Observed.of(sample.y)
         for c, (name, label, bounds) in enumerate(self._described(sample.y)):
             check_support(observed.column(c), name, label, bounds)
-            if ends_in_total(observed.values[:, c].numpy()[present]):
+            if ends_in_total(observed.values[:, c].numpy()[sample.weight > 0]):
                 warnings.warn(
                     f"The last value of {label} is the sum of all the others. If that row holds the table's totals, "
                     "drop it and fit again.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         return sample
+
+    def _split_off(self, sample: Sample, validation: Any) -> tuple[Sample, Sample]:
+        sample, held_out = super()._split_off(sample, validation)
+        if is_exposed(sample.y) != is_exposed(held_out.y):
+            raise ValueError(
+                "Expected an exposure for both the training and the validation rows, or for neither. Pass "
+                "validation=(X, y, {'exposure': ...})."
+            )
+        return _alike(sample, held_out)
+
+    def _remember(self, new: Sample) -> Sample:
+        assert self._kept is not None
+        self._kept, new = _alike(self._kept, new)
+        return super()._remember(new)
 
     def _described(self, y: np.ndarray) -> list[tuple[str, str, Bounds | None]]:
         return described(y.shape[1], self.distribution, self.bounds)
@@ -223,10 +285,30 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         return sample._replace(weight=weight)
 
     def _choices(self, y: np.ndarray) -> list[list[Family]]:
-        return [candidates(Observed.of(y).column(c), *about) for c, about in enumerate(self._described(y))]
+        return [
+            candidates(Observed.of(y).column(c), *about, exposed=is_exposed(y))
+            for c, about in enumerate(self._described(y))
+        ]
 
     def _outgrew_targets(self, y: np.ndarray) -> bool:
         return not all(suits(family, Observed.of(y).column(c)) for c, family in enumerate(self._predictor.families))
 
     def _shaped(self, values: Tensor) -> np.ndarray:
         return values.cpu().numpy().reshape(len(values), *self._target_shape)
+
+
+def _for_each(read: Callable[[str, Any, int], np.ndarray], name: str, values: Any, count: int) -> np.ndarray | None:
+    """One value for all rows, for each row or for each target, as n×1 or n×C."""
+    if values is None:
+        return None
+    return np.column_stack(
+        [read(name, part, count) for part in (np.asarray(values).T if np.ndim(values) == 2 else [values])]
+    )
+
+
+def _alike(first: Sample, second: Sample) -> tuple[Sample, Sample]:
+    """Both with packed targets if either has them, as when only some rows can be censored."""
+    if is_packed(first.y) == is_packed(second.y):
+        return first, second
+    first, second = (s if is_packed(s.y) else s._replace(y=pack_targets(s.y).numpy()) for s in (first, second))
+    return first, second

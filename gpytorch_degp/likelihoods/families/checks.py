@@ -74,9 +74,9 @@ def check_learnable(observed: Observed, name: str, label: Any) -> None:
         raise ValueError(f"distribution={name!r} needs some targets other than 0, but {label} has none.")
     values = y.unique()
     two = len(values) == 2 or set(values.tolist()) <= {0, 1}
-    if name == "binary" and not (two and observed.exact.all() and (observed.exposure == 1).all()):
+    if name == "binary" and not (two and observed.exact.all()):
         raise ValueError(
-            f"distribution='binary' needs a target with two values, without exposure or censoring, but {label} has "
+            f"distribution='binary' needs a target with two values, none censored, but {label} has "
             f"{len(values)} values. Use 'auto'."
         )
 

@@ -21,16 +21,19 @@ _MAX_GROWTH = 3.0
 _CENSORED_REACH = 10.0  # Censored values may lie well above all that were seen.
 
 
-def candidates(observed: Observed, name: str, label: Any = "y", bounds: Bounds | None = None) -> list[Family]:
+def candidates(
+    observed: Observed, name: str, label: Any = "y", bounds: Bounds | None = None, *, exposed: bool = False
+) -> list[Family]:
     """The families to try for one target, the likeliest first. All of them put mass on the same values."""
     check_support(observed, name, label, bounds)
     check_learnable(observed, name, label)
-    exposed = bool((observed.exposure != 1).any())
     observed = observed.take(observed.informative)
     y, exact = observed.values.cpu().numpy(), observed.exact.cpu().numpy()
     unit = float(observed.exposure.mean()) if exposed else None
     values = np.unique(y)
     two = len(values) == 2 and exact.all() and not exposed
+    if name == "binary" and exposed:
+        raise ValueError(f"distribution='binary' takes no exposure, but {label} has one. Use 'count'.")
     if name == "binary" or (name == "auto" and two and (len(y) >= MIN_ROWS or values.tolist() == [0, 1])):
         return [_binary(*(values if two else (0.0, 1.0)))]
     if bounds is None:

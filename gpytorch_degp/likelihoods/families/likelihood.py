@@ -15,7 +15,7 @@ from ..._internal.settings import PREFIX
 from ...distributions import AdditiveNoise, Marginals
 from ...distributions.outcomes import Support
 from .._base import ForwardLikelihood
-from ..packed import Observed
+from ..packed import Observed, is_exposed
 from .checks import described
 from .choice import candidates
 from .family import BINARY_NOISE, Family
@@ -54,9 +54,11 @@ class TargetLikelihood(ForwardLikelihood):
     reads_log_noise = True
 
     def __init__(self, y: Any, distribution: str | Sequence[str] = "auto", *, bounds: Any = None) -> None:
-        observed = Observed.of(check_rows("targets", y, missing=True))
+        observed = Observed.of(y := check_rows("targets", y, missing=True))
         about = described(observed.low.shape[1], distribution, bounds)
-        self._build([candidates(observed.column(c), *each)[0] for c, each in enumerate(about)], None)
+        self._build(
+            [candidates(observed.column(c), *each, exposed=is_exposed(y))[0] for c, each in enumerate(about)], None
+        )
 
     @classmethod
     def of(cls, families: Sequence[Family], num_outputs: int | None = None) -> Self:

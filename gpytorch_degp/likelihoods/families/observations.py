@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._internal.checks import check_rows
 from ...distributions import Marginals
 from .. import targets
-from ..packed import Observed, is_packed, refuse
+from ..packed import Observed, is_exposed, is_packed
 from ..protocol import Kind, ObservationModel, as_observation_model
 from ..stack import LikelihoodStack
 from .checks import check_support
@@ -43,14 +43,13 @@ class TargetObservations(ObservationModel):
                 f"Expected {count} target(s) for each of {num_rows or len(y)} rows, as they are or from pack_targets, "
                 f"got the shape {tuple(y.shape)}."
             )
-        if not self.likelihood.has_exposure:
-            advice = " Build the likelihood from targets with their exposures."
-            refuse("no exposure", observed.exposure, observed.exposure != 1, advice)
+        if is_exposed(y) and not self.likelihood.has_exposure:
+            raise ValueError("Expected no exposure, as the likelihood was built from targets without one.")
         return observed
 
     def check_targets(self, y: Tensor) -> None:
         observed = self.observed(y)
-        if self.likelihood.has_exposure and not is_packed(y):
+        if self.likelihood.has_exposure and not is_exposed(y):
             raise ValueError(
                 "Expected an exposure, as the likelihood's targets had one. Pass pack_targets(y, exposure=…)."
             )
