@@ -42,13 +42,15 @@ def with_new_levels(cells: Cells, levels: list[str]) -> list[str]:
 
 
 def _cells(values: Values) -> Cells:
-    """pandas' nullable numbers and flags went through float64, and other numbers through Python's."""
+    """pandas' nullable numbers and flags went through float64, and other numbers and bytes through Python's types."""
     native, array = values.native, values.array
     if hasattr(native, "iloc") and not isinstance(native.dtype, np.dtype) and native.dtype.kind in "biuf":
         array = native.to_numpy(np.float64, na_value=np.nan)
     elif native is not None and not hasattr(native, "iloc"):
         array = np.asarray(native)
-    return Cells(values._replace(array=array if array.dtype.kind == "M" else array.astype(object)))
+    if array.dtype.kind != "M":
+        array = np.fromiter((str(cell) if isinstance(cell, bytes) else cell for cell in array.tolist()), object)
+    return Cells(values._replace(array=array))
 
 
 def _codes(cells: Cells, levels: list[str]) -> np.ndarray:

@@ -133,7 +133,7 @@ def _describe(values: Values, forced: bool) -> Column:
     if kind in "biufmM" and not declared and not np.isnan(array).all() and not _are_long_codes(array):
         if kind == "M":
             return Column(kind="date", clock=Moments.of(values).clock())
-        return Column(kind="number", unit=DURATION if kind == "m" else "")
+        return Column(kind="number", unit=DURATION if kind == "m" else "", thousands=False)
     cells = Cells(values)
     if not len(cells.keys):
         return Column(kind="empty")

@@ -10,7 +10,10 @@ import numpy as np
 from .cells import FEW_LEVELS, Cells, pandas
 from .frames import Values
 
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH = (
+    r"((jan|febr)uary|march|april|june|july|august|(septem|octo|novem|decem)ber"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec)\.?)"
+)
 _WEEKDAY, _DAY = r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?", r"\d\d?(st|nd|rd|th|\.)?"
 _TIME = r"((,? |t|, at | at )\d\d?(:| ?[ap]m).*)?"
 _NAMED = rf"({_DAY}( of |[-/ ])?{_MONTH}|{_MONTH}[-/ ]{_DAY}),?[-/ ]?"

@@ -12,11 +12,11 @@ from .frames import EXACT
 UNSEEN = -1
 """The code of a category that was not in the training rows."""
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?")
-_PADDING = re.compile(r"(-?\d+)\.0+|(\d{4}-\d\d-\d\d)[ t]00:00:00")
+_PADDING = re.compile(r"(-?\d+)\.0+|(\d{4}-\d\d-\d\d)[ t]00:00:00|(.*[^\W\d])\.")
 
 
 def levels_of(cells: Cells) -> list[str]:
-    """Text that differs in more than a final ".0" stays apart, as the versions 1.1 and 1.10 must."""
+    """Text that differs in more than a final "." or ".0" stays apart, as the versions 1.1 and 1.10 must."""
     _check_digits(cells)
     return sorted(set(map(_trimmed, cells.keys)))
 
@@ -58,7 +58,7 @@ def may_be_numbers(levels: list[str]) -> bool:
 
 
 def _trimmed(key: str) -> str:
-    return key if (match := _PADDING.fullmatch(key)) is None else match[1] or match[2]
+    return key if (match := _PADDING.fullmatch(key)) is None else match[1] or match[2] or match[3]
 
 
 def _value(key: str) -> Decimal | None:

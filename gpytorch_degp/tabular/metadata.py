@@ -61,7 +61,7 @@ def read_validation_mask(validation: Any, count: int) -> np.ndarray:
 
 def weights_of_rows(table: Table, y: Any, sample_weight: Any) -> np.ndarray:
     """Each row's weight. It is 0 where there is no target and no cell, as a spreadsheet leaves rows below the rest."""
-    count, blank = table.shape[0], _missing(y).all(1)
+    count, blank = table.shape[0], _missing(y, blank=True).all(1)
     if len(blank) != count:
         return read_weights(sample_weight, count)
     if blank.any():
@@ -91,9 +91,9 @@ def check_target_rows(missing: np.ndarray, count: int) -> None:
         )
 
 
-def _missing(y: Any) -> np.ndarray:
+def _missing(y: Any, *, blank: bool = False) -> np.ndarray:
     values = np.atleast_1d(as_array(y))
-    missing = pandas.isna(values) | (values.astype(str) == "" if values.dtype.kind in "OU" else False)
+    missing = pandas.isna(values) | (values.astype(str) == "" if blank and values.dtype.kind in "OU" else False)
     return missing.reshape(len(missing), int(np.prod(missing.shape[1:])))
 
 

@@ -14,7 +14,7 @@ from .frames import Values
 
 DURATION = "duration"
 """The unit of durations and times of day, which are read in seconds."""
-_CLOCK = re.compile(r"\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?")
+_CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?: ?([ap])m)?")
 _DAYS = re.compile(r"-?\d+ days?,? \+?\d\d?:\d\d:\d\d(\.\d+)?")  # A duration, as pandas and Python write it.
 _QUANTITY = re.compile(
     r"(?P<sign>[-+]?)(?P<before>[a-z]{0,2}[^\w\s.+-]|[a-z]{2,3}\.? ?|) ?"
@@ -104,7 +104,7 @@ def resemble_quantities(cells: Cells) -> bool:
     """Whether text that is not read as numbers seems to hold amounts, as ``2 kg`` beside ``500 g`` does."""
     if cells.share(cells.match(_DRESSED)) > 0.9:
         return True
-    if cells.share(cells.match(re.compile(r"(-?[\d.,]+ ?[^\d\s.,+-]{1,8} ?){1,3}"))) > 0.9:
+    if cells.share(cells.match(re.compile(r"(-?\d+([.,]\d+)? ?[^\d\s.,+-]{1,8} ?){1,3}"))) > 0.9:
         return len(cells.keys) > FEW_LEVELS or all(" " in key for key in cells.keys)
     # After a word, numbers that leave few gaps are labels: "store 1", "store 2" and so on.
     parts = [re.fullmatch(r"(\D+ )(\d+\.?\d*)", key) for key in cells.keys]
@@ -138,8 +138,9 @@ def _quantity(value: Any, key: str) -> Quantity:
     if isinstance(value, Number | np.bool_):
         return Quantity(float(value))  # type: ignore[arg-type]
     key = {"true": "1", "false": "0"}.get(key, key).replace("−", "-")
-    if _CLOCK.fullmatch(key):
-        return Quantity(float(np.dot([*map(float, key.split(":")), 0][:3], (3600, 60, 1))), DURATION)
+    if clock := _CLOCK.fullmatch(key):
+        hours = float(clock[1]) % 12 + 12 * (clock[4] == "p") if clock[4] else float(clock[1])
+        return Quantity(3600 * hours + 60 * float(clock[2]) + float(clock[3] or 0), DURATION)
     if _DAYS.fullmatch(key):
         return Quantity(pandas.Timedelta(key).total_seconds(), DURATION)
     try:

@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 _GRAMS = HashingVectorizer(
-    analyzer="char_wb", ngram_range=(2, 5), alternate_sign=False, norm=None, lowercase=False, dtype=np.float32
+    analyzer="char", ngram_range=(2, 5), preprocessor=" {} ".format, alternate_sign=False, norm=None, dtype=np.float32
 )
 _MAX_GRAMS, _MAX_CHARACTERS, _CHUNK = 2**16, 4_000_000, 2000
 _TOPICS, _FOLDS = 4, 5

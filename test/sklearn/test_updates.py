@@ -1,0 +1,90 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gpytorch_degp.sklearn import DEGPClassifier
+from gpytorch_degp.tabular.memory import Evidence
+from test.sklearn.helpers import quick, shops
+
+
+def line(count, seed, noise=0.3):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(count, 3))
+    return x, x[:, 0] + noise * random.normal(size=count)
+
+
+def coverage(estimator, x, y):
+    lower, upper = estimator.predict_interval(x, 0.9).T
+    return np.mean((lower <= y) & (y <= upper))
+
+
+def test_a_few_rows_that_contradict_the_calibration_renew_it():
+    def far(count, seed):
+        x, y = line(count, seed)
+        return x + np.array([0, 6, 0]), y + 3 * x[:, 2]
+
+    estimator = quick(calibrate=True).fit(*line(400, 0))
+    assert coverage(estimator, *far(500, 2)) < 0.6
+    assert coverage(estimator.partial_fit(*far(60, 1)), *far(500, 2)) > 0.8
+
+
+def test_many_small_updates_learn_and_stay_calibrated():
+    estimator = quick(calibrate=True).fit(*line(300, 0))
+    (x, y), history = line(1000, 99), estimator.history_
+    before, covered = estimator.predict(x), coverage(estimator, x, y)
+    for seed in range(1, 11):
+        estimator.partial_fit(*line(5, seed))
+    assert estimator.history_ is history, "Rows like the others call for no fresh fit."
+    assert not np.array_equal(estimator.predict(x), before)
+    assert coverage(estimator, x, y) == pytest.approx(covered, abs=0.04)
+
+
+def test_a_classifier_notices_labels_that_it_was_sure_would_not_come():
+    (x, y), (new, _) = line(300, 0, 0.1), line(20, 1)
+    estimator = quick(DEGPClassifier, calibrate=True, epochs=10).fit(x, y > 0)
+    history = estimator.history_
+    assert estimator.partial_fit(new, new[:, 0] > 0).history_ is history
+    assert estimator.partial_fit(new, new[:, 0] < 0).history_ is not history
+
+
+@pytest.mark.parametrize(("power", "share"), [(1, 0), (3, 1)])
+def test_evidence_is_stale_only_when_ranks_are_not_uniform(power, share):
+    ranks = np.random.default_rng(0).random((200, 60)) ** power
+    edges = np.floor(ranks * 4) / 4  # Outcomes that tie, as counts and classes do.
+    stale = [Evidence(1000).after(own, own + 0.25).is_stale(1060) for own in edges]
+    assert np.mean(stale) == pytest.approx(share, abs=0.03)
+
+
+@pytest.mark.parametrize("first", [np.nan, 0.0])
+@pytest.mark.filterwarnings("ignore:.*has no values")
+def test_a_column_that_said_nothing_is_used_once_it_does(first):
+    x, _ = line(400, 0)
+    table, y = pd.DataFrame(x, columns=list("abc")), x[:, 0] + 3 * x[:, 1] * (np.arange(400) >= 250)
+    estimator = quick(epochs=30).fit(table[:250].assign(b=first), y[:250]).partial_fit(table[250:300], y[250:300])
+    assert estimator.score(table[300:], y[300:]) > 0.8
+
+
+def test_new_words_are_learned_and_no_text_is_stored_without_keep_rows():
+    def notes(words):
+        return pd.DataFrame({"note": [f"order {row} was {words[row % 2]}" for row in range(60)]})
+
+    labels = np.arange(60) % 2
+    estimator = pickle.loads(pickle.dumps(quick(DEGPClassifier).fit(notes(["fine", "broken"]), labels)))
+    estimator.partial_fit(notes(["superb", "mouldy"])[:14], labels[:14])
+    assert (
+        estimator.score(notes(["superb", "mouldy"]), labels) == estimator.score(notes(["fine", "broken"]), labels) == 1
+    )
+    assert b"mouldy" in pickle.dumps(estimator) and b"mouldy" not in pickle.dumps(estimator.set_params(keep_rows=False))
+
+
+@pytest.mark.filterwarnings("ignore:y has 1 value")
+def test_rows_that_are_left_out_are_not_counted():
+    x, y = shops(60)
+    y = pd.Series(np.r_[1e12, y[1:]])
+    estimator = quick(epochs=1).fit(x.reindex(range(63)), y.reindex(range(63)), np.arange(63) < 50)
+    assert estimator.n_samples_seen_ == 49
+    before = estimator.predict(x)
+    assert estimator.partial_fit(x, y, np.zeros(60)).n_samples_seen_ == 49
+    np.testing.assert_array_equal(estimator.predict(x), before)
