@@ -16,8 +16,6 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from ..operators import factorized
-
 MAX_FACTOR_SIZE = 8192
 """The most rows of a matrix that the KL factors by default: one such matrix takes 512 MB in float64."""
 
@@ -128,9 +126,11 @@ class FactoredPrior:
         root, diag = root.double(), diag.double().expand(mean.shape)
         columns = torch.cat([root, (mean.double() - self.mean).unsqueeze(-1)], -1)
 
-        q_diag = diag.flatten(-2)
-        q_covariance = factorized(root.flatten(-3, -2), q_diag)
-        q_logdet = q_covariance._logdet()
+        # The determinant lemma. The factorisation fails only for NaNs, which should reach the caller's result.
+        q_diag, flat = diag.flatten(-2), root.flatten(-3, -2)
+        scaled, identity = flat / q_diag.unsqueeze(-1), torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+        lower = torch.linalg.cholesky_ex(flat.mT @ scaled + identity).L
+        q_logdet = _logdet(lower) + q_diag.log().sum(-1)
 
         inverse, logdet = self.factors or _inverse_cholesky(self.covariance)
         rows = inverse.shape[-1]
@@ -149,11 +149,9 @@ class FactoredPrior:
             if output_inverse is not None:
                 solved = output_inverse.mT @ solved
             # (RRᵀ + D)⁻¹R = D⁻¹R(I + RᵀD⁻¹R)⁻¹. A Woodbury solve would lose it to cancellation when D is small.
-            scaled = root.flatten(-3, -2) / q_diag.unsqueeze(-1)
-            # Two triangular solves, as a CUDA graph can record those whichever library cholesky_solve would use.
-            lower = q_covariance.chol_cap_mat
-            half = torch.linalg.solve_triangular(lower.mT, scaled, upper=True, left=False)
-            spread = torch.linalg.solve_triangular(lower, half, upper=False, left=False).reshape(root.shape)
+            # A CUDA graph can record a triangular solve, whichever library cholesky_solve would use.
+            half = torch.linalg.solve_triangular(lower, identity, upper=False)
+            spread = (scaled @ half.mT @ half).view(root.shape)
             return solved[..., -1], solved[..., :-1] - spread
 
         return (0.5 * (whitened.square().sum((-2, -1)) + trace - size + p_logdet - q_logdet)).to(dtype), gradients

@@ -18,8 +18,8 @@ from ..likelihoods import as_observation_model
 from .regularizers import Regularizer
 
 
-def elbo_terms(log_probs: Tensor, kl: Tensor | None, kl_weight: Tensor | float, size: int) -> dict[str, Tensor]:
-    """Σ E_q log p(y | f) / B and −α·KL / B, from the rows' weighted terms, …×n. Several runs may each have an α."""
+def elbo_terms(log_probs: Tensor, kl: Tensor | None, kl_weight: float, size: int) -> dict[str, Tensor]:
+    """Σ E_q log p(y | f) / B and −α·KL / B, from the rows' weighted terms, …×n."""
     terms = {"log likelihood": log_probs.sum(-1) / size}
     return terms if kl is None else terms | {"KL": kl * (-kl_weight / size)}
 

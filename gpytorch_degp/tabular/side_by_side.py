@@ -125,8 +125,9 @@ class Stack(Method):
         ]
         self._y, self._terms = torch.tensor(y, device=device), side_by_side(self.likelihoods)
         self.targets = self._terms.encode(self._y)
-        self._kl_weights = self._row_weight.new_tensor([_KL_EVERY * run.kl_weight for run in runs])
+        self._kl_weights = self._row_weight.new_tensor([run.kl_weight for run in runs])
         self.has_prior = any(run.kl_weight for run in runs)
+        self._no_kl = self._kl_weights.new_zeros(()) if self.has_prior else None
         self._watched: list[tuple[np.ndarray, Any, Tensor]] = []
 
     def objective(self, likelihood: Any, data: Any, kl_weight: float, regularizers: Any) -> Objective:
@@ -137,9 +138,8 @@ class Stack(Method):
         values, log_noise = self._outputs(self.weights, x)
         scored = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
         log_probs = self._terms.expected_log_prob(batch.y, *scored, self._white) * batch.weight
-        kl = None if prior is None else self.kl_divergence(values, prior)
-        kl = torch.zeros_like(self._kl_weights) if kl is None and self.has_prior else kl
-        return {name: term.sum() for name, term in elbo_terms(log_probs, kl, self._kl_weights, size).items()}
+        kl = self._no_kl if prior is None else self.kl_divergence(values, prior) @ self._kl_weights
+        return elbo_terms(log_probs.flatten(), kl, _KL_EVERY, size)
 
     def kl_divergence(self, values: Tensor, prior: FactoredPrior) -> Tensor:
         """Each run's, from its members' function values, R×M×n×C."""
