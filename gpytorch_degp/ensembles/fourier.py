@@ -91,7 +91,7 @@ class FourierEnsemble(BaseEnsemble):
         phases = z.unsqueeze(-1) * self.frequencies
         amplitudes = 1 / (self.frequencies * math.sqrt(len(self.frequencies)))
         waves = [(wave * amplitudes).flatten(-2) for wave in (phases.sin(), phases.cos())]
-        return torch.cat([z, *waves], -1) * (self.log_feature_gain.exp() / math.sqrt(self.in_features))
+        return torch.cat([z, *waves, torch.full_like(z[..., :1], 0.5)], -1)  # The last one is for the bias.
 
     def evaluate_members(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
@@ -99,10 +99,11 @@ class FourierEnsemble(BaseEnsemble):
                 f"Expected inputs with {self.in_features} features in the last dimension, as train_x had, got shape "
                 f"{tuple(x.shape)}."
             )
-        features = self._features(x.flatten(0, -2)).expand(self.num_members, -1, -1)
-        hidden = torch.baddbmm(self.hidden_bias, features, self.hidden_weight, beta=0.5).sin()
-        # BLAS is several times faster with the few outputs as rows than as columns.
-        outputs = (self.output_weight.mT @ hidden.mT).mT / math.sqrt(self.width) + 0.1 * self.output_bias
+        # With the gains in the weights, all members take one product, and the features need no gradient.
+        gains = (self.log_feature_gain.exp() / math.sqrt(self.in_features)).unsqueeze(-1)
+        weights = torch.cat([gains * self.hidden_weight, self.hidden_bias], 1).mT.flatten(0, 1)
+        hidden = (weights @ self._features(x.flatten(0, -2)).T).sin().unflatten(0, (self.num_members, self.width))
+        outputs = (self.output_weight.mT @ hidden).mT / math.sqrt(self.width) + 0.1 * self.output_bias
         outputs = outputs * (0.3 * self.log_output_gain.exp())
         return outputs if x.dim() == 2 else outputs.unflatten(1, x.shape[:-1])
 

@@ -17,6 +17,7 @@ from ..variational import EnsembleVariationalStrategy
 from ..variational.conditioning import frozen
 from .deep_ensemble_gp import DeepEnsembleGP
 from .held_prior import fit_and_hold_prior
+from .inducing_fit import choose_points, solve_values
 from .method import Method, Objective, TrainingSet, as_method
 
 
@@ -27,6 +28,7 @@ class EnsembleGPMethod(Method):
     tunes_kl_weight = True
     takes_sample_weight = True
     _fits_remainder = False
+    _tempering = 0.0
 
     def __init__(self, model: ApproximateGP) -> None:
         nn.Module.__init__(self)
@@ -40,6 +42,8 @@ class EnsembleGPMethod(Method):
         self.model = model
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
         self._has_own_call = type(model).__call__ not in (ApproximateGP.__call__, DeepEnsembleGP.__call__)
+        self.validates_itself = model.variational_strategy.has_inducing_points
+        self.fits_prior = self.validates_itself or bool(model.variational_strategy._prior_parameters())
 
     @property
     def record(self) -> RemembersTraining:
@@ -66,6 +70,13 @@ class EnsembleGPMethod(Method):
         held = fit_and_hold_prior(self.model, data) if exact else []
 
         strategy = self.model.variational_strategy
+        if strategy.has_inducing_points and not self._has_own_call:
+            choose_points(strategy, data)
+            # The weight of the KL against all rows. A penalty would move q from the optimum that has a closed form.
+            steps = max(1.0, data.num_rows / getattr(data, "batch_size", data.num_rows))
+            self._tempering = 0.0 if elbo.regularizers else kl_weight * steps
+            if not strategy.inducing_part.evidence.steps:
+                self._solve_values(likelihood, data)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
 
         def terms(batch: Batch) -> dict[str, Tensor]:
@@ -83,6 +94,11 @@ class EnsembleGPMethod(Method):
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         if self._fits_remainder:
             self._fit_remainder(likelihood, data)
+        self._solve_values(likelihood, data)
+
+    def _solve_values(self, likelihood: Likelihood, data: TrainingSet) -> None:
+        if self._tempering:
+            solve_values(self.model.variational_strategy, as_observation_model(likelihood), data, self._tempering)
 
     def _fit_remainder(self, likelihood: Likelihood, batches: Iterable[Batch], *, weighted: bool = True) -> None:
         strategy = self.model.variational_strategy

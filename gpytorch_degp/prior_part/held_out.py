@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..distributions.moments import Moments
 from .locations import scramble
 from .state import Resizable
 
@@ -29,6 +30,12 @@ def hidden_members(keys: Tensor, num_members: int) -> Tensor:
     scores = scramble(scramble(keys).unsqueeze(-1) ^ scramble(1 + torch.arange(num_members, device=keys.device)))
     chosen = scores.topk(hidden_count(num_members), sorted=False).indices
     return torch.zeros_like(scores).scatter(-1, chosen, 1).unsqueeze(-2)
+
+
+def member_values(members: Moments, basis: Tensor, factor: Tensor) -> Tensor:
+    """Each member's outputs times ``factor``, …×n×C×M, from their moments and their `centring_basis`."""
+    deviations = members.root @ (len(basis) * basis.T).to(members.root)
+    return (members.mean.unsqueeze(-1) + deviations) * factor.unsqueeze(-1)
 
 
 def mean_of_hidden(values: Tensor, hidden: Tensor) -> Tensor:
@@ -61,19 +68,16 @@ class Evidence(Resizable):
     def rate(self) -> Tensor:
         return 1 / self.steps.clamp(1, _MEMORY)
 
-    def weight(self) -> Tensor:
-        """w, from 0 to 1. It is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance."""
-        product, square, variance = self.sums.double()
-        ratio = (product - variance / product.clamp_min(1e-200)) / square.clamp_min(1e-200)
-        return ratio.clamp(0, 1).where(product > 0, 0)
+    def summary(self) -> tuple[Tensor, Tensor, Tensor]:
+        """w, c, and the variance of f that the members account for.
 
-    def explained(self) -> Tensor:
-        """The variance of f that the members account for."""
-        return self.weight().square() * self.sums[1].clamp_min(0)
-
-    def share_left(self) -> Tensor:
-        """c: the share of the leftover variance that still counts where the members do."""
-        return 1 / (1 + self.explained() / self.leftover.double().clamp_min(1e-200))
+        w is from 0 to 1. It is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance. c is
+        the share of the leftover variance that still counts where the members do.
+        """
+        product, square, variance = self.sums.double().clamp_min(1e-200)
+        weight = ((product - variance / product) / square).clamp(0, 1)
+        explained = weight.square() * square
+        return weight, 1 / (1 + explained / self.leftover.double().clamp_min(1e-200)), explained
 
     def note(self, name: str, values: Tensor) -> None:
         kept = getattr(self, name)

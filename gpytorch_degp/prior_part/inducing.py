@@ -5,18 +5,16 @@ decomposition of Shi, Titsias and Mnih (arXiv:1910.10596). q(v) is an SVGP's. q(
 c·K⊥ + w²·RRᵀ, where h and R are the members' mean and root. With w = 0 and c = 1 the model is an SVGP.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..distributions.moments import Moments
-from .held_out import CrossFit, Evidence, hidden_members, mean_of_hidden
+from .held_out import Evidence, hidden_members, mean_of_hidden, member_values
 from .inducing_values import InducingValues
-from .leftover_kl import KL_ROWS, leftover_kl
-from .locations import Locations, scramble
+from .locations import Locations
 from .process import Process
 from .reader import Folding, Forward, PriorCovariance, PriorValues
 from .whitening import Whitening, split
@@ -67,7 +65,7 @@ class InducingPart(nn.Module):
     @property
     def member_weight(self) -> Tensor:
         """w, for each output."""
-        return self.evidence.weight()
+        return self.evidence.summary()[0]
 
     def prepare(self, width: int | None, outputs: int | None) -> None:
         """Give the parameters their shapes, as far as those are known."""
@@ -80,16 +78,18 @@ class InducingPart(nn.Module):
     def place(self, points: Tensor) -> None:
         """Take other inducing points. q goes back to the prior."""
         self.locations.place(points)
-        if outputs := len(self.values.mean):
-            self.values.reset(outputs, self.locations.start.shape[-2])
-        self.forget()
+        self.restart()
 
-    def forget(self) -> None:
-        """Drop the evidence on the members."""
-        self.evidence.reset(len(self.values.mean))
+    def restart(self) -> None:
+        """Undo all training. A frozen q stays, unless the number of points has changed."""
+        outputs, count = self.num_outputs, self.locations.start.shape[-2]
+        if outputs and (self.values.mean.requires_grad or self.values.mean.shape[-1] != count):
+            self.values.reset(outputs, count)
+        self.locations.offset.data.zero_()
+        self.evidence.reset(outputs)
         self.token = object()
 
-    def _split(
+    def split(
         self, prior: Prior, rows: Tensor, outputs: int, *more: Tensor
     ) -> tuple[PriorValues, Tensor, Tensor, Tensor]:
         """The prior at Z, ``rows`` and any ``more``, and `split` at ``rows``."""
@@ -114,78 +114,15 @@ class InducingPart(nn.Module):
         values.mean = values.mean[..., own, :]
         return values, *split(values, inverse, own)
 
-    def _unit(self, lead: torch.Size) -> Tensor:
+    def unit(self, lead: torch.Size) -> Tensor:
+        """What a member's output of 1 stands for."""
         return _GAIN * self.evidence.leftover.sqrt().view(*lead, 1, -1)
-
-    def _member_values(self, members: Moments, basis: Tensor, factor: Tensor) -> Tensor:
-        """…×n×C×M."""
-        deviations = members.root @ (len(basis) * basis.T).to(members.root)
-        return (members.mean.unsqueeze(-1) + deviations) * factor.unsqueeze(-1)
-
-    def attend(
-        self, prior: Prior, rows: Tensor, members: Moments, basis: Tensor, num_rows: int | None
-    ) -> tuple[Moments, Callable[[], Tensor]]:
-        """A training call: the q that the likelihood sees, and a function that gives the KL.
-
-        Args:
-            prior: The model's.
-            rows: What it reads, …×n×d.
-            members: Their own moments there.
-            basis: Their `centring_basis`.
-            num_rows: How many of the rows are data, if extra measurement points follow them.
-        """
-        lead, folding, dtype = prior.lead, Folding.of(rows, prior.lead), members.mean.dtype
-        outputs, locations, evidence = members.mean.shape[-1], self.locations, self.evidence
-        self.prepare(rows.shape[-1], lead.numel() * outputs)
-        data = rows[..., :num_rows, :]
-        if (locations.scaled == 0) | (
-            (locations.vacant > 0) & (evidence.steps * data.shape[-2] < 2 * len(locations.start))
-        ):
-            locations.choose(data, last=False)
-        learns = torch.is_grad_enabled()
-        rows = folding.fold(rows)
-        flat = replace(members, mean=folding.fold(members.mean), root=folding.fold(members.root, -3))
-
-        with torch.no_grad():
-            keys, squared = locations.keys(rows), locations.squared_distance(rows)
-            if learns:
-                self.token = object()
-                evidence.steps.add_(1)
-                locations.note_distances(folding.unfold(squared)[..., :num_rows, :], evidence.rate)
-            # Another subset at each step, whatever the order of the rows.
-            order = scramble(scramble(keys.reshape(-1, keys.shape[-1])[0]) ^ evidence.steps.long())
-            subset = order.topk(min(KL_ROWS, len(order))).indices
-        values, features, variance, leftover = self._split(prior, rows, outputs, rows[..., subset, :])
-        mean, carried = self.values(features.to(dtype), lead, values.tasks)
-        leftover = values.by_row(leftover)
-
-        with torch.no_grad():
-            if learns:
-                evidence.note("leftover", leftover.mean(-2).expand(*lead, outputs))
-            gate = locations.gate(squared).to(dtype)
-            weight, share = (part.view(*lead, 1, -1).to(dtype) for part in (evidence.weight(), evidence.share_left()))
-            factor, hidden = gate * self._unit(lead).to(dtype), hidden_members(keys, len(basis)).to(dtype)
-        diag = values.by_row(carried.square().sum(-1)) + (1 - gate.square() * (1 - share)) * leftover.to(dtype)
-        diag = diag.clamp_min(torch.finfo(dtype).tiny).expand(mean.shape)
-        mean, diag = CrossFit.apply(
-            mean + values.mean.to(dtype), diag, self._member_values(flat, basis, factor), hidden, weight, evidence
-        )
-        mean, diag = folding.unfold(mean), folding.unfold(diag)
-
-        columns = torch.cat([flat.root[..., subset, :, :], flat.mean[..., subset, :, None]], -1)
-        columns = columns * factor[..., subset, :, None]
-        of_members = partial(leftover_kl, values, features.detach(), variance.detach(), subset, columns, weight, share)
-
-        def kl() -> Tensor:
-            return (self.values.kl(lead) + of_members()).to(dtype)
-
-        return replace(members, mean=mean, root=mean.new_zeros(*mean.shape, 1), diag=diag), kl
 
     def process(self, prior: Prior, rows: Tensor, members: Moments, variance_scale: Tensor) -> Process:
         """q at ``rows`` (…×n×d), where the members alone give the calibrated ``members``."""
         lead, folding, outputs = prior.lead, Folding.of(rows, prior.lead), members.mean.shape[-1]
         self.prepare(rows.shape[-1], lead.numel() * outputs)
-        values, features, variance, leftover = self._split(prior, folding.fold(rows), outputs)
+        values, features, variance, leftover = self.split(prior, folding.fold(rows), outputs)
         mean, carried = self.values(features, lead, values.tasks)
         mean = folding.unfold(mean + values.mean)
         variance, leftover, spread = (
@@ -196,13 +133,11 @@ class InducingPart(nn.Module):
             variance_scale.double(),
             self.locations.gate(self.locations.squared_distance(rows.double())),
         )
-        weight, share, explained = (
-            part.view(*lead, 1, -1) for part in (evidence.weight(), evidence.share_left(), evidence.explained())
-        )
+        weight, share, explained = (part.view(*lead, 1, -1) for part in evidence.summary())
         # Where the members fade, what they explain among the data is unknown again, up to the prior's variance.
         lost = (variance - spread - leftover).clamp_min(0).minimum(explained)
         own = torch.lerp(leftover + lost, share * leftover, gate.square())
-        factor = gate * weight * self._unit(lead)
+        factor = gate * weight * self.unit(lead)
         return Process(
             PriorCovariance(prior.forward, lead, features.shape[-3], rows.dtype),
             rows.double(),
@@ -220,7 +155,7 @@ class InducingPart(nn.Module):
         """r(x)/k(x, x), …×n."""
         self.prepare(rows.shape[-1], None)
         folding = Folding.of(rows, prior.lead)
-        values, _, variance, leftover = self._split(prior, folding.fold(rows), outputs)
+        values, _, variance, leftover = self.split(prior, folding.fold(rows), outputs)
         return folding.unfold(values.by_row(leftover / variance)).mean(-1)
 
     @torch.no_grad()
@@ -231,12 +166,10 @@ class InducingPart(nn.Module):
         grams, projections = 0.0, 0.0
         for rows, members, targets, noise in batches:
             self.prepare(rows.shape[-1], outputs := targets.shape[-1])
-            values, features, variance, _ = self._split(prior, rows, outputs)
-            factor = self.locations.gate(self.locations.squared_distance(rows)) * self._unit(prior.lead)
+            values, features, variance, _ = self.split(prior, rows, outputs)
+            factor = self.locations.gate(self.locations.squared_distance(rows)) * self.unit(prior.lead)
             hidden = hidden_members(self.locations.keys(rows), len(basis))
-            known = values.mean + self.member_weight * mean_of_hidden(
-                self._member_values(members, basis, factor), hidden
-            )
+            known = values.mean + self.member_weight * mean_of_hidden(member_values(members, basis, factor), hidden)
             precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean())
             pulls = precision * (targets - known).nan_to_num()
             if values.tasks > 1:

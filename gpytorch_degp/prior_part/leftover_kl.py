@@ -6,8 +6,7 @@ from torch import Tensor
 from .reader import PriorValues
 from .whitening import inverse_factor
 
-KL_ROWS = 128
-NUGGET = 0.05
+NUGGET = 1.0
 """White noise in K⊥, relative to its mean variance. Without it a smooth kernel would forbid any rough member."""
 
 
@@ -42,16 +41,11 @@ def leftover_kl(
         diagonal += NUGGET * diagonal.mean(-1, keepdim=True).clamp_min(0)
         inverse = inverse_factor(covariance, variance.mean(-1))
 
-    def divergence(columns: Tensor) -> Tensor:
-        blocks = columns.movedim(-2, -3) if tasks == 1 else columns.flatten(-3, -2).unsqueeze(-3)
-        whitened = inverse @ blocks.double()
-        shares = share.mT.unsqueeze(-1) if tasks == 1 else share.mean(-1)[..., None, None]
-        root = (whitened[..., :-1] / shares.sqrt()).flatten(-3, -2)
-        capacitance = root.mT @ root + torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-        logdet = 2 * torch.linalg.cholesky_ex(capacitance).L.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return (whitened.square().sum((-3, -2, -1)) - logdet) / 2
-
-    in_full = divergence(columns)
-    with torch.no_grad():
-        value = divergence(columns * weight.unsqueeze(-1)) + count * (share - 1 - share.log()).sum((-2, -1)) / 2
-    return value + (in_full - in_full.detach())
+    both = torch.stack([columns, columns.detach() * weight.unsqueeze(-1)]).double()
+    whitened = inverse @ (both.movedim(-2, -3) if tasks == 1 else both.flatten(-3, -2).unsqueeze(-3))
+    shares = share.mT.unsqueeze(-1) if tasks == 1 else share.mean(-1)[..., None, None]
+    root = (whitened[..., :-1] / shares.sqrt()).flatten(-3, -2)
+    capacitance = root.mT @ root + torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+    logdet = 2 * torch.linalg.cholesky_ex(capacitance).L.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    in_full, value = (whitened.square().sum((-3, -2, -1)) - logdet) / 2
+    return (value - in_full).detach() + in_full + count * (share - 1 - share.log()).sum((-2, -1)) / 2

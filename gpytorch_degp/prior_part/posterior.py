@@ -71,8 +71,12 @@ class WithPriorPart(RemembersTraining):
         if self.remainder is not None:
             self.remainder.clear()
         if self.inducing_part is not None:
-            self.inducing_part.forget()
+            self.inducing_part.restart()
         super().restart()
+
+    def _learned(self) -> Iterator[tuple[str, Tensor]]:
+        """The inducing part restarts itself, as its shapes can depend on the data."""
+        return ((name, tensor) for name, tensor in super()._learned() if ".inducing_part." not in name)
 
     def process(self, x: Any) -> Process:
         """The terms of q's joint covariance at ``x``, with the prior's part and any later observations."""

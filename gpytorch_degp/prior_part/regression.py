@@ -71,29 +71,39 @@ class Basis:
         x: n×d.
         max_rows: The most rows to keep.
         candidates: The positions to choose from. By default, a sample of four times as many.
+        importance: A positive factor on each row's standard deviation in that choice, n.
 
     Attributes:
         features: φ at each of ``x``, n×Z.
         left_out: The prior variance that φ leaves out there, n.
     """
 
-    def __init__(self, kernel: Kernel, x: Tensor, max_rows: int, candidates: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        x: Tensor,
+        max_rows: int,
+        candidates: Tensor | None = None,
+        importance: Tensor | None = None,
+    ) -> None:
         self.kernel, x = frozen_copy(kernel).to(x.device), x.double()
         if self.kernel.batch_shape or self.kernel.num_outputs_per_input(x, x) != 1:
             raise ValueError(
                 f"Expected the remainder's kernel to have one output and no batch, which this {type(kernel).__name__} "
                 "does not. Give the remainder its own: Remainder(kernel)."
             )
-        pool = x[sample_rows(len(x), 4 * max_rows) if candidates is None else candidates]
+        candidates = sample_rows(len(x), 4 * max_rows) if candidates is None else candidates
+        pool, weights = x[candidates], (x.new_ones(len(x)) if importance is None else importance.to(x))[candidates]
         covariance = cross_covariance(self.kernel, pool, pool)
         self.variance = covariance.diagonal().mean().item()
         if not covariance.isfinite().all() or self.variance <= 0:
             raise ValueError("Expected the remainder's kernel to be finite, and not 0, on the training rows.")
         tolerance = _PIVOT_TOLERANCE * self.variance
-        factor, order, rank, _ = scipy.linalg.lapack.dpstrf(covariance.cpu().numpy(), tolerance, lower=True)
-        size = min(rank, max_rows)
-        self.rows = pool[torch.from_numpy(order[:size] - 1).long()]
-        self.upper = covariance.new_tensor(factor[:size, :size]).T.triu()
+        weighted = (covariance * weights * weights.unsqueeze(-1)).cpu().numpy()
+        factor, order, rank, _ = scipy.linalg.lapack.dpstrf(weighted, tolerance, lower=True)
+        kept = torch.from_numpy(order[: min(rank, max_rows)] - 1).long()
+        self.rows = pool[kept]
+        self.upper = covariance.new_tensor(factor[: len(kept), : len(kept)]).T.triu() / weights[kept]
         self.features, self.left_out = self.at(x)
 
     def at(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -91,6 +91,10 @@ class EnsemblePosterior(FitsPriorPart, _VariationalStrategy):
         found = (p for module in owners for p in module._parameters.values())
         return list(dict.fromkeys(p for p in found if p is not None and p.requires_grad))
 
+    def unit_sized_parameters(self) -> list[nn.Parameter]:
+        """Those that train at an SVGP's learning rate, whatever the members': the inducing part's and the prior's."""
+        return [] if self.inducing_part is None else [*self.inducing_part.parameters(), *self._prior_parameters()]
+
     def _prior(self, options: Mapping[str, Any] | None = None, lead: Sequence[int] = ()) -> Prior:
         fixed = self.inducing_part is None or not self._prior_parameters()
         return Prior(partial(self.model.forward, **(options or {})), torch.Size(lead), fixed)

@@ -24,6 +24,7 @@ from ..measurement import MeasurementSampler, NearDataSampler
 from ..prior_part.inducing import InducingPart, Prior
 from ..prior_part.normal import ProcessNormal
 from ..prior_part.remainder import Remainder
+from ..prior_part.step import LEARNING_ROWS, training_call
 from . import pyro, refusals
 from .batches import OutputBatch
 from .guidance import Guidance
@@ -187,7 +188,13 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         members, extra = measurement.moments, measurement.extra
         rows = torch.cat([self._points(x, members) for x in (measurement.batch, extra) if x is not None], -2)
         num_rows = measurement.scored.mean.shape[-2]
-        moments, kl = self.inducing_part.attend(prior, rows, members, self._basis, num_rows)
+
+        def rerun(positions: Tensor) -> Moments:
+            x = _rows.take(measurement.batch, positions)
+            return self._moments(self._run_members(x, None), x, per_row=False, rows_first=True)
+
+        sampled = rerun if measurement.sampled else None
+        moments, kl = training_call(self.inducing_part, prior, rows, members, self._basis, num_rows, sampled)
         return replace(measurement, moments=moments, own_kl=kl)
 
     def _batch(self) -> OutputBatch | None:
@@ -247,14 +254,24 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         if row_dim > 0 and isinstance(x, Tensor) and isinstance(extra, Tensor):
             # Every entry of a batch of inputs gets the same extra points.
             num_rows, x, extra = x.shape[row_dim], torch.cat([x, extra.expand(*x.shape[:row_dim], -1, -1)], -2), None
+        plain = row_dim == 0 and extra is None and self._batch() is None and torch.is_grad_enabled()
+        sampled = self.has_inducing_points and plain and _rows.count(x) > 2 * LEARNING_ROWS
+        if sampled:
+            with torch.no_grad():  # A few rows at a time stay in the processor's cache.
+                outputs = torch.cat([self.ensemble(chunk) for chunk in _rows.chunks(x, LEARNING_ROWS)], 1)
+        else:
+            outputs = self._run_members(x, extra)
+        moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
+        seed = 0 if moments.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
+        return Measurement(x, extra, moments, prior_options, seed, num_rows, sampled=sampled)
+
+    def _run_members(self, x: Inputs, extra: Inputs | None) -> Tensor:
         # With inducing points the members learn from a loss of their own, which must not move what made their inputs.
         outputs = self.ensemble(_rows.apply(Tensor.detach, x) if self.has_inducing_points else x, extra)
         noted = self.trained and not self.calibrated and self.seen_rows is None and not self.has_remainder
         if not noted and outputs.requires_grad and not torch.compiler.is_compiling():
             outputs.register_hook(lambda _: self.note_training())
-        moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
-        seed = 0 if moments.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
-        return Measurement(x, extra, moments, prior_options, seed, num_rows)
+        return outputs
 
     def _scoring(self, measurement: Measurement) -> None:
         if (self._last if self.training else self._last_evaluated) is not measurement:

@@ -136,7 +136,7 @@ def test_the_kl_is_that_of_dense_normals_and_pulls_the_members_towards_the_prior
     left = left + leftover_kl.NUGGET * (level.mean() + 0 * level if kind == "multitask" else level).repeat(12).diag()
     gate = part.locations.gate(part.locations.squared_distance(x))
     values = (3 * part.evidence.leftover.sqrt() * gate * model.ensemble(x)).flatten(1)
-    share = part.evidence.share_left()
+    share = part.evidence.summary()[1]
 
     def members_kl(weight, share):
         covariance = share.repeat(12).unsqueeze(-1) * left + weight**2 * values.T.cov(correction=0)

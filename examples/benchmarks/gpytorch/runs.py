@@ -44,6 +44,8 @@ class Run:
     """Adam on ``VariationalELBO``, or on the exact marginal likelihood."""
 
     def __init__(self, method: str, task: Task, data: Data, lr: float, inducing_points: int | None = None) -> None:
+        if method in (SVGP, EXACT) and task.forecast:  # In float32 they cannot factor these kernels.
+            data = Data(*(part.double() for part in data[:4]), data.season)
         self.data, self.likelihood, self.steps = data, task.new_likelihood(), 0
         if method == EXACT:
             self.model = Exact(data.x, data.y, self.likelihood)
@@ -56,7 +58,7 @@ class Run:
             self.mll = degp.FunctionalELBO(self.likelihood, self.model, kl_weight=0)
         else:
             self.mll = gpytorch.mlls.VariationalELBO(self.likelihood, self.model, num_data=len(data.y))
-        self.optimizer = torch.optim.Adam(self.mll.parameters(), lr)
+        self.optimizer = torch.optim.Adam(self.mll.to(data.x.dtype).parameters(), lr)
 
     def batches(self, size: int | None) -> Iterator[Tensor | slice]:
         if size is None:
