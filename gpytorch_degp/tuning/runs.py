@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._internal.modes import copy_module
 from ..likelihoods import as_observation_model
-from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, hold_out, solve_calibration
+from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_losses, hold_out, solve_calibration
 from ..training.checkpoint import Checkpoint
 from ..training.data import Rows
 from ..training.history import History
 from ..training.loop import Plan, State, Trainer
-from ..training.stopping import Watch
+from ..training.stopping import Watch, clearly_lower
 
 _ROUGH_STEPS = 8
 
@@ -76,6 +77,7 @@ class RunsInTurn:
     calibrates: bool
     results: list[State] = field(default_factory=list)
     _pilots: dict[Plan, State] = field(default_factory=dict)
+    _plain: bool = False  # Whether the search has kept the ordinary ELBO of a fitted prior.
 
     def __post_init__(self) -> None:
         self._trainer = self.journal.trainer
@@ -98,6 +100,9 @@ class RunsInTurn:
         )
         epochs = first["history"]["best_epoch"] + 1 if stop_early else plan.epochs
         plan = replace(plan, stop_at=epochs)
+        self._plain = trainer.method.fits_prior and any(plan.kl_weight == p.kl_weight for p in list(self._pilots)[:1])
+        if self._plain and trainer.options.calibrate is None and not self._refutes(first["held_out"]):
+            self.calibrates = False
         others = self.folds[1:] if self.calibrates else []
         self.results = [first, *(self.journal.run(training, plan, label, held_out) for training, held_out in others)]
         for result in self.results if self.refits else self.results[1:]:
@@ -114,8 +119,17 @@ class RunsInTurn:
         trainer.restore(final["weights"])
         if self.calibrates:
             folds = [result["held_out"] for result in self.results if result["held_out"] is not None]
-            calibrate_on(trainer.method, trainer.likelihood, folds, seen=self._seen(), spread=trainer.options.spread)
+            # Noisy targets hardly show the variance of f, and are no reason to narrow a fitted prior's posterior.
+            options: dict[str, Any] = {"spread": trainer.options.spread} | ({"least_scale": 1.0} if self._plain else {})
+            calibrate_on(trainer.method, trainer.likelihood, folds, seen=self._seen(), **options)
         return History(**final["history"])
+
+    def _refutes(self, held_out: HeldOut) -> bool:
+        """Whether calibrating gains on these rows. A sound posterior is better than a few rows could make it."""
+        likelihood = copy_module(self._trainer.likelihood)
+        likelihood.load_state_dict(held_out["likelihood"], strict=False)
+        refines = as_observation_model(likelihood).refines
+        return refines or clearly_lower(self.losses(held_out), held_out_losses(likelihood, held_out), errors=1.0)
 
     def _seen(self) -> HeldOut | None:
         """The final model's view of some of its training rows, if the likelihood has a use for it."""
