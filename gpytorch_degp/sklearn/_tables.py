@@ -12,7 +12,7 @@ from ..tabular.frames import Table, as_array, as_frame
 def check_table(estimator: Any, X: Any, *, reset: bool = False) -> Table:
     """With ``reset``, the table's columns become those that the estimator expects."""
     if as_frame(X) is None:
-        X = as_array(X) if isinstance(X, list | tuple) else X
+        X = as_array(X) if isinstance(X, list | tuple | np.ma.MaskedArray) else X
         X = check_array(X, accept_sparse="csc", dtype=None, ensure_all_finite=False, estimator=estimator)
     table = Table(X)
     if table.names is not None:

@@ -90,7 +90,9 @@ def as_frame(table: Any) -> Any:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """As `numpy.asarray`, which would turn the numbers and gaps in a list with text into text."""
+    """As `numpy.asarray`, which would drop a mask, and turn the numbers and gaps in a list with text into text."""
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
+        return values.astype(float if values.dtype.kind in "biuf" else object).filled(np.nan)
     array = np.asarray(values)
     return np.array(values, dtype=object) if array.dtype.kind in "US" and isinstance(values, list | tuple) else array
 
@@ -102,7 +104,7 @@ def take_rows(values: Any, rows: np.ndarray) -> Any:
         return wrapped[rows].to_native()
     if isinstance(values, list | tuple):
         return [values[row] for row in rows]
-    return values.tocsr()[rows] if scipy.sparse.issparse(values) else np.asarray(values)[rows]
+    return values.tocsr()[rows] if scipy.sparse.issparse(values) else as_array(values)[rows]
 
 
 def _objects(series: Any) -> np.ndarray:

@@ -79,6 +79,10 @@ def test_categorical_features_may_be_a_mask():
     assert list(quick(epochs=1, categorical_features=[False, True]).fit(X.round(), X[:, 0]).categories_) == [1]
 
 
+def test_a_masked_cell_is_missing(regressor):
+    np.testing.assert_array_equal(regressor.encode(np.ma.masked_greater(X, 1)), np.where(X > 1, np.nan, X))
+
+
 def test_a_search_weights_each_of_several_scorers():
     folds, scoring = [(np.arange(20), np.arange(20, 40))], {"nll": nll_scorer, "crps": crps_scorer}
     search = GridSearchCV(quick(epochs=1), {"lr": [0.03]}, scoring=scoring, refit=False, cv=folds)
