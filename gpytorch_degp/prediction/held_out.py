@@ -31,6 +31,7 @@ class HeldOut(TypedDict):
         weight: Each row's, with a mean of 1.
         total_weight: Their sum as they were given.
         fallback: The outputs of a simpler model, n×C, towards which calibration may move the mean.
+        added: A variance, n×C, that ``variance_scale`` does not multiply.
     """
 
     marginals: dict[str, Any]
@@ -39,6 +40,7 @@ class HeldOut(TypedDict):
     weight: NotRequired[Tensor | None]
     total_weight: NotRequired[float]
     fallback: NotRequired[Tensor | None]
+    added: NotRequired[Tensor]
     likelihood: dict[str, Tensor]
 
 
@@ -122,7 +124,10 @@ def posterior_of(held_out: HeldOut, log_scale: Tensor, share: Tensor | None, row
     part = Marginals(**held_out["marginals"])[rows].map_rows(lambda values, _: values.double())
     if share is not None and (fallback := held_out.get("fallback")) is not None:
         part = replace(part, loc=part.loc + share.to(part.loc) * (fallback[rows] - part.loc.mean(0)))
-    return part.scale_variance(log_scale.to(part.loc).exp())
+    part = part.scale_variance(log_scale.to(part.loc).exp())
+    if (added := held_out.get("added")) is None:
+        return part
+    return replace(part, diag=added[rows] if part.diag is None else part.diag + added[rows])
 
 
 def kind_held_out(observations: ObservationModel, held_out: HeldOut) -> str:

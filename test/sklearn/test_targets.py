@@ -98,6 +98,12 @@ def test_censored_durations_are_predicted_at_their_real_length():
     assert estimator.partial_fit(X[:5], days[:5]).n_samples_seen_ == 405
 
 
+def test_censored_whole_numbers_may_be_counts():
+    real, end = np.random.default_rng(1).poisson(3 * np.exp(F)) + 1, 2 + (4 * EXPOSURE).round()
+    estimator = fitted(np.minimum(real, end), censored=end <= real)
+    assert np.abs(np.log(estimator.predict(X[NEW]) / (1 + 3 * np.exp(F[NEW])))).mean() < 0.15
+
+
 @pytest.mark.parametrize("bounds", [None, (-1, 0.8)])
 def test_limits_hold_the_mass_that_lies_beyond_them(bounds):
     estimator = fitted((F + 0.5 * E1).clip(-1, 0.8), bounds=bounds)

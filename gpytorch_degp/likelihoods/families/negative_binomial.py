@@ -11,6 +11,8 @@ from torch.nn.functional import softplus
 
 from ...distributions.outcomes import normal_cdf
 
+ENDLESS = 2.0**50
+"""An upper end from here on counts as none."""
 _SUMMED = 128
 _NUDGE = 1e-5
 
@@ -27,7 +29,7 @@ def log_interval_mass(low: Tensor, high: Tensor, log_mean: Tensor, size: Tensor)
     """
     low, high, log_mean, log_size = torch.broadcast_tensors(low.clamp_min(0), high, log_mean.double(), size.log())
     first, last, center, shape = (part.detach().cpu().double().numpy() for part in (low, high, log_mean, log_size))
-    above, closed = np.log(first + 1e-300) > center, np.isfinite(last)
+    above, closed = np.log(first + 1e-300) > center, last < ENDLESS
 
     def tail(k: np.ndarray, center: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """P(Y ≥ k) for intervals above the mean, and P(Y < k) for the others: neither rounds to 1."""

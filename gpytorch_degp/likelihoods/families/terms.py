@@ -42,7 +42,9 @@ class Encoded(NamedTuple):
         present, (low, high) = observed.informative, family.interval(observed)
         value, inexact, hidden = observed.values.where(present, 0), present & (low != high), torch.zeros_like(low)
         zero, relative = (observed.low <= 0) & (observed.high >= 0), family.relative(observed.exposure)
-        if family.base != "count":
+        if family.base == "count":  # Finite, as a run of another family beside it computes with them too.
+            low, high = low.clamp_min(0), high.clamp_max(negative_binomial.ENDLESS)
+        else:
             multiplier, half = family.multiplier(observed.exposure), family.step / 2
             hidden = ((family.to_working(value + half) - family.to_working(value - half)).square() / 12).clamp_max(1)
             low = low.masked_fill(low <= family.floor, -math.inf)
