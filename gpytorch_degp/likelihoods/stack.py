@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributions import ensemble_normal
-from ..distributions.moments import MIN_DIAGONAL
+from ..distributions.moments import white_variance
 
 if TYPE_CHECKING:
     from .protocol import ObservationModel
@@ -39,7 +39,7 @@ class LikelihoodStack:
         results = []
         for position, (run, own) in enumerate(zip(self.runs, values, strict=True)):
             root = (own - own.mean(0)).permute(1, 2, 0) / len(own) ** 0.5
-            diag = (white * root.detach().square().sum(-1).mean()).clamp_min(MIN_DIAGONAL)
+            diag = white_variance(root.detach().square().sum(-1).mean(), own.abs().mean(), white)
             q = ensemble_normal(own.mean(0), root, diag, None if log_noise is None else log_noise[position].mean(0))
             results.append(getattr(run, name)(y[position], q))
         return torch.stack(results)
