@@ -19,7 +19,7 @@ from ..likelihoods.families.family import Family
 from ..tabular.columns import Column, describe, grown, matrix_layout, read, width_of
 from ..tabular.derived import derive, in_canonical_order, learn_derived, sorted_rows, texts_in
 from ..tabular.export import export_predictor
-from ..tabular.frames import Table, take_rows
+from ..tabular.frames import Table, shape_of, take_rows
 from ..tabular.memory import Evidence, reservoir
 from ..tabular.metadata import read_each, read_groups, read_validation_mask, standing_in, weights_of_rows
 from ..tabular.model import TabularModel
@@ -217,9 +217,7 @@ class DEGPEstimator(BaseEstimator):
 
     def _start(self, sample: Sample, validation: Any) -> None:
         """Forget everything and train on these rows."""
-        state = self.random_state  # None must not draw from, and so change, NumPy's global generator.
-        generator = state if isinstance(state, np.random.RandomState) else np.random.RandomState(state)
-        self._seed, self.n_samples_seen_, held_out = int(generator.randint(2**31)), 0, None
+        self._seed, self.n_samples_seen_, held_out = _seed_from(self.random_state), 0, None
         if validation is not None:
             sample, held_out = self._split_off(sample, validation)
         self._kept: Sample | None = sample.take(np.arange(0))
@@ -229,7 +227,7 @@ class DEGPEstimator(BaseEstimator):
     def _split_off(self, sample: Sample, validation: Any) -> tuple[Sample, Sample]:
         if sample.groups is not None or sample.times is not None:
             raise ValueError("validation, groups and times all say which rows to hold out. Pass validation alone.")
-        if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.ndim(validation[0]) == 2:
+        if isinstance(validation, tuple | list) and len(validation) in (2, 3) and len(shape_of(validation[0])) == 2:
             named = len(validation) == 3 and isinstance(validation[2], Mapping)
             held_out = self._read(*validation[:2], **validation[2]) if named else self._read(*validation)
             return sample, held_out.take(np.flatnonzero(held_out.weight))
@@ -258,7 +256,7 @@ class DEGPEstimator(BaseEstimator):
         afresh = filled.any() or any("text" in column for column in before) or self._outgrew(sample)
         if not afresh:
             own = {
-                name: take_rows(part, rows) if np.ndim(part) else part
+                name: take_rows(part, rows) if shape_of(part) else part
                 for name, part in about.items()
                 if part is not None
             }
@@ -327,3 +325,10 @@ class DEGPEstimator(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(type(self)().get_params() | from_stored(state, regression=hasattr(self, "predict_std")))
+
+
+def _seed_from(state: Any) -> int:
+    """None must not draw from, and so change, NumPy's global generator."""
+    if isinstance(state, np.random.Generator):
+        return int(state.integers(2**31))
+    return int((state if isinstance(state, np.random.RandomState) else np.random.RandomState(state)).randint(2**31))

@@ -154,8 +154,8 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
         positions = positions_in(self.classes_, labels)
         if len(unknown := labels[positions < 0]):
             raise ValueError(
-                f"Expected labels among {self.classes_}, got {np.unique(unknown)}. Give all classes to the first "
-                "call of partial_fit, or call fit again."
+                f"Expected labels among {self.classes_}, got {np.unique(unknown)}. A class has to be among the "
+                "training rows, or among the classes given to the first call of partial_fit."
             )
         return positions
 

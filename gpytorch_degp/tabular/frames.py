@@ -34,8 +34,10 @@ class Values(NamedTuple):
     def of(cls, name: Any, column: Any, positions: np.ndarray | None = None) -> "Values":
         series = nw.from_native(column, series_only=True, pass_through=True)
         if not isinstance(series, nw.Series):
-            return cls(name, as_array(column), positions=positions, native=column)
-        dtype = series.dtype
+            return cls(name, _tightened(as_array(column)), positions=positions, native=column)
+        dtype, column = series.dtype, series.to_native()
+        if dtype.is_float():
+            return cls(name, series.to_numpy(), positions=positions, native=column)
         categorical, zone = dtype in (nw.Categorical, nw.Enum), getattr(dtype, "time_zone", None)
         if zone is not None and ("(" in zone or "tzfile" in zone):  # No name that a later table could be read in.
             array, zone = _objects(series), None
@@ -43,7 +45,7 @@ class Values(NamedTuple):
             array = _objects(series)
         else:
             array = (series.cast(nw.Float64) if dtype == nw.Boolean and series.null_count() else series).to_numpy()
-        return cls(name, array, categorical, zone, positions, column)
+        return cls(name, _tightened(array), categorical, zone, positions, column)
 
     def position(self, row: int) -> int:
         return int(row if self.positions is None else self.positions[row])
@@ -75,7 +77,7 @@ class Table:
 
     def __iter__(self) -> Iterator[Values]:
         if self._frame is not None:
-            columns = (series.to_native() for series in self._frame.iter_columns())
+            columns = self._frame.iter_columns()
         else:
             columns = iter((self.native.toarray() if scipy.sparse.issparse(self.native) else self.native).T)
         return (Values.of(name, column, self._positions) for name, column in zip(self.labels, columns, strict=True))
@@ -97,6 +99,10 @@ def as_array(values: Any) -> np.ndarray:
     return np.array(values, dtype=object) if array.dtype.kind in "US" and isinstance(values, list | tuple) else array
 
 
+def shape_of(values: Any) -> tuple[int, ...]:
+    return tuple(values.shape) if hasattr(values, "shape") else as_array(values).shape
+
+
 def take_rows(values: Any, rows: np.ndarray) -> Any:
     """These rows of a frame, series, array or list, in the type that they have there."""
     wrapped = nw.from_native(values, allow_series=True, pass_through=True)
@@ -105,6 +111,12 @@ def take_rows(values: Any, rows: np.ndarray) -> Any:
     if isinstance(values, list | tuple):
         return [values[row] for row in rows]
     return values.tocsr()[rows] if scipy.sparse.issparse(values) else as_array(values)[rows]
+
+
+def _tightened(array: np.ndarray) -> np.ndarray:
+    """Floats that are held as objects need not be parsed one by one."""
+    floats = array.dtype == object and array.ndim == 1 and all(type(cell) is float for cell in array)
+    return array.astype(float) if floats else array
 
 
 def _objects(series: Any) -> np.ndarray:

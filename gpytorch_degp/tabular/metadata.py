@@ -6,7 +6,7 @@ import numpy as np
 
 from .cells import Cells, pandas
 from .dates import Moments, are_dates
-from .frames import Table, Values, as_array, take_rows
+from .frames import Table, Values, as_array, shape_of, take_rows
 from .levels import codes_of, levels_of
 from .quantities import read_quantities
 from .text import hashes_of
@@ -71,7 +71,7 @@ def weights_of_rows(table: Table, y: Any, sample_weight: Any) -> np.ndarray:
 
 def standing_in(values: Any, present: np.ndarray) -> Any:
     """Per-row values, with a neighbour's at absent rows. Those then raise no error, and positions stay true."""
-    if present.all() or not present.any() or values is None or _shape(values)[:1] != present.shape:
+    if present.all() or not present.any() or values is None or shape_of(values)[:1] != present.shape:
         return values
     return take_rows(values, np.maximum.accumulate(np.where(present, np.arange(len(present)), present.argmax())))
 
@@ -97,12 +97,8 @@ def _missing(y: Any, *, blank: bool = False) -> np.ndarray:
     return missing.reshape(len(missing), int(np.prod(missing.shape[1:])))
 
 
-def _shape(values: Any) -> tuple[int, ...]:
-    return tuple(values.shape) if hasattr(values, "shape") else as_array(values).shape
-
-
 def _one_each(name: str, values: Any, count: int) -> Any:
-    if (shape := _shape(values)) != (count,):
+    if (shape := shape_of(values)) != (count,):
         raise ValueError(f"Expected {name} to have one value for each of {count} rows, got the shape {shape}.")
     return values
 

@@ -12,8 +12,9 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, cross_validate
 from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency
 
-from gpytorch_degp.sklearn import DEGPClassifier, crps_scorer, interval_scorer, nll_scorer
+from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor, crps_scorer, interval_scorer, nll_scorer
 from test.sklearn.helpers import quick, shops
 
 X = np.random.default_rng(0).normal(size=(40, 2))
@@ -81,6 +82,26 @@ def test_categorical_features_may_be_a_mask():
 
 def test_a_masked_cell_is_missing(regressor):
     np.testing.assert_array_equal(regressor.encode(np.ma.masked_greater(X, 1)), np.where(X > 1, np.nan, X))
+
+
+@pytest.mark.parametrize("kind", [DEGPRegressor, DEGPClassifier])
+def test_feature_names_are_checked_in_scikit_learn_s_words(kind):
+    check_dataframe_column_names_consistency(kind.__name__, quick(kind, epochs=1))
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.Table.from_pandas])
+def test_other_frames_serve_for_training_and_validation(convert):
+    (x, y), (held_out, z) = shops(40), shops(20, seed=1)
+    theirs = quick(epochs=1).fit(convert(x), y, validation=(convert(held_out), z))
+    np.testing.assert_array_equal(
+        theirs.predict(convert(x)), quick(epochs=1).fit(x, y, validation=(held_out, z)).predict(x)
+    )
+
+
+@pytest.mark.parametrize("orient", ["list", "records"])
+def test_named_records_are_refused_with_the_remedy(regressor, orient):
+    with pytest.raises(ValueError, match=r"Pass pd\.DataFrame"):
+        regressor.predict(pd.DataFrame(X).to_dict(orient))
 
 
 def test_a_search_weights_each_of_several_scorers():
