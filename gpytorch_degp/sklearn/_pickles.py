@@ -14,8 +14,10 @@ from ..prior_part.remainder_kernel import AdaptiveKernel
 from ..tabular.features import Encoder
 from ..tabular.memory import Evidence
 from ..tabular.model import TabularModel
+from ..tabular.own_part import OwnPart
 from ..tabular.predictor import Predictor
 from ..tabular.sample import Sample
+from ..tabular.unfamiliar import Unfamiliar
 from ..training import History
 from ..variational import Remainder
 
@@ -31,6 +33,8 @@ def to_stored(attributes: dict[str, Any]) -> dict[str, Any]:
             "families": [family._asdict() for family in predictor.families],
             "model": _arrays(predictor.model),
             "likelihood": _arrays(predictor.likelihood),
+            "own_part": predictor.own_part and _arrays(predictor.own_part),
+            "unfamiliar": predictor.unfamiliar and _arrays(predictor.unfamiliar),
         }
         state["history_"] = asdict(state["history_"])
         state["_kept"] = tuple(state["_kept"]) if state["keep_rows"] and state["_kept"] is not None else None
@@ -57,6 +61,11 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
         predictor = Predictor(Encoder(parts["encoder"]), model, [Family(**family) for family in parts["families"]])
         _load(predictor.model, parts["model"])
         _load(predictor.likelihood, parts["likelihood"])
+        if parts.get("own_part"):
+            predictor.own_part = OwnPart({name: torch.tensor(values) for name, values in parts["own_part"].items()})
+        if parts.get("unfamiliar"):
+            predictor.unfamiliar = Unfamiliar(parts["architecture"][0])
+            _load(predictor.unfamiliar, parts["unfamiliar"])
         state["_predictor"], state["history_"] = predictor, History(**state["history_"])
         state["_kept"] = None if state["_kept"] is None else Sample(*state["_kept"])
         state["_evidence"] = Evidence(*state["_evidence"])

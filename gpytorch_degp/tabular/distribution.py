@@ -36,9 +36,7 @@ class TargetDistribution(RegressionPrediction):
     def of(cls, predictor: Predictor, x: np.ndarray, exposure: np.ndarray | None = None) -> "TargetDistribution":
         observations = as_observation_model(copy_module(predictor.likelihood).requires_grad_(False))
         mixture = LawMixture(observations, _joined(predictor.in_chunks(x)), exposure)
-        return cls.from_mixture(
-            mixture, functions=partial(predictor.draw, x.copy()) if hasattr(predictor, "draw") else None
-        )
+        return cls.from_mixture(mixture, functions=partial(predictor.draw, x.copy()))
 
     def cdf(self, y: Any) -> Tensor:
         """The probability of a target of at most ``y``, which may be one number for all rows."""

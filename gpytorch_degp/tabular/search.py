@@ -48,6 +48,7 @@ class Settings:
     device: str
     progress: bool
     remainder: bool
+    keep_rows: bool
 
     def __post_init__(self) -> None:
         check_count("num_members", self.num_members)
@@ -106,7 +107,7 @@ class Search:
             self._runs = runs = [self._prepare(fold) for fold in folds]
             stop_early = bool(folds) and settings.epochs is None
             trials = search(self, plan, tune_kl_weight=tunes, stop_early=stop_early, calibrate=calibrate)
-            predictor = finish(runs, sample, calibrate)
+            predictor = finish(runs, sample, calibrate, settings.keep_rows)
         if settings.remainder and runs[-1].kl_weight > 0:
             rows = runs[-1].fold.training
             predictor.add_remainder(runs[-1].features[rows], sample.y[rows])

@@ -9,6 +9,7 @@ from .._internal.random import seeded
 from ..data.folds import Fold
 from ..training import History
 from ..training.loop import Plan
+from .conditioning import refresh
 from .features import Encoder
 from .predictor import Predictor
 from .sample import Sample
@@ -43,6 +44,7 @@ def update(
         train([run], sample.y, sample.weight, Plan(kl_weight, 1), pace)
     updated = Predictor(encoder, model, predictor.families)
     updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
+    refresh(updated, predictor, sample)
     if settings.remainder and kl_weight > 0:
         updated.add_remainder(run.features, sample.y)
     return Outcome(updated, history)
