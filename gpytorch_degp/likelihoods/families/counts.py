@@ -13,9 +13,8 @@ from ..packed import Observed
 from . import negative_binomial
 from .family import Family
 from .gates import Moments
+from .reins import MAX_LOG_VARIANCE, Reins
 
-MAX_LOG_VARIANCE = 2.0
-"""Of a count's log mean. The mean grows exponentially with it, so doubt alone would inflate it."""
 _MAX_LOG_MEAN = 40.0  # The largest that NumPy can draw from.
 
 
@@ -28,10 +27,10 @@ def log_mean_of(family: Family, z: Tensor, multiplier: Tensor) -> Tensor:
 class Counts:
     """A negative binomial with the variance μ + dμ², for the dispersion d, averaged over the posterior of log μ."""
 
-    def __init__(self, family: Family, f: Normals, dispersion: Tensor, multiplier: Tensor) -> None:
+    def __init__(self, family: Family, f: Normals, dispersion: Tensor, multiplier: Tensor, reins: Reins) -> None:
         f = f._replace(variance=f.variance.clamp_max(MAX_LOG_VARIANCE))
         z, self._log_weight = f.grid(*even_nodes(41, 5.0))
-        self._family, self._log_mean = family, log_mean_of(family, z, multiplier)
+        self._family, self._log_mean = family, log_mean_of(family, reins(z), multiplier)
         # Blurring each node by the gap to the next keeps the sum smooth where counts are large.
         self._size = 1 / (dispersion + f.variance / 100 + 1e-7)
 

@@ -37,6 +37,7 @@ class Family(NamedTuple):
         modes: For each mode, when the outputs are 0: its log odds against all earlier ones, its z and its log noise.
         skew_share: The mixture's share of the noise. The rest stays Student-t, whose tails outlast any normal's.
         stretch: The factor on a count's mean, or else on how far z plus noise lies above ``bend``.
+        widest: The variance of the logarithm past which a row's upper tail widens no further.
         exposure: If the target is proportional to an exposure, the one that the other fields describe.
     """
 
@@ -60,6 +61,7 @@ class Family(NamedTuple):
     skew_share: float = 0.9
     stretch: float = 1.0
     bend: float = 0.0
+    widest: float = math.inf
     exposure: float | None = None
 
     @property
@@ -70,7 +72,11 @@ class Family(NamedTuple):
 
     @property
     def slots(self) -> int:
-        return 2 * len(self.modes) - 1 if self.modes else 1 + (self.gate is not None)
+        return 2 * len(self.each_mode) - 1 + (self.gate is not None)
+
+    @property
+    def each_mode(self) -> list[list[float]]:
+        return self.modes or [[0.0, 0.0, 0.0]]
 
     @property
     def least(self) -> float:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ...distributions.normals import Normals
 from ..packed import Observed
-from .counts import MAX_LOG_VARIANCE, Counts, log_mean_of
+from .counts import Counts, log_mean_of
 from .family import Family
 from .gates import Gate, Moments, log_chances
+from .reins import MAX_LOG_VARIANCE, Reins
 from .warped import Warped
 
 
@@ -51,12 +52,12 @@ def law(family: Family, f: Outputs, mixing: tuple[Tensor, Tensor], exposure: Ten
     gate, multiplier = _gate(family, f, exposure)
     base: Law
     if family.base == "count":
-        base = Counts(family, f.slot(0, drift=family.drift), f.noise[..., 0], multiplier)
+        base = Counts(family, f.slot(0, drift=family.drift), f.noise[..., 0], multiplier, Reins.of(family, *f))
     else:
-        starts = list(enumerate(family.modes or [[0.0, 0.0, 0.0]]))
+        starts = list(enumerate(family.each_mode))
         modes = [(f.slot(2 * k, z, family.drift), f.noise[..., 2 * k] * math.exp(s)) for k, (_, z, s) in starts]
         gates = [Gate(f.slot(2 * k - 1, odds)) for k, (odds, *_) in starts[1:]]
-        base = Warped(family, modes, gates, mixing, multiplier)
+        base = Warped(family, modes, gates, mixing, multiplier, Reins.of(family, *f))
     return base if gate is None else ZeroInflated(base, gate, whole=family.whole)
 
 
@@ -113,21 +114,21 @@ def draw(
     def chance(log_probability: Tensor) -> Tensor:
         return values.new_tensor(random.random(values.shape[:2])) < log_probability.exp()
 
-    shape, multiplier = values.shape[:2], _gate(family, f, exposure)[1]
+    shape, multiplier, reins = values.shape[:2], _gate(family, f, exposure)[1], Reins.of(family, *f)
     level = values.new_tensor(random.normal(0, math.sqrt(family.drift), (shape[0], 1)))  # It moves for all rows.
     if family.base == "count":
         center, variance = f.loc[..., 0].mean(0), f.variance[..., 0] + family.drift
         z = center + (values[..., 0] + level - center) * (MAX_LOG_VARIANCE / variance).clamp_max(1).sqrt()
-        mean = log_mean_of(family, z, multiplier).exp().cpu().numpy()
+        mean = log_mean_of(family, reins(z), multiplier).exp().cpu().numpy()
         size = 1 / (noise[..., 0] + variance.clamp_max(MAX_LOG_VARIANCE) / 100 + 1e-7).cpu().numpy()
         y = values.new_tensor(random.poisson(random.gamma(size, mean / size).clip(0, 9e18)))
     else:
         errors = values.new_tensor(_errors(family, deg_free, shape, random))
         z = values[..., 0]
-        for k, (odds, center_k, log_noise) in enumerate(family.modes or [[0.0, 0.0, 0.0]]):
+        for k, (odds, center_k, log_noise) in enumerate(family.each_mode):
             own = values[..., 2 * k] + center_k + errors * (noise[..., 2 * k] * math.exp(log_noise)).sqrt()
             z = own.where(chance(log_chances(values[..., 2 * k - 1] + odds)[1]), z) if k else own
-        y = multiplier * family.from_working(family.bent(z + level))
+        y = multiplier * family.from_working(family.bent(reins(z + level)))
     y = family.rounded(y.clamp(family.least, family.upper))
     if family.gate is None:
         return y

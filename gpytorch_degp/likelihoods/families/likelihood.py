@@ -122,7 +122,7 @@ class TargetLikelihood(ForwardLikelihood):
         for parameter, value in first:
             if parameter.requires_grad:
                 parameter.data.fill_(value)
-        self.families = [family._replace(skew=None, stretch=1.0) for family in self.families]
+        self.families = [family._replace(skew=None, stretch=1.0, widest=math.inf) for family in self.families]
 
     def outputs(self, marginals: Marginals, column: int) -> Outputs:
         """One target's part of the posterior."""

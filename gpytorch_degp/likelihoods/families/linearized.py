@@ -45,7 +45,7 @@ class Linearized:
                 mean = (f[:, 0] + family.center).clamp_max(40).exp() * targets.exposure
                 own[:, 0] = reached * mean / (1 + noise[:, c] * mean) * (1 if family.gate is None else opened)
                 continue
-            for k, (odds, _, log_noise) in reversed(list(enumerate(family.modes or [[0.0] * 3]))):
+            for k, (odds, _, log_noise) in reversed(list(enumerate(family.each_mode))):
                 chance = (f[:, 2 * k - 1] + odds).sigmoid() if k else torch.ones_like(reached)
                 own[:, 2 * k] = reached * chance / (noise[:, c + 2 * k * count] * loc.new_tensor(log_noise).exp())
                 if k:

@@ -16,7 +16,7 @@ from ..protocol import Kind, ObservationModel, as_observation_model
 from ..stack import LikelihoodStack
 from .checks import check_support
 from .likelihood import TargetLikelihood
-from .refinement import has_long_tail, with_matched_mean, with_noise_shape
+from .refinement import has_long_tail, with_matched_mean, with_noise_shape, with_reins
 from .terms import TargetTerms
 
 _WIDENINGS = [(factor, share) for factor in (0.5, 1.0, 2.0, 4.0) for share in (0.0, 0.5, 2.0, 8.0)]
@@ -134,6 +134,7 @@ class TargetObservations(ObservationModel):
             def means(trial: Any) -> Tensor:
                 return torch.cat([likelihood.law(*part, column, trial).moments()[0] for part in parts])
 
+            family = with_reins(family, likelihood.outputs(marginals, column))
             return with_matched_mean(family, observed.column(column), weight, means)
 
         self.likelihood.families = [matched(*pair) for pair in enumerate(likelihood.families)]

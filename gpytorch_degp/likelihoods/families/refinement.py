@@ -13,11 +13,14 @@ from torch import Tensor
 from ...distributions.normals import normal_log_mass
 from ..packed import Observed
 from .family import Family
+from .laws import Outputs
+from .reins import log_variance
 from .terms import Encoded
 
 _MIN_ROWS = 100
 _GAIN = 8.0  # In nats: one for each of the mixture's parameters.
 _TOLERANCE, _BEND = 0.03, 0.9
+_ORDINARY, _LEAST_WIDEST = 0.95, 0.5
 _LOG_STRETCH_RANGE = (-3.0, 1.0)
 
 
@@ -85,6 +88,17 @@ def _best_student_t(low: np.ndarray, high: np.ndarray, weight: np.ndarray) -> fl
 def has_long_tail(family: Family) -> bool:
     """Whether its mean rests on values far from the typical ones."""
     return (family.base == "count" or bool(family.knee)) and family.upper == math.inf
+
+
+def with_reins(family: Family, f: Outputs) -> Family:
+    """The family with upper tails that are no wider than those of ordinary rows like these.
+
+    Away from the data the members' doubt and their noise output can be anything, and the mean of an amount is
+    exponential in both. Up to a variance of 0.5 that does no harm.
+    """
+    if family.base not in ("count", "positive") or family.upper < math.inf:
+        return family
+    return family._replace(widest=max(_LEAST_WIDEST, float(log_variance(family, *f).quantile(_ORDINARY))))
 
 
 def with_matched_mean(family: Family, observed: Observed, weight: Tensor, means: Callable[[Family], Tensor]) -> Family:

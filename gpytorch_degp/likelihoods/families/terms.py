@@ -59,7 +59,7 @@ class TargetTerms:
 
     def __init__(self, lineups: Sequence[Sequence[Family]]) -> None:
         self.lineups, every = lineups, [family for lineup in lineups for family in lineup]
-        self._num_modes = max(len(family.modes or "1") for family in every)
+        self._num_modes = max(len(family.each_mode) for family in every)
         self._any_count, self._all_counts = (test(f.base == "count" for f in every) for test in (any, all))
         self._any_gate = any(family.gate is not None for family in every)
         self._any_exposure = any(family.exposure is not None for family in every)
@@ -72,7 +72,7 @@ class TargetTerms:
             return torch.tensor([[read(f) for f in run] for run in self.lineups], dtype=dtype, device=y.device)[:, None]
 
         def mode(family: Family, k: int) -> list[float]:
-            return (family.modes or [[0.0] * 3])[k] if k < len(family.modes or "1") else [_NEVER, 0.0, 0.0]
+            return family.each_mode[k] if k < len(family.each_mode) else [_NEVER, 0.0, 0.0]
 
         self._counts, self._gated = table(lambda f: f.base == "count") > 0, table(lambda f: f.gate is not None) > 0
         self._center, self._gate = table(lambda f: f.center * (f.base == "count")), table(lambda f: f.gate or 0.0)

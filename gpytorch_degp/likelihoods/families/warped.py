@@ -11,6 +11,7 @@ from ...distributions.outcomes import normal_cdf
 from ..packed import Observed
 from .family import Family
 from .gates import Gate, Moments
+from .reins import Reins
 
 _WINDOW = 6  # The values on each side of the mean whose rounding is accounted for. Further out it averages away.
 
@@ -24,6 +25,7 @@ class Warped:
         gates: For each mode but the first, its chance against all earlier ones.
         mixing: The Student-t as a scale mixture of normals: variances and log weights.
         multiplier: Each row's factor on the target before it is limited.
+        reins: Each row's own narrowing of its upper tail.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class Warped:
         gates: Sequence[Gate],
         mixing: tuple[Tensor, Tensor],
         multiplier: Tensor,
+        reins: Reins,
     ) -> None:
         variances, log_weights = mixing
         shifts = torch.zeros_like(variances)
@@ -44,6 +47,7 @@ class Warped:
             log_weights = torch.cat([log_weights + math.log(1 - share), (share * weights).log()])
         shifts, variances, log_weights = (part.view(-1, 1, 1) for part in (shifts, variances, log_weights))
         self._family, self._gates, self._multiplier, self._modes = family, gates, multiplier, []
+        self._reins = reins
         for f, noise in modes:
             parts = log_weights + f.log_weight, f.loc + shifts * noise.sqrt(), f.variance + variances * noise
             self._modes.append((f, Normals(*(part.flatten(0, 1) for part in parts))))
@@ -102,7 +106,8 @@ class Warped:
         if exact.any():
             y = low.where(exact, 0)
             z, slope = self._to_working(y), family.slope(y / self._multiplier) / self._multiplier
-            result = self._z.log_density(z) + slope.where(z <= family.bend, slope / family.stretch).log()
+            slope = slope.where(self._reins(z) <= family.bend, slope / family.stretch) / self._reins.slope(z)
+            result = self._z.log_density(z) + slope.log()
         if not exact.all():
             low = low.masked_fill(low <= family.floor, -math.inf)
             ends = self._to_working(low - family.step / 2), self._to_working(high + family.step / 2)
@@ -120,8 +125,8 @@ class Warped:
         return self._family.rounded(self._unrounded(self._z.quantile(probability)))
 
     def _to_working(self, y: Tensor) -> Tensor:
-        return self._family.bent(self._family.to_working(y / self._multiplier), -1)
+        return self._reins(self._family.bent(self._family.to_working(y / self._multiplier), -1), -1)
 
     def _unrounded(self, z: Tensor) -> Tensor:
         family = self._family
-        return (self._multiplier * family.from_working(family.bent(z))).clamp(family.least, family.upper)
+        return (self._multiplier * family.from_working(family.bent(self._reins(z)))).clamp(family.least, family.upper)

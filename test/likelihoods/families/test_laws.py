@@ -24,6 +24,8 @@ FAMILIES = {
     "skewed": Family("skewed", 0.0, 1.0, knee=1.0, low=-9.0, high=9.0, skew=[[0.7, 0.3], [-0.3, 1.0], [0.5, 1.5]]),
     "positive": POSITIVE,
     "stretched": POSITIVE._replace(stretch=0.4, bend=0.3),
+    "reined": POSITIVE._replace(stretch=1.3, bend=0.5, widest=0.1),
+    "reined count": COUNT._replace(widest=0.02),
     "three modes": PLAIN._replace(modes=[[0.0, -2.0, -1.0], [0.3, 0.0, -2.0], [-1.0, 3.0, 0.0]]),
     "count": COUNT,
     "limited count": COUNT._replace(lower=1.0, upper=6.0),
@@ -57,7 +59,7 @@ def test_every_summary_agrees_with_the_samples(name):
     assert prediction.stddev.item() == pytest.approx(draws.std(), rel=0.03)
     assert draws.min() >= family.least and draws.max() <= family.upper
     assert not family.whole or (draws == draws.round()).all()
-    for level in (0.05, 0.5, 0.9):
+    for level in (0.05, 0.42, 0.9):
         value = prediction.quantile(level).item()
         assert np.mean(draws < value) - 0.005 < level < np.mean(draws <= value) + 0.005
         assert prediction.cdf([value]).item() == pytest.approx(np.mean(draws <= value), abs=0.005)
@@ -75,7 +77,9 @@ def test_every_summary_agrees_with_the_samples(name):
         assert prediction.log_prob(packed).exp().item() == pytest.approx(inside.mean(), abs=0.005)
 
 
-@pytest.mark.parametrize("name", [name for name, f in FAMILIES.items() if not f.skew and f.stretch == 1])
+@pytest.mark.parametrize(
+    "name", [name for name, f in FAMILIES.items() if not f.skew and f.stretch == 1 and f.widest > 9]
+)
 def test_training_scores_what_is_predicted(name):
     """Without doubt about f the two are the same, but that training simplifies rounding and an amount's exposure."""
     family = FAMILIES[name]
@@ -123,8 +127,13 @@ def test_a_count_s_quantile_is_the_least_that_reaches_the_level(center, variance
     assert prediction.cdf(k - 1) < level <= prediction.cdf(k) + 1e-9
 
 
-def test_doubt_about_a_count_does_not_blow_up_its_mean():
+def test_doubt_does_not_blow_up_a_mean():
     assert predicted(COUNT, variance=25).mean.item() < 3 * predicted(COUNT, variance=0).mean.item()
+    sure, unsure, free = (
+        predicted(POSITIVE._replace(widest=w), variance=v) for w, v in ((1, 0), (1, 25), (np.inf, 25))
+    )
+    assert unsure.mean < 1.5 * sure.mean < free.mean / 3
+    torch.testing.assert_close(unsure.quantile(0.45), free.quantile(0.45))
 
 
 @pytest.mark.parametrize("family", [COUNT._replace(gate=0.3), POSITIVE, POSITIVE._replace(gate=-1.0)])
