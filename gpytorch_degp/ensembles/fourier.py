@@ -88,10 +88,18 @@ class FourierEnsemble(BaseEnsemble):
 
     def _features(self, x: Tensor) -> Tensor:
         z = (x - self.center) / self.scale
-        phases = z.unsqueeze(-1) * self.frequencies
-        amplitudes = 1 / (self.frequencies * math.sqrt(len(self.frequencies)))
-        waves = [(wave * amplitudes).flatten(-2) for wave in (phases.sin(), phases.cos())]
-        return torch.cat([z, *waves, torch.full_like(z[..., :1], 0.5)], -1)  # The last one is for the bias.
+        phases = (z.unsqueeze(-1) * self.frequencies).flatten(-2)
+        amplitudes = (1 / (self.frequencies * math.sqrt(len(self.frequencies)))).repeat(self.in_features)
+        bias = torch.full_like(z[..., :1], 0.5)
+        return torch.cat([z, phases.sin() * amplitudes, phases.cos() * amplitudes, bias], -1)
+
+    def _hidden_weights(self) -> Tensor:
+        """M×H×F. With the gains in the weights, the features need no gradient."""
+        gains = (self.log_feature_gain.exp() / math.sqrt(self.in_features)).unsqueeze(-1)
+        return torch.cat([gains * self.hidden_weight, self.hidden_bias], 1).mT
+
+    def _scaled(self, sums: Tensor) -> Tensor:
+        return (sums / math.sqrt(self.width) + 0.1 * self.output_bias) * (0.3 * self.log_output_gain.exp())
 
     def evaluate_members(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
@@ -99,13 +107,20 @@ class FourierEnsemble(BaseEnsemble):
                 f"Expected inputs with {self.in_features} features in the last dimension, as train_x had, got shape "
                 f"{tuple(x.shape)}."
             )
-        # With the gains in the weights, all members take one product, and the features need no gradient.
-        gains = (self.log_feature_gain.exp() / math.sqrt(self.in_features)).unsqueeze(-1)
-        weights = torch.cat([gains * self.hidden_weight, self.hidden_bias], 1).mT.flatten(0, 1)
-        hidden = (weights @ self._features(x.flatten(0, -2)).T).sin().unflatten(0, (self.num_members, self.width))
-        outputs = (self.output_weight.mT @ hidden).mT / math.sqrt(self.width) + 0.1 * self.output_bias
-        outputs = outputs * (0.3 * self.log_output_gain.exp())
+        hidden = (self._hidden_weights().flatten(0, 1) @ self._features(x.flatten(0, -2)).T).sin()
+        # BLAS is several times faster with the few outputs as rows than as columns.
+        outputs = self._scaled((self.output_weight.mT @ hidden.unflatten(0, (self.num_members, self.width))).mT)
         return outputs if x.dim() == 2 else outputs.unflatten(1, x.shape[:-1])
+
+    @torch.no_grad()
+    def evaluate_where(self, x: Tensor, mask: Tensor) -> Tensor:
+        """M×n×C outputs at n×d inputs, of which only those in the M×n ``mask`` are computed."""
+        features, sums = self._features(x), self.output_bias.new_zeros(*mask.shape, self.out_features)
+        for member, weights in enumerate(self._hidden_weights()):
+            rows = mask[member].nonzero().squeeze(-1)
+            hidden = (weights @ features.index_select(0, rows).T).sin_()
+            sums[member].index_copy_(0, rows, (self.output_weight[member].T @ hidden).T.to(sums.dtype))
+        return self._scaled(sums)
 
     def parameters_with_fan_in(self) -> Iterator[tuple[nn.Parameter, int | None]]:
         return ((parameter, None) for parameter in self.parameters())  # Each is of unit size, as a bias is.

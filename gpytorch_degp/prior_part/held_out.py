@@ -18,6 +18,10 @@ from .state import Resizable
 _MEMORY = 20
 """The steps that a running mean spans."""
 _MAX_NEGATIVE_SHARE = 0.1
+_OPTIMISM = 0.75
+"""The kernel's part has fitted each row, and its neighbours' residuals lean the other way for that. The hidden members
+learn those, so they look worse than they are by up to the variance of the kernel's part, as in Mallows' Cp. This share
+of it is credited to them."""
 
 
 def hidden_count(num_members: int) -> int:
@@ -48,21 +52,24 @@ class Evidence(Resizable):
     Attributes:
         steps: The training calls so far.
         leftover: r(x).
+        leftover_share: r(x)/k(x, x), for the output where it is least.
         sums: With h the members' mean and e the residual of the kernel's part, each weighted by the site's precision:
             h·e, h², and the variance of a batch's mean of h·e.
     """
 
     steps: Tensor
     leftover: Tensor
+    leftover_share: Tensor
     sums: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("steps", "leftover", "sums"):
+        for name in ("steps", "leftover", "leftover_share", "sums"):
             self.register_buffer(name, torch.zeros(()))
 
     def reset(self, outputs: int) -> None:
-        self.assign(steps=torch.zeros(()), leftover=torch.zeros(outputs), sums=torch.zeros(3, outputs))
+        zero = torch.zeros(())
+        self.assign(steps=zero, leftover=torch.zeros(outputs), leftover_share=zero, sums=torch.zeros(3, outputs))
 
     @property
     def rate(self) -> Tensor:
@@ -86,23 +93,33 @@ class Evidence(Resizable):
 
 
 class CrossFit(torch.autograd.Function):
-    """From the kernel's part of q (…×n×C) and the members' values (…×n×C×M) to the q that the likelihood sees."""
+    """From the kernel's part of q (…×n×C) and the members' values (…×n×C×M) to the q that the likelihood sees.
+
+    ``own`` is the variance that comes from q(v).
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, mean: Tensor, variance: Tensor, values: Tensor, hidden: Tensor, weight: Tensor, evidence: Evidence
+        ctx: Any,
+        mean: Tensor,
+        variance: Tensor,
+        values: Tensor,
+        hidden: Tensor,
+        weight: Tensor,
+        own: Tensor,
+        evidence: Evidence,
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.evidence, held_out = evidence, mean_of_hidden(values, hidden)
-        ctx.save_for_backward(variance, values, hidden, weight, held_out)
+        ctx.save_for_backward(variance, values, hidden, weight, own, held_out)
         return mean + weight * held_out, variance.clone()
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
         by_mean, by_variance = slopes
         if by_mean is None:
-            return None, by_variance, None, None, None, None
-        variance, values, hidden, weight, held_out = (part.detach() for part in ctx.saved_tensors)
+            return None, by_variance, *[None] * 5
+        variance, values, hidden, weight, own, held_out = (part.detach() for part in ctx.saved_tensors)
         slope, total = by_mean.detach(), values.shape[-1]
         precision, count = _precision(slope, by_variance, variance), hidden_count(total)
         # The precision times the site's distance from the kernel's part.
@@ -113,9 +130,12 @@ class CrossFit(torch.autograd.Function):
         spread = ((values - held_out.unsqueeze(-1)).square() * hidden).sum(-1) / max(count - 1, 1)
         square = (held_out.square() - spread * (1 / count - 1 / total)).double()
         mass = precision.double().sum(-2, keepdim=True)
-        product, chance = (held_out * pull / mass).sum(-2), (held_out * slope / mass).square().sum(-2)
+        product, chance = (
+            ((held_out * pull + _OPTIMISM * precision * own) / mass).sum(-2),
+            (held_out * slope / mass).square().sum(-2),
+        )
         ctx.evidence.note("sums", torch.stack([product, (precision * square / mass).sum(-2), chance]))
-        return by_mean, by_variance, by_values, None, None, None
+        return by_mean, by_variance, by_values, *[None] * 4
 
 
 def _precision(slope: Tensor, by_variance: Tensor | None, variance: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ class InducingPart(nn.Module):
         self.token = object()
 
     def split(
-        self, prior: Prior, rows: Tensor, outputs: int, *more: Tensor
+        self, prior: Prior, rows: Tensor, outputs: int, *more: Tensor, precise: bool = True
     ) -> tuple[PriorValues, Tensor, Tensor, Tensor]:
         """The prior at Z, ``rows`` and any ``more``, and `split` at ``rows``."""
         points = self.locations.points
@@ -112,7 +112,7 @@ class InducingPart(nn.Module):
             self.values.join_outputs()
         own = slice(count, count + rows.shape[-2] if more else None)
         values.mean = values.mean[..., own, :]
-        return values, *split(values, inverse, own)
+        return values, *split(values, inverse, own, precise)
 
     def unit(self, lead: torch.Size) -> Tensor:
         """What a member's output of 1 stands for."""

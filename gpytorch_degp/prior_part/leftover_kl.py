@@ -34,7 +34,7 @@ def leftover_kl(
     """
     tasks, count = prior.tasks, len(subset)
     with torch.no_grad():
-        features = features.unflatten(-2, (-1, tasks))[..., subset, :, :].flatten(-3, -2)
+        features = features.unflatten(-2, (-1, tasks))[..., subset, :, :].flatten(-3, -2).double()
         last = slice(-count, None)
         covariance = prior.block(last, last) - features @ features.mT
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)

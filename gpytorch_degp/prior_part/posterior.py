@@ -59,7 +59,7 @@ class WithPriorPart(RemembersTraining):
         """For each row, the share of the prior's variance that the inducing points leave out. It runs no member."""
         if self.inducing_part is None:
             raise ValueError("This strategy has no inducing points. Build it with inducing_points=.")
-        rows = self.prior_rows(self._without_tasks(self._checked("inputs", x))[0])
+        rows = self._real_rows(self._without_tasks(self._checked("inputs", x))[0])
         return self.inducing_part.leftover_share(self._prior(), rows, len(self.inducing_part.values.mean))
 
     def note_training(self) -> None:
@@ -91,12 +91,19 @@ class WithPriorPart(RemembersTraining):
         return self.member_moments(x)
 
     def _points(self, x: Any, members: Moments) -> Tensor:
+        return self._real_rows(x, self._not_dense(members).mean.dim() - 2)
+
+    @staticmethod
+    def _not_dense(members: Moments) -> Moments:
         if members.output_shape is not None:
             raise ValueError(
                 "Inducing points and the remainder need one output vector for each row, not dense outputs. Build this "
                 "model without them."
             )
-        rows = self.prior_rows(x, members.mean.dim() - 2)
+        return members
+
+    def _real_rows(self, x: Any, batch_dims: int = 0) -> Tensor:
+        rows = self.prior_rows(x, batch_dims)
         if not rows.is_floating_point():
             raise ValueError("Inducing points need a prior that reads real numbers. Pass prior_inputs= an embedding.")
         return rows.to(torch.promote_types(rows.dtype, torch.float32))

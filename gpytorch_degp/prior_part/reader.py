@@ -40,7 +40,8 @@ class PriorValues:
             order = torch.arange(mean.shape[-2:].numel(), device=mean.device).view(self.tasks, -1).T.flatten()
             self._operator = to_linear_operator(self._operator.to_dense()[..., order, :][..., order])
 
-    def block(self, first: slice, second: slice, diag: bool = False) -> Tensor:
+    def block(self, first: slice, second: slice, diag: bool = False, *, precise: bool = True) -> Tensor:
+        """Unless ``precise``, a kernel stays in the precision of its inputs."""
         operator = self._operator
         if isinstance(operator, LazyEvaluatedKernelTensor) and not operator.last_dim_is_batch:
             x1, x2 = operator.x1[..., first, :], operator.x2[..., second, :]
@@ -50,12 +51,13 @@ class PriorValues:
 
             with without_autocast(x1.device):
                 try:  # What the inducing points leave out is a small difference of large numbers.
-                    values = evaluate(x1.double())
+                    values = evaluate(x1.double() if precise else x1)
                 except RuntimeError:  # Most kernels promote to float64, but one with float32 weight matrices cannot.
                     values = evaluate(x1)
         else:
             part = operator[..., self._values(first), self._values(second)]
-            values = (part.diagonal(dim1=-2, dim2=-1) if diag else to_dense(part)).double()
+            values = part.diagonal(dim1=-2, dim2=-1) if diag else to_dense(part)
+        values = values.double() if precise else values
         return values if values.dim() + diag > self._dims else values.unsqueeze(-3 + diag)
 
     def variance(self, rows: slice) -> Tensor:

@@ -34,17 +34,17 @@ def cross_covariance(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False)
     if kernel.active_dims is not None:
         x1, x2 = (x.index_select(-1, kernel.active_dims) for x in (x1, x2))
     if x1.dim() > 2 and x2.dim() == 2 and not diag:  # One product, in place of one for each batch.
-        return kernel_values(kernel, x1.flatten(0, -2), x2, diag).unflatten(0, x1.shape[:-1])
+        return kernel_values(kernel, x1.flatten(0, -2), x2, diag).double().unflatten(0, x1.shape[:-1])
     if x1.shape[:-2] != x2.shape[:-2]:
         batch_shape = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
         x1, x2 = (x.expand(*batch_shape, -1, -1) for x in (x1, x2))
-    return kernel_values(kernel, x1, x1 if same else x2, diag)
+    return kernel_values(kernel, x1, x1 if same else x2, diag).double()
 
 
 def kernel_values(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool, **params: Any) -> Tensor:
     """For inputs from which the kernel's ``active_dims`` have been taken."""
     with _EqualIfIdentical() if torch.compiler.is_exporting() else nullcontext():
-        values = to_dense(kernel.forward(x1, x2, diag=diag, **params)).double()
+        values = to_dense(kernel.forward(x1, x2, diag=diag, **params))
     ignored = diag and values.dim() == max(x1.dim(), len(kernel.batch_shape) + 2)  # Some kernels ignore diag.
     return values.diagonal(dim1=-2, dim2=-1) if ignored else values
 

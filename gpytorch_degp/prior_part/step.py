@@ -6,26 +6,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..data import rows as _rows
+from ..data.rows import Inputs
 from ..distributions.moments import Moments
+from ..ensembles import BaseEnsemble
 from .held_out import CrossFit, hidden_members, member_values
 from .inducing import InducingPart, Prior
 from .leftover_kl import leftover_kl
 from .locations import scramble
 from .reader import Folding
+from .whitening import squared_norm
 
 KL_ROWS = 128
-LEARNING_ROWS = 512
+LEARNING_ROWS = 256
 """Of a batch over twice as large, the members learn from this many rows. The kernel's part learns from all."""
+_CLEAR_LEFTOVER = 1e-4
+"""If r(x)/k(x, x) is above this, a large batch can spare the time of float64."""
+
+Members = Callable[[Tensor, Tensor], Moments]
+"""Runs the members for a large batch, given the mask of the hidden ones (n×M) and the rows to learn from."""
 
 
 def training_call(
-    part: InducingPart,
-    prior: Prior,
-    rows: Tensor,
-    members: Moments,
-    basis: Tensor,
-    num_rows: int,
-    rerun: Callable[[Tensor], Moments] | None = None,
+    part: InducingPart, prior: Prior, rows: Tensor, members: Moments | Members, basis: Tensor, num_rows: int
 ) -> tuple[Moments, Callable[[], Tensor]]:
     """The q that the likelihood sees, and a function that gives the KL.
 
@@ -33,67 +36,66 @@ def training_call(
         part: The strategy's.
         prior: The model's.
         rows: What it reads, …×n×d.
-        members: Their own moments there.
+        members: Their own moments there, or for a large batch the way to get them.
         basis: Their `centring_basis`.
         num_rows: How many of the rows are data. Any others are extra measurement points.
-        rerun: If ``members`` has no graph, gives them with one at some of the rows.
     """
-    lead, folding, dtype = prior.lead, Folding.of(rows, prior.lead), members.mean.dtype
-    outputs, locations, evidence = members.mean.shape[-1], part.locations, part.evidence
-    part.prepare(rows.shape[-1], lead.numel() * outputs)
+    lead, folding, locations, evidence = prior.lead, Folding.of(rows, prior.lead), part.locations, part.evidence
+    part.prepare(rows.shape[-1], None)
     still_choosing = (locations.vacant > 0) & (evidence.steps * num_rows < 2 * len(locations.start))
     if (locations.scaled == 0) | still_choosing:
         locations.choose(rows[..., :num_rows, :], last=False)
-    rows, learns = folding.fold(rows), torch.is_grad_enabled()
+    rows, learns, sampled = folding.fold(rows), torch.is_grad_enabled(), callable(members)
+    keys = locations.keys(rows)
+    hidden = hidden_members(keys, len(basis))
+    # Other rows at each step, whatever their order.
+    order = scramble(scramble(keys.reshape(-1, keys.shape[-1])[0]) ^ evidence.steps.long())
+    chosen = order.topk(min(LEARNING_ROWS if sampled else KL_ROWS, len(order))).indices
+    subset = chosen[:KL_ROWS]
+    members = members(hidden.squeeze(-2), chosen) if callable(members) else members
     flat = replace(members, mean=folding.fold(members.mean), root=folding.fold(members.root, -3))
+    dtype, outputs = flat.mean.dtype, flat.mean.shape[-1]
+    part.prepare(None, lead.numel() * outputs)
 
+    precise = not (sampled and evidence.leftover_share > _CLEAR_LEFTOVER)
+    values, features, variance, leftover = part.split(prior, rows, outputs, rows[..., subset, :], precise=precise)
+    mean, carried = part.values(features.to(dtype), lead, values.tasks)
     with torch.no_grad():
-        keys, squared = locations.keys(rows), locations.squared_distance(rows)
+        squared = locations.squared_distance(rows)
         if learns:
             part.token = object()
             evidence.steps.add_(1)
             locations.note_distances(folding.unfold(squared)[..., :num_rows, :], evidence.rate)
-        # Other rows at each step, whatever their order.
-        order = scramble(scramble(keys.reshape(-1, keys.shape[-1])[0]) ^ evidence.steps.long())
-        chosen = order.topk(min(KL_ROWS if rerun is None else LEARNING_ROWS, len(order))).indices
-        subset = chosen[:KL_ROWS]
-    if rerun is not None:
-        flat = _with_rows(flat, chosen, rerun(chosen))
-    values, features, variance, leftover = part.split(prior, rows, outputs, rows[..., subset, :])
-    mean, carried = part.values(features.to(dtype), lead, values.tasks)
-    leftover = values.by_row(leftover)
-
-    with torch.no_grad():
-        if learns:
-            evidence.note("leftover", leftover.mean(-2).expand(*lead, outputs))
+            evidence.note("leftover", values.by_row(leftover).mean(-2).expand(*lead, outputs))
+            evidence.note("leftover_share", (leftover / variance).mean(-1).min())
         gate = locations.gate(squared).to(dtype)
         weight, share = (each.view(*lead, 1, -1).to(dtype) for each in evidence.summary()[:2])
-        factor, hidden = gate * part.unit(lead).to(dtype), hidden_members(keys, len(basis)).to(dtype)
-    diag = values.by_row(carried.square().sum(-1)) + (1 - gate.square() * (1 - share)) * leftover.to(dtype)
-    diag = diag.clamp_min(torch.finfo(dtype).tiny).expand(mean.shape)
-    mean = mean + values.mean.to(dtype)
-    mean, diag = CrossFit.apply(mean, diag, member_values(flat, basis, factor), hidden, weight, evidence)
-    mean, diag = folding.unfold(mean), folding.unfold(diag)
+        factor, kept = gate * part.unit(lead).to(dtype), 1 - gate.square() * (1 - share)
+    own, leftover = values.by_row(squared_norm(carried)), values.by_row(leftover).to(dtype)
+    diag = (own + kept * leftover).clamp_min(torch.finfo(dtype).tiny).expand(mean.shape)
+    mean, each = mean + values.mean.to(dtype), member_values(flat, basis, factor)
+    mean, diag = map(folding.unfold, CrossFit.apply(mean, diag, each, hidden.to(dtype), weight, own.detach(), evidence))
 
     def kl() -> Tensor:
-        columns = torch.cat([flat.root, flat.mean.unsqueeze(-1)], -1) * factor.unsqueeze(-1)
-        if rerun is not None:
-            columns = _scale_gradient(columns, len(chosen) / len(order))
-        of_members = leftover_kl(values, features, variance, subset, columns[..., subset, :, :], weight, share)
+        columns = torch.cat([flat.root[..., subset, :, :], flat.mean[..., subset, :, None]], -1)
+        columns = columns * factor[..., subset, :, None]
+        columns = scale_gradient(columns, len(chosen) / len(order)) if sampled else columns
+        of_members = leftover_kl(values, features, variance, subset, columns, weight, share)
         return (part.values.kl(lead) + of_members).to(dtype)
 
-    return Moments(mean, mean.new_zeros(*mean.shape, 1), diag, flat.log_noise), kl
+    return Moments(mean, mean.new_zeros(*mean.shape, 1), diag, members.log_noise), kl
 
 
-def _with_rows(members: Moments, positions: Tensor, some: Moments) -> Moments:
-    """``members`` with ``some`` at these positions, whose gradients stand for those of all rows."""
+def sampled_outputs(ensemble: BaseEnsemble, x: Inputs, hidden: Tensor, chosen: Tensor, learning: Tensor) -> Tensor:
+    """M×n×C, with ``learning`` at the ``chosen`` rows. Of the other rows only the hidden members' outputs count."""
+    with torch.no_grad():
+        if (evaluate := getattr(ensemble, "evaluate_where", None)) is not None:
+            outputs, mask = evaluate(x, hidden.T.bool()), hidden.T.unsqueeze(-1)
+            outputs = outputs.where(mask > 0, (outputs * mask).sum(0) / hidden[0].sum())  # For the noise outputs' mean.
+        else:  # A few rows at a time stay in the processor's cache.
+            outputs = torch.cat([ensemble(chunk) for chunk in _rows.chunks(x, 2 * LEARNING_ROWS)], 1)
+    return outputs.to(learning.dtype).index_copy(1, chosen, scale_gradient(learning, len(hidden) / len(chosen)))
 
-    def put(values: Tensor, new: Tensor) -> Tensor:
-        return values.index_copy(0, positions, _scale_gradient(new, len(values) / len(new)))
 
-    log_noise = None if members.log_noise is None or some.log_noise is None else put(members.log_noise, some.log_noise)
-    return replace(members, mean=put(members.mean, some.mean), root=put(members.root, some.root), log_noise=log_noise)
-
-
-def _scale_gradient(values: Tensor, factor: float) -> Tensor:
+def scale_gradient(values: Tensor, factor: float) -> Tensor:
     return values.detach() + factor * (values - values.detach())

@@ -60,8 +60,25 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(first, second)
 
 
-def split(prior: PriorValues, inverse: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+def split(prior: PriorValues, inverse: Tensor, rows: slice, precise: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """φ (…×G×nT×mT), and k(x, x) and r (…×G×nT), at these of the prior's points."""
-    features = prior.block(rows, slice(inverse.shape[-1] // prior.tasks)) @ inverse.mT
-    variance = prior.variance(rows).clamp_min(1e-200)
-    return features, variance, (variance - features.square().sum(-1)).maximum(1e-10 * variance)
+    cross = prior.block(rows, slice(inverse.shape[-1] // prior.tasks), precise=precise)
+    features, variance = cross @ inverse.mT.to(cross.dtype), prior.variance(rows).clamp_min(1e-200)
+    return features, variance, (variance - squared_norm(features)).maximum(1e-10 * variance)
+
+
+def squared_norm(vectors: Tensor) -> Tensor:
+    return _SquaredNorm.apply(vectors) if vectors.requires_grad else vectors.square().sum(-1)
+
+
+class _SquaredNorm(torch.autograd.Function):
+    """Autograd's version makes four temporary copies of the largest tensors of a step."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor) -> Tensor:
+        ctx.save_for_backward(vectors)
+        return torch.linalg.vector_norm(vectors, dim=-1).square()
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:  # type: ignore[override]
+        return ctx.saved_tensors[0] * (2 * slope).unsqueeze(-1)

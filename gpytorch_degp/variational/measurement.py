@@ -36,7 +36,6 @@ class Measurement:
         num_rows: The caller's own rows, if a batch of inputs has the extra points joined to it.
         feedback: What reads this call's backward pass, if anything does.
         own_kl: With inducing points, gives the KL, which needs no prior on the whole set.
-        sampled: Whether the members ran without a graph, and are to run again on a sample of the rows.
     """
 
     batch: Inputs
@@ -47,7 +46,6 @@ class Measurement:
     num_rows: int | None = None
     feedback: Feedback | None = None
     own_kl: Callable[[], Tensor] | None = None
-    sampled: bool = False
 
     @property
     def scored(self) -> Moments:

@@ -24,7 +24,7 @@ from ..measurement import MeasurementSampler, NearDataSampler
 from ..prior_part.inducing import InducingPart, Prior
 from ..prior_part.normal import ProcessNormal
 from ..prior_part.remainder import Remainder
-from ..prior_part.step import LEARNING_ROWS, training_call
+from ..prior_part.step import LEARNING_ROWS, sampled_outputs, training_call
 from . import pyro, refusals
 from .batches import OutputBatch
 from .guidance import Guidance
@@ -154,7 +154,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         batch, own_inputs = self._batch(), False
         if batch is not None:
             x, own_inputs = batch.distinct(x)
-        if self.training:
+        if self.training and batch is None and self._is_large(x, rows_first):
+            measurement = self._measure_large(x, prior_options or {})
+        elif self.training:
             measurement = self._measure(x, prior_options or {}, rows_first)
         else:
             measurement = Measurement(x, None, self.member_moments(x, rows_first=rows_first), prior_options or {})
@@ -167,7 +169,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
             measurement = replace(measurement, moments=self._marginals(processes, members))
             if self.inducing_part is not None:
                 measurement = replace(measurement, own_kl=partial(self.inducing_part.values.kl, torch.Size(lead)))
-        elif self.inducing_part is not None:
+        elif self.inducing_part is not None and measurement.own_kl is None:
             measurement = self._with_inducing_points(measurement, self._prior(prior_options, lead))
         moments = measurement.scored
         if self.training:
@@ -188,14 +190,26 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         members, extra = measurement.moments, measurement.extra
         rows = torch.cat([self._points(x, members) for x in (measurement.batch, extra) if x is not None], -2)
         num_rows = measurement.scored.mean.shape[-2]
-
-        def rerun(positions: Tensor) -> Moments:
-            x = _rows.take(measurement.batch, positions)
-            return self._moments(self._run_members(x, None), x, per_row=False, rows_first=True)
-
-        sampled = rerun if measurement.sampled else None
-        moments, kl = training_call(self.inducing_part, prior, rows, members, self._basis, num_rows, sampled)
+        moments, kl = training_call(self.inducing_part, prior, rows, members, self._basis, num_rows)
         return replace(measurement, moments=moments, own_kl=kl)
+
+    def _is_large(self, x: Inputs, rows_first: bool) -> bool:
+        """Whether the members should learn from a sample of these rows. A GPU takes all in about the same time."""
+        if self.inducing_part is None or self.measurement_sampler is not None or self.conditioning is not None:
+            return False
+        plain = not isinstance(x, Tensor) or x.dim() == 2 or (rows_first and self.ensemble.row_dim(x) == 0)
+        return plain and _rows.count(x) > 2 * LEARNING_ROWS and _rows.first(x).is_cpu and torch.is_grad_enabled()
+
+    def _measure_large(self, x: Inputs, prior_options: dict[str, Any]) -> Measurement:
+        assert self.inducing_part is not None
+
+        def members(hidden: Tensor, chosen: Tensor) -> Moments:
+            outputs = sampled_outputs(self.ensemble, x, hidden, chosen, self._run_members(_rows.take(x, chosen), None))
+            return self._not_dense(self._moments(outputs, x, per_row=False, rows_first=True))
+
+        prior, rows = self._prior(prior_options), self._real_rows(x)
+        moments, kl = training_call(self.inducing_part, prior, rows, members, self._basis, len(rows))
+        return Measurement(x, None, moments, prior_options, own_kl=kl)
 
     def _batch(self) -> OutputBatch | None:
         """The batch of GPs that the members' outputs stand for, if they do."""
@@ -254,16 +268,10 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         if row_dim > 0 and isinstance(x, Tensor) and isinstance(extra, Tensor):
             # Every entry of a batch of inputs gets the same extra points.
             num_rows, x, extra = x.shape[row_dim], torch.cat([x, extra.expand(*x.shape[:row_dim], -1, -1)], -2), None
-        plain = row_dim == 0 and extra is None and self._batch() is None and torch.is_grad_enabled()
-        sampled = self.has_inducing_points and plain and _rows.count(x) > 2 * LEARNING_ROWS
-        if sampled:
-            with torch.no_grad():  # A few rows at a time stay in the processor's cache.
-                outputs = torch.cat([self.ensemble(chunk) for chunk in _rows.chunks(x, LEARNING_ROWS)], 1)
-        else:
-            outputs = self._run_members(x, extra)
+        outputs = self._run_members(x, extra)
         moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
         seed = 0 if moments.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
-        return Measurement(x, extra, moments, prior_options, seed, num_rows, sampled=sampled)
+        return Measurement(x, extra, moments, prior_options, seed, num_rows)
 
     def _run_members(self, x: Inputs, extra: Inputs | None) -> Tensor:
         # With inducing points the members learn from a loss of their own, which must not move what made their inputs.
