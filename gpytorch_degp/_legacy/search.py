@@ -12,7 +12,6 @@ from ..training.loop import Plan, State
 from ..training.stopping import clearly_lower
 from ..tuning.job import Job
 from ..tuning.runs import RunsInTurn
-from ..tuning.search import default_kl_weight
 from .splits import make_folds, split
 
 _MAX_KL_CUTS = 4
@@ -70,5 +69,5 @@ class ReleasedJob(Job):
             return as_rows(data, rows.num_rows, self.device, columns)
         return rows if rows.batch_size <= _MAX_BATCH_SIZE else as_rows(data, _MAX_BATCH_SIZE, self.device, columns)
 
-    def _first_kl_weight(self, rows: Rows) -> float:
-        return default_kl_weight(rows, searching=self.can_hold_out) if self.tunes else super()._first_kl_weight(rows)
+    def _aims_at_the_posterior(self) -> bool:
+        return False

@@ -19,6 +19,9 @@ from torch import Tensor
 MAX_FACTOR_SIZE = 8192
 """The most rows of a matrix that the KL factors by default: one such matrix takes 512 MB in float64."""
 
+Jitter = float | Callable[[Tensor], Tensor]
+"""What is added to a prior's diagonal: a share of its mean, or a function of that mean."""
+
 _INVERSE_BLOCK = 96
 
 
@@ -62,7 +65,7 @@ class FactoredPrior:
 
     @classmethod
     def from_distribution(
-        cls, prior: MultivariateNormal, shape: torch.Size, *, jitter: float, limit: int = MAX_FACTOR_SIZE
+        cls, prior: MultivariateNormal, shape: torch.Size, *, jitter: Jitter, limit: int = MAX_FACTOR_SIZE
     ) -> "FactoredPrior":
         """Read the structure of ``prior`` over values of ``shape`` (…×n×C), and add relative jitter."""
         *batch_shape, n, num_outputs = shape
@@ -192,9 +195,10 @@ def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> t
     return points.to_dense().double() * scale, between_outputs
 
 
-def _add_jitter(matrix: Tensor, jitter: float) -> Tensor:
+def _add_jitter(matrix: Tensor, jitter: Jitter) -> Tensor:
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    return matrix.diagonal_scatter(diagonal.add(diagonal.mean(-1, keepdim=True), alpha=jitter), dim1=-2, dim2=-1)
+    mean = diagonal.mean(-1, keepdim=True)
+    return matrix.diagonal_scatter(diagonal + (jitter(mean) if callable(jitter) else jitter * mean), dim1=-2, dim2=-1)
 
 
 def _inverse_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,8 @@ from .held_prior import fit_and_hold_prior
 from .inducing_fit import choose_points, solve_values
 from .method import Method, Objective, TrainingSet, as_method
 
+_JITTER_SHARE = 0.03
+
 
 @as_method.register(ApproximateGP)
 class EnsembleGPMethod(Method):
@@ -43,7 +45,7 @@ class EnsembleGPMethod(Method):
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
         self._has_own_call = type(model).__call__ not in (ApproximateGP.__call__, DeepEnsembleGP.__call__)
         self.validates_itself = model.variational_strategy.has_inducing_points
-        self.fits_prior = self.validates_itself or bool(model.variational_strategy._prior_parameters())
+        self.reaches_posterior = getattr(model.variational_strategy.ensemble, "follows_the_kernel", False)
 
     @property
     def record(self) -> RemembersTraining:
@@ -78,6 +80,7 @@ class EnsembleGPMethod(Method):
             if not strategy.inducing_part.evidence.steps:
                 self._solve_values(likelihood, data)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
+        free_noise = as_observation_model(likelihood).free_noise() if exact and self.reaches_posterior else None
 
         def terms(batch: Batch) -> dict[str, Tensor]:
             nonlocal unchecked
@@ -86,7 +89,9 @@ class EnsembleGPMethod(Method):
                 self._fit_remainder(likelihood, [batch.take(slice(2))], weighted=False)
                 strategy.remainder.clear()
             noise: dict[str, Any] = {} if batch.noise is None else {"noise": batch.noise}
-            with frozen(*held):
+            # The prior's jitter is white noise in f, which such members would fit to the noise of the targets.
+            limit = None if free_noise is None else free_noise.noise.detach().min() * _JITTER_SHARE * elbo.kl_weight
+            with frozen(*held), strategy.jitter_under(limit):
                 return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight, **noise)
 
         return terms

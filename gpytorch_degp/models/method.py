@@ -32,8 +32,8 @@ class Method(RemembersTraining):
 
     Attributes:
         tunes_kl_weight: Whether ``kl_weight="auto"`` should search on held-out rows. If not, it means 1.
-        fits_prior: Whether the prior is fitted to the data. The search then starts at the ordinary ELBO's α = B/N,
-            and else at ten times that.
+        reaches_posterior: Whether the ordinary ELBO, α = B/N, takes q to the prior's own posterior. ``"auto"`` then
+            means that α, and held-out rows only check the result.
         validates_itself: Whether training guards against overfitting without held-out rows. ``kl_weight="auto"`` then
             means one run on all rows, at α = B/N.
         takes_sample_weight: Whether `objective` honours a batch's ``weight``. If not, `fit` refuses weights.
@@ -55,7 +55,7 @@ class Method(RemembersTraining):
     """
 
     tunes_kl_weight = False
-    fits_prior = False
+    reaches_posterior = False
     validates_itself = False
     takes_sample_weight = False
 

@@ -17,6 +17,7 @@ from .._internal.random import derive_seed, reseed
 from ..ensembles import BaseEnsemble
 from ..models import Method
 from ..prediction.calibration import held_out_losses, hold_out
+from ..variational.diagnosis import interim
 from . import distributed
 from .data import Rows
 from .history import History
@@ -133,7 +134,7 @@ class Trainer:
                         best = self.snapshot()
                     stopped = len(history) - 1 - (history.best_epoch or 0) >= patience
                 if watch is not None and watch.is_due(len(history), epochs, rows.steps):
-                    with nullcontext() if average is None else average.applied():
+                    with interim(), nullcontext() if average is None else average.applied():
                         stopped = watch.should_stop(len(history), rows.steps, self.snapshot)
                 if save is not None:
                     save(len(history), state)
@@ -159,7 +160,7 @@ class Trainer:
             raise NonFiniteLossError("weights", f"the end of epoch {len(history) + 1}")
         distributed.synchronize(self.modules.buffers())  # Batch norm's statistics differ between ranks.
         if self.validation is not None:
-            with evaluating(self.likelihood):
+            with interim(), evaluating(self.likelihood):
                 losses = held_out_losses(self.likelihood, hold_out(self.method, self.likelihood, self.validation))
             history.validation_loss.append(distributed.agree(losses.mean().item()))
             if self.options.patience is not None:

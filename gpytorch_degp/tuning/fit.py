@@ -75,7 +75,7 @@ def fit(
         times: Each row's time, as a number or a date. The latest rows are held out.
         epochs: Passes over the data in each run. By default it is chosen from the data.
         batch_size: The most rows in a step of each process: by default 64, 128 from 4,000 rows, and 256 from
-            100,000.
+            100,000 rows or for a `FourierEnsemble`.
         kl_weight: α, or ``"auto"`` to lower it only as far as held-out rows clearly gain.
         calibrate: Whether to finish with `calibrate`. By default, whenever rows are held out anyway.
         familiarity: Whether to learn what ordinary rows look like, for a prediction's ``familiarity``. By default it

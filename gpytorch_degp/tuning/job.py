@@ -25,6 +25,8 @@ from .runs import Journal, RunsInTurn
 from .search import default_epochs, default_kl_weight, search
 from .splits import make_folds, split, unseen
 
+_POSTERIOR_BATCH_SIZE = 256  # The KL on a batch stands for that on all rows only if the batch spans the function.
+
 
 @dataclass
 class Job:
@@ -52,11 +54,13 @@ class Job:
         check_against(as_observation_model(self.likelihood), rows, self.held_out)
         if "sample_weight" in rows.columns and not self.method.takes_sample_weight:
             raise TypeError(f"{type(self.model).__name__} takes no sample_weight. Leave it out, or repeat the rows.")
-        tunable = self.method.tunes_kl_weight and not self.method.validates_itself
-        self.tunes = self.options.kl_weight == "auto" and tunable
-        # A method's own guard takes the rows for independent.
-        related = self.method.validates_itself and bool(rows.columns.keys() & {"groups", "times"})
-        wanted = self.tunes or validation is not None or (related and self.options.kl_weight == "auto")
+        automatic = self.options.kl_weight == "auto" and self.method.tunes_kl_weight
+        self.on_trust = automatic and self._aims_at_the_posterior()
+        self.tunes = automatic and not self.on_trust
+        # A KL on all rows cannot be cheated between them. That guard and a method's own take rows for independent.
+        guarded = self.method.validates_itself or rows.num_rows <= rows.batch_size
+        guarded = self.on_trust and guarded and not rows.columns.keys() & {"groups", "times"}
+        wanted = (automatic and not guarded) or validation is not None
         self.calibrates = wanted if options.calibrate is None else options.calibrate
         can_split = rows.splittable and rows.num_rows >= (2 if options.fraction else MIN_ROWS)
         if not can_split and (options.fraction or (options.calibrate and not own)):
@@ -74,7 +78,11 @@ class Job:
         self.modules = nn.ModuleDict({"model": self.model, "likelihood": self.likelihood})
 
     def _rows(self, data: Any, columns: dict[str, Any], *, validated: bool) -> Rows:
-        return as_rows(data, self.options.batch_size, self.device, columns).in_order()
+        usual = _POSTERIOR_BATCH_SIZE if self.method.reaches_posterior else None
+        return as_rows(data, self.options.batch_size or usual, self.device, columns).in_order()
+
+    def _aims_at_the_posterior(self) -> bool:
+        return self.method.reaches_posterior or self.method.validates_itself
 
     def run(self, file: Checkpoint, callback: Callable[[History], bool | None] | None, progress: bool) -> History:
         """Train, or resume what ``file`` holds."""
@@ -246,7 +254,7 @@ class Job:
         folds, refit = ([(rows, held_out)], False) if held_out else self._make_folds(rows, seed, eligible)
         stop_early = options.epochs is None and options.patience is None
         self.searching = self.tunes or stop_early or refit
-        runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates)
+        runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates, self.on_trust)
         trials = self._search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
         return replace(runs.finish(), trials=trials), *((rows, None) if refit else folds[0])
 
@@ -255,4 +263,4 @@ class Job:
             return self.options.kl_weight
         if not self.method.tunes_kl_weight:
             return 1.0
-        return default_kl_weight(rows, searching=self.tunes and self.can_hold_out and not self.method.fits_prior)
+        return default_kl_weight(rows, searching=self.tunes and self.can_hold_out)

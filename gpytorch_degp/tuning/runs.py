@@ -16,6 +16,7 @@ from ..training.data import Rows
 from ..training.history import History
 from ..training.loop import Plan, State, Trainer
 from ..training.stopping import Watch, clearly_lower
+from ..variational.diagnosis import interim
 
 _ROUGH_STEPS = 8
 
@@ -68,6 +69,7 @@ class RunsInTurn:
     Attributes:
         folds: Pairs of training and held-out rows.
         all_rows: Those of the final run, if the first fold's is not final.
+        on_trust: Whether the runs aim at the prior's own posterior, which stands unless held-out rows refute it.
         results: Of each fold's run, and then of the final one.
     """
 
@@ -75,9 +77,9 @@ class RunsInTurn:
     folds: list[tuple[Rows, Rows]]
     all_rows: Rows | None
     calibrates: bool
+    on_trust: bool
     results: list[State] = field(default_factory=list)
     _pilots: dict[Plan, State] = field(default_factory=dict)
-    _plain: bool = False  # Whether the search has kept the ordinary ELBO of a fitted prior.
 
     def __post_init__(self) -> None:
         self._trainer = self.journal.trainer
@@ -86,7 +88,9 @@ class RunsInTurn:
     def pilots(self, plans: Sequence[Plan]) -> Iterator[Tensor]:
         training, held_out = self.folds[0]
         for plan in plans if len(plans) > 1 else ():
-            result = self._pilots[plan] = self.journal.run(training, plan, f"trying α={plan.kl_weight:.2g}", held_out)
+            with interim():
+                result = self.journal.run(training, plan, f"trying α={plan.kl_weight:.2g}", held_out)
+            self._pilots[plan] = result
             if self.refits or plan.epochs != self._trainer.options.epochs:  # It cannot become the final run.
                 result["weights"] = None
             yield self.losses(result["held_out"])
@@ -100,8 +104,7 @@ class RunsInTurn:
         )
         epochs = first["history"]["best_epoch"] + 1 if stop_early else plan.epochs
         plan = replace(plan, stop_at=epochs)
-        self._plain = trainer.method.fits_prior and any(plan.kl_weight == p.kl_weight for p in list(self._pilots)[:1])
-        if self._plain and trainer.options.calibrate is None and not self._refutes(first["held_out"]):
+        if self.on_trust and trainer.options.calibrate is None and not self._refutes(first["held_out"]):
             self.calibrates = False
         others = self.folds[1:] if self.calibrates else []
         self.results = [first, *(self.journal.run(training, plan, label, held_out) for training, held_out in others)]
@@ -119,9 +122,10 @@ class RunsInTurn:
         trainer.restore(final["weights"])
         if self.calibrates:
             folds = [result["held_out"] for result in self.results if result["held_out"] is not None]
-            # Noisy targets hardly show the variance of f, and are no reason to narrow a fitted prior's posterior.
-            options: dict[str, Any] = {"spread": trainer.options.spread} | ({"least_scale": 1.0} if self._plain else {})
-            calibrate_on(trainer.method, trainer.likelihood, folds, seen=self._seen(), **options)
+            # Noisy targets hardly show the variance of f, and are no reason to narrow the prior's own posterior.
+            options: dict[str, Any] = {"least_scale": 1.0} if self.on_trust else {}
+            options |= {"seen": self._seen(), "spread": trainer.options.spread}
+            calibrate_on(trainer.method, trainer.likelihood, folds, **options)
         return History(**final["history"])
 
     def _refutes(self, held_out: HeldOut) -> bool:

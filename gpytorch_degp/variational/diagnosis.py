@@ -2,7 +2,9 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -30,6 +32,19 @@ class TrainingWarning(UserWarning):
     """
 
 
+_INTERIM = ContextVar("interim", default=False)
+
+
+@contextmanager
+def interim() -> Iterator[None]:
+    """For a block in which a model is evaluated before its training is over, and so has not failed yet."""
+    token = _INTERIM.set(True)
+    try:
+        yield
+    finally:
+        _INTERIM.reset(token)
+
+
 class Diagnosis:
     """Keeps the last few looks at the sites. The costly comparison is made once, when asked for."""
 
@@ -46,7 +61,7 @@ class Diagnosis:
     def report(self, advice: str) -> None:
         """Warn, at most once. ``advice`` says what to change if the members are at fault."""
         latest, self._latest = self._latest, None
-        if self._told or latest is None or len(self._misfits) < _LOOKS:
+        if self._told or _INTERIM.get() or latest is None or len(self._misfits) < _LOOKS:
             return
         if cause := _cause(*latest, bool(self._misfits[-1] > _STALLED * self._misfits[0]), advice):
             self._told = True

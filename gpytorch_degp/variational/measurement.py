@@ -14,7 +14,7 @@ from .._internal.modes import SETTINGS
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import FactoredPrior, Layout
-from ..distributions.kl import check_factor_size
+from ..distributions.kl import Jitter, check_factor_size
 from ..distributions.moments import Moments
 from .batches import OutputBatch
 from .feedback import Feedback
@@ -85,7 +85,7 @@ class Measurement:
 
 
 def factored_prior(
-    forward: Callable[[Tensor], MultivariateNormal], points: Tensor, shape: torch.Size, *, jitter: float, limit: int
+    forward: Callable[[Tensor], MultivariateNormal], points: Tensor, shape: torch.Size, *, jitter: Jitter, limit: int
 ) -> FactoredPrior:
     """The prior over values of ``shape`` (…×n×C) at flat ``points``. One that is too large is refused unbuilt."""
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from .._internal.checks import check_count, check_number
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import FactoredPrior
-from ..distributions.kl import MAX_FACTOR_SIZE
+from ..distributions.kl import MAX_FACTOR_SIZE, Jitter
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
 from ..measurement import MeasurementSampler, NearDataSampler
@@ -32,6 +33,7 @@ from .measurement import Measurement, factored_prior
 from .posterior import EnsemblePosterior
 
 _DEFAULT_EXTRA_POINTS = 16
+_DEFAULT_JITTER, _LEAST_JITTER = 1e-4, 1e-8
 
 
 class _UnavailableError(RuntimeError, AttributeError):
@@ -61,7 +63,8 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
             `FourierEnsemble` has a default, which draws 16 points between the batch and the ensemble's ``bounds``.
         diagonal_factor: λ over the members' mean variance. In training that mean is over the whole
             measurement set and carries no gradient. In evaluation each row has its own.
-        prior_jitter: Added to the prior's diagonal, relative to its mean.
+        prior_jitter: Added to the prior's diagonal, relative to its mean. For members that follow the kernel, `fit`
+            lowers the default wherever they could take it for Gaussian noise.
         noise_outputs: Whether the second half of each member's outputs is a log noise variance, for
             `HeteroscedasticLikelihood`. It is averaged over members and is not part of f.
         max_measurement_size: The largest matrix that the KL may factor.
@@ -96,6 +99,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     _adopted_settings = (*EnsemblePosterior._adopted_settings, "prior_jitter")
     output_batch: OutputBatch | None = None
+    _jitter_limit: Tensor | None = None
     _last: Measurement | None = None
     _last_evaluated: Measurement | None = None
 
@@ -107,7 +111,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         inducing_points: Tensor | int | InducingPart | None = None,
         measurement_sampler: MeasurementSampler | None = None,
         diagonal_factor: float = 0.05,
-        prior_jitter: float = 1e-4,
+        prior_jitter: float = _DEFAULT_JITTER,
         noise_outputs: bool = False,
         max_measurement_size: int = MAX_FACTOR_SIZE,
         prior_inputs: Callable[..., Tensor] | None = None,
@@ -415,12 +419,26 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         if not (self._prior_takes_float64 and points.is_floating_point()):
             return q, evaluate(points, shape), positions
         try:
-            prior = evaluate(points.double(), shape)
+            prior = evaluate(points.double(), shape, jitter=self._limited_jitter())
         except RuntimeError:
             # Most kernels promote to float64, but one with float32 weight matrices cannot.
             prior = evaluate(points, shape)
             self._prior_takes_float64 = False
         return q, prior, positions
+
+    @contextmanager
+    def jitter_under(self, limit: Tensor | None) -> Iterator[None]:
+        """For a block, keep the default jitter under this variance, as far as float64 allows."""
+        self._jitter_limit = limit if self.prior_jitter == _DEFAULT_JITTER else None
+        try:
+            yield
+        finally:
+            self._jitter_limit = None
+
+    def _limited_jitter(self) -> Jitter:
+        if (limit := self._jitter_limit) is None:
+            return self.prior_jitter
+        return lambda mean: limit.to(mean).clamp(_LEAST_JITTER * mean, _DEFAULT_JITTER * mean)
 
     def _prior_points(self, last: Measurement) -> Tensor:
         batch_dims = last.moments.mean.dim() - 2
