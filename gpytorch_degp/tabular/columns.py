@@ -53,7 +53,7 @@ class Column(TypedDict, total=False):
     components: np.ndarray
     format: int
     grain: str | None
-    text: TextModel
+    text: list[TextModel]
     place: int
 
 
@@ -114,12 +114,10 @@ def matrix_layout(columns: list[Column]) -> list[Column]:
     """The description of each column of the model's matrix. The kind "score" is what text says of the targets."""
     layout = []
     for column in columns:
-        if "text" in column:
-            scores = column["text"]["scores"]
-            kinds = ["score"] * scores + ["text"] * (len(column["text"]["projection"]) - scores)
+        for model in column.get("text", ()):
+            kinds = ["score"] * model["scores"] + ["text"] * (len(model["projection"]) - model["scores"])
             layout += [Column(kind=kind, place=column.get("place", 0)) for kind in kinds]
-        else:
-            layout += [column] * width_of(column)
+        layout += [] if "text" in column else [column] * width_of(column)
     return layout
 
 

@@ -1,6 +1,6 @@
-"""Free text as a few numbers: what its character n-grams say of the targets, and their principal components.
+"""Free text as a few numbers: what its n-grams say of the targets, and their principal components.
 
-N-grams need no words, so they suit every script and forgive a slip of the hand.
+N-grams of characters suit every script and forgive a slip of the hand. Those of words add phrases such as "not good".
 """
 
 import re
@@ -14,22 +14,25 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
-_GRAMS = HashingVectorizer(
-    analyzer="char", ngram_range=(2, 5), preprocessor=" {} ".format, alternate_sign=False, norm=None, dtype=np.float32
-)
+_COUNTS = {"alternate_sign": False, "norm": None, "dtype": np.float32}
+_GRAMS = {
+    "characters": HashingVectorizer(analyzer="char", ngram_range=(2, 4), preprocessor=" {} ".format, **_COUNTS),
+    "words": HashingVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", **_COUNTS),
+}
+_TOPICS = {"characters": 4, "words": 0}
 _MAX_GRAMS, _MAX_CHARACTERS, _CHUNK = 2**16, 4_000_000, 2000
-_TOPICS, _FOLDS = 4, 5
-_PENALTIES = (1.0, 4.0, 0.25)
+_FOLDS, _PENALTIES = 5, (1.0, 4.0, 0.25)
 _BYTES_IN_A_WORD = 6  # Of letters, in UTF-8. It is about the same in scripts with and without spaces.
 _NOT_LETTERS = re.compile(r"\b[\da-f-]{8,}\b|[\W\d_]")
 
 
 class TextModel(TypedDict):
-    """The hashed n-grams that are used, their inverse document frequencies, and the weights of each output.
+    """For one kind of n-gram: those that are used, their inverse document frequencies, and each output's weights.
 
-    The first ``scores`` outputs are ridge regressions on the targets.
+    The first ``scores`` outputs are ridge regressions on the targets, and the others principal components.
     """
 
+    kind: str
     grams: np.ndarray
     idf: np.ndarray
     projection: np.ndarray
@@ -54,8 +57,8 @@ def hashes_of(keys: Iterable[str]) -> np.ndarray:
 
 def learn_text(
     texts: Sequence[str], codes: np.ndarray, signal: np.ndarray, weight: np.ndarray, units: np.ndarray
-) -> tuple[TextModel, np.ndarray]:
-    """A model of some rows' text, and their features.
+) -> tuple[list[TextModel], np.ndarray]:
+    """Models of some rows' text, and their features.
 
     Args:
         texts: The distinct texts.
@@ -67,31 +70,39 @@ def learn_text(
     draws = np.random.default_rng(0).permutation(units.max(initial=0) + 1)[units]
     order = np.argsort(draws, kind="stable")
     length = np.array([len(text) for text in texts], int)[codes[order]].cumsum()
-    rows = order[: np.searchsorted(length, _MAX_CHARACTERS) + 1]
-    counts = _GRAMS.transform([*(texts[code] for code in codes[rows]), ""])[:-1]
+    rows, others = np.split(order, [np.searchsorted(length, _MAX_CHARACTERS) + 1])
+    some, folds = [texts[code] for code in codes[rows]], np.unique(draws[rows], return_inverse=True)[1] % _FOLDS
+    learned = [_learn(kind, some, signal[rows], weight[rows], folds) for kind in _GRAMS]
+    models = [model for model, _ in learned]
+    features = np.vstack([np.hstack([own for _, own in learned]), read_text(models, [texts[c] for c in codes[others]])])
+    return models, features[np.argsort(order)]
+
+
+def read_text(models: Sequence[TextModel], texts: Sequence[str]) -> np.ndarray:
+    features = np.empty((len(texts), sum(len(model["projection"]) for model in models)))
+    for rows in (slice(start, start + _CHUNK) for start in range(0, len(texts), _CHUNK)):
+        parts = [_tf_idf(m, _GRAMS[m["kind"]].transform(texts[rows])) @ m["projection"].T for m in models]
+        features[rows] = np.hstack(parts)
+    return features
+
+
+def _learn(
+    kind: str, texts: list[str], signal: np.ndarray, weight: np.ndarray, folds: np.ndarray
+) -> tuple[TextModel, np.ndarray]:
+    counts, scores = _GRAMS[kind].transform([*texts, ""])[:-1], signal.shape[1]
     documents = np.bincount(counts.indices, minlength=counts.shape[1])
-    grams = np.sort(np.argsort(-documents, kind="stable")[: np.clip(np.sum(documents > 1), 1, _MAX_GRAMS)])
-    idf = (np.log((1 + len(rows)) / (1 + documents[grams])) + 1).astype(np.float32)
-    projection = np.zeros((signal.shape[1] + _TOPICS, len(grams)), np.float32)
-    model = TextModel(grams=grams.astype(np.int32), idf=idf, projection=projection, scores=signal.shape[1])
-    features = np.zeros((len(codes), len(projection)))
-    if len(np.unique(draws[rows])) < 2:
-        return model, features
-    matrix, folds = _tf_idf(model, counts), np.unique(draws[rows], return_inverse=True)[1] % _FOLDS
-    projection[:-_TOPICS], scores = _cross_fit(matrix, signal[rows], weight[rows] / weight[rows].mean(), folds)
-    topics = randomized_svd(matrix, min(_TOPICS, *matrix.shape), n_iter=2, random_state=0)[2]
-    projection[len(projection) - len(topics) :] = topics
-    features[rows] = np.column_stack([scores, matrix @ projection[-_TOPICS:].T])
-    others = order[len(rows) :]
-    features[others] = read_text(model, [texts[code] for code in codes[others]])
-    return model, features
-
-
-def read_text(model: TextModel, texts: Sequence[str]) -> np.ndarray:
-    parts = (_GRAMS.transform(texts[start : start + _CHUNK]) for start in range(0, len(texts), _CHUNK))
-    return np.vstack(
-        [np.empty((0, len(model["projection"])))] + [_tf_idf(model, p) @ model["projection"].T for p in parts]
-    )
+    used = np.flatnonzero(documents > 1) if documents.max() > 1 else np.zeros(1, int)
+    grams = np.sort(used[np.argsort(-documents[used], kind="stable")[:_MAX_GRAMS]]).astype(np.int32)
+    idf = (np.log((1 + len(texts)) / (1 + documents[grams])) + 1).astype(np.float32)
+    projection = np.zeros((scores + _TOPICS[kind], len(grams)), np.float32)
+    model = TextModel(kind=kind, grams=grams, idf=idf, projection=projection, scores=scores)
+    if not folds.any():
+        return model, np.zeros((len(texts), len(projection)))
+    matrix = _tf_idf(model, counts)
+    projection[:scores], own = _cross_fit(matrix, signal, weight / weight.mean(), folds)
+    if topics := min(_TOPICS[kind], *matrix.shape):
+        projection[-topics:] = randomized_svd(matrix, topics, n_iter=2, random_state=0)[2]
+    return model, np.column_stack([own, matrix @ projection[scores:].T])
 
 
 def _tf_idf(model: TextModel, counts: Any) -> Any:
