@@ -10,7 +10,7 @@ from gpytorch.means import ConstantMean
 from torch import Tensor, nn
 
 from ..ensembles import BaseEnsemble
-from ..models import DeepEnsembleGP, FitDefaults
+from ..models import DeepEnsembleGP
 from ..prior_part.remainder_correction import CorrectingRemainder
 from ..prior_part.remainder_kernel import AdaptiveKernel
 
@@ -56,7 +56,6 @@ class OutputGP(DeepEnsembleGP):
     """
 
     noise: Tensor
-    fit_defaults = FitDefaults(familiarity=False)
 
     def __init__(self, members: BaseEnsemble, covar_module: Kernel | None, num_features: int, remainder: bool) -> None:
         if not isinstance(members, BaseEnsemble):

@@ -263,7 +263,7 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
     def _gaussian_posterior(self, inputs: Tensor, noise: Tensor, shift: Tensor, scale: Tensor) -> Posterior:
         """The law of shift + scale·(f + noise) at transformed inputs. The last three are …×q×m."""
         strategies = [model.variational_strategy for model in self.models]
-        if strategies[0].has_remainder:
+        if strategies[0].has_prior_part:
             return FullRankPosterior(strategies, inputs, noise, shift, scale)
         parts = [strategy.moments(inputs) for strategy in strategies]
         mean, root = torch.cat([q.mean for q in parts], -1), torch.cat([q.root for q in parts], -2)

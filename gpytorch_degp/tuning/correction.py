@@ -15,6 +15,7 @@ from ..models.prior_fitting import fit_prior
 from ..prior_part.regression import Basis, Regression, sample_rows
 from ..prior_part.remainder_correction import LEAST_VARIANCE, rarity
 from ..prior_part.remainder_kernel import AdaptiveKernel
+from .trial_members import cross_fitted
 
 NOISE_PRIOR = (-4.0, 1.0)
 """BoTorch's log-normal prior on the noise variance."""
@@ -24,7 +25,6 @@ _GOOD_ENOUGH = 1e-4
 """A mean squared error, in standardised units, on which members could not improve."""
 _WEIGHTS, _HANDICAP = (0.25, 0.5, 0.75, 1.0), 0.1
 """Members at full weight must save this share of the GP's error, since many settings are tried on the same rows."""
-_TRIAL_RATE = 0.04
 _MOST_COPIES = 16
 _LEAST_RARE_ROWS, _RARE_RANGE = 3, (1.0, 400.0)
 _INFLATION_RANGE = (1.6, 20.0)
@@ -51,7 +51,9 @@ class Choice(NamedTuple):
 
 def fit_kernel(given: Kernel, X: Tensor, y: Tensor, noise: Tensor | None, prior_rows: int, max_rows: int) -> Prior:
     """Fit a copy of the kernel. An `AdaptiveKernel` takes the smoothness with the higher evidence."""
-    rows = sample_rows(len(y), prior_rows)
+    rows = torch.arange(len(y))
+    if len(y) > prior_rows:
+        rows = torch.multinomial(_importance(y).cpu(), prior_rows, generator=torch.Generator().manual_seed(0))
     options: dict[str, Any] = {"noise": None if noise is None else noise[rows], "max_rows": prior_rows}
     kernel, mean, fits = given, ConstantMean().to(X), []
     for smooth in (False, True) if isinstance(given, AdaptiveKernel) else (None,):
@@ -63,17 +65,26 @@ def fit_kernel(given: Kernel, X: Tensor, y: Tensor, noise: Tensor | None, prior_
             (fit_prior(kernel, X[rows], y[rows], mean_module=mean, noise_prior=noise_prior, **options), kernel, mean)
         )
     found, kernel, mean = max(fits, key=lambda entry: entry[0].log_evidence)
-    basis, offset = Basis(kernel, X, max_rows, candidates(y, max_rows)), mean.constant.item()
+    basis, offset = basis_of(kernel, X, y, max_rows), mean.constant.item()
     if noise is None:
         level = found.noise if len(y) <= prior_rows else _noise_of_all_rows(basis, y - offset, found.noise)
         noise = y.new_full(y.shape, level)
     return Prior(basis, offset, noise)
 
 
-def candidates(y: Tensor, max_rows: int) -> Tensor:
-    """A sample of the rows, and those with extreme outcomes, near which an optimiser will look."""
-    extremes = [y.topk(min(len(y), max_rows // 4), largest=largest).indices.cpu() for largest in (True, False)]
-    return torch.cat([sample_rows(len(y), 2 * max_rows), *extremes]).unique()
+def _importance(y: Tensor) -> Tensor:
+    """An optimiser looks at the peaks and troughs, of which an even sample of many rows holds next to none."""
+    return 1 + ((y - y.mean()) / y.std().clamp_min(1e-12)).square()
+
+
+def basis_of(kernel: Kernel, X: Tensor, y: Tensor, max_rows: int) -> Basis:
+    """Of more rows than can be stored, those that the others explain least, with a preference for extreme outcomes."""
+    if len(y) <= max_rows:
+        return Basis(kernel, X, max_rows)
+    extremes = [y.topk(max_rows // 4, largest=largest).indices.cpu() for largest in (True, False)]
+    return Basis(
+        kernel, X, max_rows, torch.cat([sample_rows(len(y), 2 * max_rows), *extremes]).unique(), _importance(y)
+    )
 
 
 def _noise_of_all_rows(basis: Basis, y: Tensor, guess: float) -> float:
@@ -100,7 +111,7 @@ def choose(prior: Prior, untrained: BaseEnsemble, X: Tensor, y: Tensor, steps: i
     folds = (torch.randperm(len(rows)) % count).to(y.device)
     columns = centred.new_zeros(count, len(y), 2)
     columns[..., 0] = centred
-    columns[:, rows, 1] = _cross_fitted(untrained, X[rows], y[rows], folds, steps, batch_size).to(y) - prior.offset
+    columns[:, rows, 1] = cross_fitted(untrained, X[rows], y[rows], folds, steps, batch_size).to(y) - prior.offset
     choices = []
     for amplitude in _AMPLITUDES:
         left = centred.new_empty(len(rows), 2)  # What the GP of the other folds leaves of y, and of the members' mean.
@@ -120,24 +131,6 @@ def choose(prior: Prior, untrained: BaseEnsemble, X: Tensor, y: Tensor, steps: i
 def _score(errors: Tensor) -> float:
     """Between the mean and the root mean square, so that one row on a jump does not decide alone."""
     return (errors.abs().mean() * errors.square().mean().sqrt()).sqrt().item()
-
-
-def _cross_fitted(untrained: BaseEnsemble, X: Tensor, y: Tensor, folds: Tensor, steps: int, size: int) -> Tensor:
-    """For each fold, the mean at all rows of members that were trained on the other folds, side by side."""
-    members, X, y = deepcopy(untrained).to(X.device).float().train(), X.float(), y.float()
-    count = int(folds.max()) + 1
-    own = torch.arange(members.num_members, device=y.device) % count
-    optimizer = torch.optim.Adam(members.parameters(), _TRIAL_RATE, betas=(0.9, 0.99), fused=True)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = _TRIAL_RATE * min(1.0, (step + 1) / 20, 2 * (1 - step / steps))
-        rows = torch.randint(len(y), (size,)) if len(y) > size else slice(None)
-        errors = (members(X[rows])[..., 0] - y[rows]) * (own.unsqueeze(-1) != folds[rows])
-        optimizer.zero_grad()
-        errors.square().mean(-1).sum().backward()
-        optimizer.step()
-    with torch.no_grad():
-        values = members.eval()(X)[..., 0]
-    return torch.stack([values[own == fold].mean(0) for fold in range(count)])
 
 
 def with_extremes_repeated(prior: Prior, y: Tensor) -> Tensor:

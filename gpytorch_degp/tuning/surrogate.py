@@ -13,7 +13,6 @@ from torch import Tensor
 from ..data.order import order_by_value
 from ..models.prior_fitting import fit_prior
 from ..prior_part.remainder_correction import CorrectingRemainder
-from ..prior_part.remainder_regression import Basis
 from ..training.optimization import default_lr
 from . import correction
 from .fit import fit
@@ -69,7 +68,7 @@ def recondition(output: Any, X: Tensor, y: Tensor, noise: Tensor | None) -> None
     X, y, noise = _in_one_order(X, y, noise)
     strategy, remainder = output.variational_strategy, output.variational_strategy.remainder
     strategy.conditioning = None
-    basis = Basis(remainder.kernel, X, remainder.max_rows, correction.candidates(y, remainder.max_rows))
+    basis = correction.basis_of(remainder.kernel, X, y, remainder.max_rows)
     kept = {
         name: getattr(remainder, name).item() for name in ("offset", "member_weight", "inflation", "rare_amplitude")
     }
@@ -144,7 +143,7 @@ def _fit_members(
     remainder, strategy.remainder, strategy.measurement_sampler = strategy.remainder, None, sampler
     output.unfreeze("variational_strategy")
     output.ensemble.float()  # Faster, and the KL is in float64 regardless.
-    fit(output, likelihood, (X.float(), y.float()), **training.options(len(y)))
+    fit(output, likelihood, (X.float(), y.float()), familiarity=False, **training.options(len(y)))
     strategy.remainder, strategy.measurement_sampler = remainder, None
     output.requires_grad_(False).to(X)
     if learn_noise:
