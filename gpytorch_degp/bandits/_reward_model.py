@@ -21,8 +21,8 @@ from ._likelihood import ChosenActionLikelihood
 
 _MAX_STANDARDISED = 100.0
 """A context far outside those seen must not overflow the members."""
-_ROUNDING = 1e-12
 _CHUNK_ROWS = 4096
+_ONE_RUN: dict[str, Any] = {"calibrate": False, "familiarity": False, "progress": False}
 
 
 def default_model(
@@ -75,7 +75,7 @@ class RewardModel(nn.Module):
             sampler = RandomSampler(table, num_samples=steps * batch_size)
             loader = DataLoader(table, batch_size, sampler=sampler, collate_fn=_collate)
             with torch.enable_grad(), _without_remainder(self.model) as strategy:
-                fit(self.model, self.likelihood, loader, epochs=1, calibrate=False, progress=False, **options)
+                fit(self.model, self.likelihood, loader, epochs=1, **_ONE_RUN, **options)
             if strategy is not None and options["kl_weight"] > 0:
                 known = y.new_full((len(y), self.likelihood.num_tasks), torch.nan).scatter(
                     1, actions[:, None], y[:, 1:]
@@ -86,10 +86,7 @@ class RewardModel(nn.Module):
             raise
 
     def _standardise(self, contexts: Tensor) -> Tensor:
-        """A feature that has been constant has the scale 0. Of a new value, only the side that it lies on counts."""
-        offsets = contexts - self.center
-        sides = offsets.sign() * (offsets.abs() > _ROUNDING * self.center.abs())
-        x = torch.where(self.scale > 0, (offsets / self.scale).clamp(-_MAX_STANDARDISED, _MAX_STANDARDISED), sides)
+        x = ((contexts - self.center) / self.scale).clamp(-_MAX_STANDARDISED, _MAX_STANDARDISED)
         return x.to(next(self.model.parameters()).dtype)
 
     @torch.no_grad()
@@ -147,10 +144,11 @@ def _context_scaling(contexts: np.ndarray) -> Scaling:
     """A centre and a scale for each feature that give the contexts a mean square of 1.
 
     A two-valued feature is scaled by its range. By its standard deviation, a rare category would outweigh all else.
+    A constant one has no unit that its next value could be measured in, so it counts for nothing until it has varied.
     """
     center, spread = Scaling.of(contexts, constant_spread=0.0, robust=False)
     low, high = contexts.min(0), contexts.max(0)
     two_valued = ((contexts == low) | (contexts == high)).all(0)
     scale = np.where(spread > 0, np.where(two_valued, (high - low) / 2, spread), 1.0)
     overall = np.sqrt(np.mean((spread / scale) ** 2))
-    return Scaling(center, np.where(spread > 0, scale * overall, 0.0))
+    return Scaling(center, np.where(spread > 0, scale * overall, np.inf))

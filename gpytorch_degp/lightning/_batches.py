@@ -85,6 +85,10 @@ class TrainerRows:
     def num_rows(self) -> int:
         return self.whole.num_rows
 
+    @property
+    def batch_size(self) -> int:
+        return self.whole.batch_size
+
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.whole)
 

@@ -145,7 +145,6 @@ def test_a_feature_that_has_been_constant_needs_no_unit():
         agent.update(np.column_stack([contexts[:, 0], np.full(20, 3 * unit)]), actions, rewards)
         found.append(agent.expected_rewards([[0.0, 3 * unit], [0.0, 5 * unit]]))
     assert_close(*found)
-    assert not torch.equal(*found[0][0])
 
 
 @pytest.mark.parametrize("n", [1, 30])
@@ -237,3 +236,13 @@ def test_bad_settings_are_refused_at_once(options, message):
 def test_a_refit_needs_data():
     with pytest.raises(ValueError, match="at least one observation"):
         small_agent().refit()
+
+
+def test_an_action_never_played_has_the_priors_spread():
+    """No reward reaches its output, so only the KL moves its members from where they start, far closer together."""
+    agent = small_agent(refit_every=None, num_members=10, lr=0.03)
+    agent.update(*logged_rounds(32, num_actions=2))
+    agent.refit(100)
+    rewards, contexts = agent._rewards, torch.tensor(logged_rounds(32, num_actions=2)[0])
+    prior = rewards.model.covar_module(rewards._standardise(contexts), diag=True).sqrt() * rewards.reward_scale
+    assert 0.7 < (agent.expected_rewards(contexts)[1][:, 2] / prior).mean() < 1.3

@@ -140,3 +140,23 @@ def test_a_pickle_of_version_1_predicts_as_before_and_can_be_refitted():
 def test_remainder_is_a_switch():
     with pytest.raises(TypeError, match="True or False"):
         DEGPModel(*observations(), bounds=BOUNDS, remainder="yes")
+
+
+def test_members_that_count_return_to_the_prior_away_from_the_data():
+    X, far = torch.rand(2, 150, 4, dtype=torch.float64)
+    X[:, 0], far[:, 0] = 0.4 * X[:, 0], 1.0
+    Y = (X.sum(-1, keepdim=True) > 1.7).double()
+    model = DEGPModel(X, Y, bounds=torch.tensor([[0.0] * 4, [1.0] * 4]), num_members=8)
+    fit_degp_model(model, steps=200, kl_weight=10, seed=0)
+    assert remainder_of(model).member_weight > 0
+    members = model.models[0].ensemble(far)[..., 0]
+    assert members.mean(0).square().mean().sqrt() < 0.95 and members.std(0).mean() > 0.6  # The prior has 0 and 1.
+
+
+def test_a_state_of_version_3_predicts_as_it_did_and_names_its_rows():
+    stored = torch.load(FIXTURES / "botorch_v3.pt", weights_only=True)
+    same, fewer = (DEGPModel(stored["X"][n:], stored["Y"][n:], ensemble=small_members) for n in (0, 1))
+    for model in same, fewer:
+        model.load_state_dict(stored["state"])
+    assert_close(moments(same, stored["at"]), (stored["mean"], stored["covariance"]))
+    assert fewer.posterior(stored["X"][:1]).variance > 2 * same.posterior(stored["X"][:1]).variance
