@@ -16,7 +16,7 @@ PACKAGE = ROOT / "gpytorch_degp"
 LAYERS = [
     "operators distributions data",
     "ensembles kernels likelihoods measurement blending",
-    "variational prior_part",
+    "variational prior_part guidance",
     "models mlls",
     "training prediction",
     "tuning",

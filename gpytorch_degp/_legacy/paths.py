@@ -32,6 +32,9 @@ MOVED = {
     "training.search": "_legacy.search tuning.search data.folds",
     "training.splits": "_legacy.splits tuning.splits data.folds",
     "variational.dense_moments": "distributions.dense_moments",
+    "variational.diagnosis": "guidance.diagnosis",
+    "variational.feedback": "guidance.feedback",
+    "variational.guidance": "guidance.steps",
     "variational.moments": "distributions.moments",
     "variational.remainder": "prior_part.remainder",
     "variational.remainder_conditioning": "prior_part.observations",
@@ -41,6 +44,7 @@ MOVED = {
     "variational.remainder_posterior": "prior_part.posterior _legacy.remainder_posterior",
     "variational.remainder_process": "prior_part.process",
     "variational.remainder_regression": "prior_part.regression",
+    "variational.sites": "prior_part.sites",
 }
 """For each module that is gone, the modules that now hold its contents, separated by spaces."""
 

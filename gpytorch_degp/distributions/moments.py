@@ -9,7 +9,7 @@ from .._internal.checks import match_labels
 from .dense import DenseEnsembleNormal
 from .normal import EnsembleNormal, ensemble_normal
 
-MIN_DIAGONAL = 1e-10
+_LEAST_FACTOR = 1e-10
 """The least ratio of λ to the members' variance."""
 
 
@@ -17,7 +17,7 @@ def white_variance(variance: Tensor, mean: Tensor, diagonal_factor: float) -> Te
     """λ from the members' ``variance``. Where they all agree, the rounding error of their ``mean`` keeps q proper."""
     limits = torch.finfo(variance.dtype)
     rounding = (limits.eps * mean.detach()).square().clamp_min(limits.tiny / limits.eps)
-    return (max(diagonal_factor, MIN_DIAGONAL) * variance).maximum(rounding.to(variance.dtype))
+    return (max(diagonal_factor, _LEAST_FACTOR) * variance).maximum(rounding.to(variance.dtype))
 
 
 def centring_basis(num_members: int) -> Tensor:

@@ -12,6 +12,7 @@ from .base import BaseEnsemble
 
 _MAX_FREQUENCY = 200.0  # In radians a standard deviation.
 _MARGIN = 0.1
+_FLOAT32_REACH = 1e4
 
 
 class FourierEnsemble(BaseEnsemble):
@@ -24,7 +25,8 @@ class FourierEnsemble(BaseEnsemble):
 
     Args:
         train_x: The training inputs, n or …×n×d. They set only the scaling of each column and the highest
-            frequency, and are not kept. A few hundred rows serve as well as all.
+            frequency, and are not kept. A few hundred rows serve as well as all. If float32 could not tell
+            them apart, the members are built in float64.
         out_features: C.
         num_members: M.
         width: H, the hidden units of each member.
@@ -66,8 +68,11 @@ class FourierEnsemble(BaseEnsemble):
         highest = min(max(3.0, len(values) ** (1 / self.in_features) / 4), _MAX_FREQUENCY)
         # The count does not depend on n, so a state dict loads into members that were built from other rows.
         frequencies = torch.logspace(0, math.log10(highest), max(4, 12 // self.in_features))
+        # Float32 would round inputs that are far from 0 for their spread, such as an hour of Unix seconds.
+        coarse = rows.dtype != torch.float32 and (center.abs() > _FLOAT32_REACH * scale).any()
+        dtype = torch.float64 if coarse else torch.get_default_dtype()
         for name, value in dict(center=center, scale=scale, bounds=bounds, frequencies=frequencies).items():
-            self.register_buffer(name, value.to(torch.get_default_dtype()))
+            self.register_buffer(name, value.to(dtype))
 
         features = self.in_features * (1 + 2 * len(frequencies))
         self.log_feature_gain = nn.Parameter(torch.zeros(features))
@@ -76,7 +81,7 @@ class FourierEnsemble(BaseEnsemble):
         self.output_weight = nn.Parameter(0.3 * torch.randn(num_members, width, out_features))
         self.output_bias = nn.Parameter(torch.zeros(num_members, 1, out_features))
         self.log_output_gain = nn.Parameter(torch.zeros(out_features))
-        self.to(train_x.device)
+        self.to(train_x.device, dtype)
 
     @property
     def measurement_box(self) -> Tensor:

@@ -41,6 +41,8 @@ class NetworkKernel(StoresSettings, Kernel):
     lower the KL by shrinking the prior onto the posterior.
     """
 
+    describes_networks = True
+    """Networks can follow this prior without inducing points."""
     _adopted_settings = ("depth", "activation", "kernel_size", "stride", "scale_by_fan_in")
     batch_shape: torch.Size
     active_dims: Tensor | None

@@ -29,6 +29,8 @@ class FeatureKernel(Kernel):
         >>> prior = FeatureKernel(NNGPKernel(depth=1), backbone, input_shape=(3, 32, 32))
     """
 
+    describes_networks = True
+
     def __init__(self, base_kernel: Kernel, network: nn.Module, *, input_shape: Sequence[int] | None = None) -> None:
         if not isinstance(base_kernel, Kernel) or not isinstance(network, nn.Module):
             raise TypeError(

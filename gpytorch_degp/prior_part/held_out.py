@@ -54,7 +54,7 @@ class Evidence(Resizable):
         leftover: r(x).
         leftover_share: r(x)/k(x, x), for the output where it is least.
         sums: With h the members' mean and e the residual of the kernel's part, each weighted by the site's precision:
-            h·e, h², and the variance of a batch's mean of h·e.
+            h·e, h², and the standard error of a batch's mean of h·e.
     """
 
     steps: Tensor
@@ -81,8 +81,8 @@ class Evidence(Resizable):
         w is from 0 to 1. It is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance. c is
         the share of the leftover variance that still counts where the members do.
         """
-        product, square, variance = self.sums.double().clamp_min(1e-200)
-        weight = ((product - variance / product) / square).clamp(0, 1)
+        product, square, error = self.sums.double().clamp_min(1e-200)
+        weight = ((product - error.square() / product) / square).clamp(0, 1)
         explained = weight.square() * square
         return weight, 1 / (1 + explained / self.leftover.double().clamp_min(1e-200)), explained
 
@@ -132,7 +132,7 @@ class CrossFit(torch.autograd.Function):
         mass = precision.double().sum(-2, keepdim=True)
         product, chance = (
             ((held_out * pull + _OPTIMISM * precision * own) / mass).sum(-2),
-            (held_out * slope / mass).square().sum(-2),
+            (held_out * slope / mass).norm(dim=-2),
         )
         ctx.evidence.note("sums", torch.stack([product, (precision * square / mass).sum(-2), chance]))
         return by_mean, by_variance, by_values, *[None] * 4

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._internal.modes import copy_module
+from ..guidance.diagnosis import interim
 from ..likelihoods import as_observation_model
 from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_losses, hold_out, solve_calibration
 from ..training.checkpoint import Checkpoint
@@ -16,7 +17,6 @@ from ..training.data import Rows
 from ..training.history import History
 from ..training.loop import Plan, State, Trainer
 from ..training.stopping import Watch, clearly_lower
-from ..variational.diagnosis import interim
 
 _ROUGH_STEPS = 8
 

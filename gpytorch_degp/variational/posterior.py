@@ -75,6 +75,8 @@ class EnsemblePosterior(FitsPriorPart, _VariationalStrategy):
         self.conditioning = None
         self.remainder, self.inducing_part = remainder, inducing_part
         if inducing_part is not None:  # As far as the members say. The first call settles the rest.
+            if ensemble.dtype == torch.float64:
+                inducing_part.double()
             outputs, width = getattr(ensemble, "out_features", None), getattr(ensemble, "in_features", None)
             inducing_part.prepare(width if prior_inputs is None else None, outputs and outputs // (1 + noise_outputs))
         self._basis = centring_basis(ensemble.num_members)  # Not a buffer, which float() would round.

@@ -1,6 +1,5 @@
 """The ensemble variational strategy."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,24 +14,25 @@ from gpytorch.models.deep_gps import DeepGPLayer
 from torch import Tensor, nn
 
 from .._internal.checks import check_count, check_number
+from .._internal.modes import in_eval_mode, submodules
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE, Jitter
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
-from ..measurement import MeasurementSampler, NearDataSampler
-from ..prior_part.inducing import InducingPart, Prior
+from ..guidance import Guidance
+from ..measurement import MeasurementSampler
+from ..prior_part.inducing import InducingPart
 from ..prior_part.normal import ProcessNormal
 from ..prior_part.remainder import Remainder
-from ..prior_part.step import LEARNING_ROWS, sampled_outputs, training_call
 from . import pyro, refusals
 from .batches import OutputBatch
-from .guidance import Guidance
+from .keywords import routed
 from .measurement import Measurement, factored_prior
 from .posterior import EnsemblePosterior
+from .training_calls import MeasuresBatches
 
-_DEFAULT_EXTRA_POINTS = 16
 _DEFAULT_JITTER, _LEAST_JITTER = 1e-4, 1e-8
 
 
@@ -40,7 +40,7 @@ class _UnavailableError(RuntimeError, AttributeError):
     """A property has no value yet. Tracing calls ``hasattr`` on every name, which has to come back false."""
 
 
-class EnsembleVariationalStrategy(EnsemblePosterior):
+class EnsembleVariationalStrategy(MeasuresBatches):
     """Makes an ensemble the posterior of an `ApproximateGP`: q(f) = N(m, RRᵀ + λI).
 
     m is the members' mean and RRᵀ their covariance. The model's ``forward`` is the prior. It gets
@@ -141,7 +141,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     def __call__(self, x: Inputs | None, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         if isinstance(prior, Tensor) and prior.dim():
             raise TypeError("Expected True or False for prior, got a tensor. Pass further inputs by keyword.")
-        x, prior_options = self._routed(x, kwargs) if kwargs else (x, {})
+        x, prior_options = routed(self.model.forward, self.ensemble, x, kwargs) if kwargs else (x, {})
         if not prior:
             return self.posterior(x, prior_options)
         x, tasks = self._without_tasks(self._checked("inputs", x))
@@ -178,7 +178,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
         moments = measurement.scored
         if self.training:
             if self.inducing_part is None:
-                measurement, moments = self.guidance.attend(measurement, moments, self._prior_parameters)
+                feedback = self.guidance.attend(measurement.moments, moments, measurement.batch, self._prior_parameters)
+                if feedback is not None:
+                    measurement, moments = replace(measurement, feedback=feedback), feedback.scored
             self._last, self._last_evaluated = measurement, None
         else:
             self._last_evaluated = measurement
@@ -188,32 +190,6 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
             q = moments.distribution() if processes is None else ProcessNormal.of(processes, moments)
         q.on_scoring = partial(self._scoring, measurement)
         return q
-
-    def _with_inducing_points(self, measurement: Measurement, prior: Prior) -> Measurement:
-        assert self.inducing_part is not None
-        members, extra = measurement.moments, measurement.extra
-        rows = torch.cat([self._points(x, members) for x in (measurement.batch, extra) if x is not None], -2)
-        num_rows = measurement.scored.mean.shape[-2]
-        moments, kl = training_call(self.inducing_part, prior, rows, members, self._basis, num_rows)
-        return replace(measurement, moments=moments, own_kl=kl)
-
-    def _is_large(self, x: Inputs, rows_first: bool) -> bool:
-        """Whether the members should learn from a sample of these rows. A GPU takes all in about the same time."""
-        if self.inducing_part is None or self.measurement_sampler is not None or self.conditioning is not None:
-            return False
-        plain = not isinstance(x, Tensor) or x.dim() == 2 or (rows_first and self.ensemble.row_dim(x) == 0)
-        return plain and _rows.count(x) > 2 * LEARNING_ROWS and _rows.first(x).is_cpu and torch.is_grad_enabled()
-
-    def _measure_large(self, x: Inputs, prior_options: dict[str, Any]) -> Measurement:
-        assert self.inducing_part is not None
-
-        def members(hidden: Tensor, chosen: Tensor) -> Moments:
-            outputs = sampled_outputs(self.ensemble, x, hidden, chosen, self._run_members(_rows.take(x, chosen), None))
-            return self._not_dense(self._moments(outputs, x, per_row=False, rows_first=True))
-
-        prior, rows = self._prior(prior_options), self._real_rows(x)
-        moments, kl = training_call(self.inducing_part, prior, rows, members, self._basis, len(rows))
-        return Measurement(x, None, moments, prior_options, own_kl=kl)
 
     def _batch(self) -> OutputBatch | None:
         """The batch of GPs that the members' outputs stand for, if they do."""
@@ -234,84 +210,9 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
 
     get_fantasy_model.__doc__ = EnsemblePosterior.get_fantasy_model.__doc__
 
-    def _routed(self, x: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The inputs with the keywords that are the members', and the keywords that are the prior's."""
-        taken = inspect.signature(self.model.forward).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
-        inputs, options = {}, {}
-        for name, value in kwargs.items():
-            for_members = x is None or name == "task_indices" or self.ensemble.names_keyword(name)
-            if name in list(taken)[1:] or (takes_any and not for_members and name != "diag"):
-                options[name] = value
-            elif name == "diag" and not for_members:
-                continue  # GPyTorch's hint that only variances will be read. They are exact either way.
-            else:
-                for_members = True
-            if for_members and value is not None:
-                if getattr(value, "ndim", 0) == 0:
-                    raise TypeError(
-                        f"Expected the keyword {name!r} to be an argument of the model's forward, or a tensor with a "
-                        f"row for each input, got {value!r}."
-                    )
-                inputs[name] = value
-        if x is not None and (tasks := inputs.get("task_indices")) is not None and isinstance(x, Tensor):
-            inputs["task_indices"] = tasks.expand(x.shape[: tasks.dim() if x.dim() <= 2 else -1])
-        given = {} if x is None or not inputs else dict(_rows.items(_rows.as_inputs("inputs", x)))
-        if twice := given.keys() & inputs.keys():
-            raise TypeError(f"Got the inputs {sorted(twice)} both in a dict and as keywords. Pass each once.")
-        return ({**given, **inputs} if inputs else x), options
-
-    def _measure(self, x: Inputs, prior_options: dict[str, Any], rows_first: bool) -> Measurement:
-        if self.conditioning is not None:
-            raise RuntimeError(
-                "This model comes from get_fantasy_model, and training would invalidate its update. To predict, call "
-                "eval(). To refit, train the original model on the old and the new data together."
-            )
-        extra = self._extra_points(x)
-        row_dim, num_rows = self.ensemble.row_dim(x) if isinstance(x, Tensor) else 0, None
-        if row_dim > 0 and isinstance(x, Tensor) and isinstance(extra, Tensor):
-            # Every entry of a batch of inputs gets the same extra points.
-            num_rows, x, extra = x.shape[row_dim], torch.cat([x, extra.expand(*x.shape[:row_dim], -1, -1)], -2), None
-        outputs = self._run_members(x, extra)
-        moments = self._moments(outputs, x, per_row=False, rows_first=rows_first)
-        seed = 0 if moments.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
-        return Measurement(x, extra, moments, prior_options, seed, num_rows)
-
-    def _run_members(self, x: Inputs, extra: Inputs | None) -> Tensor:
-        # With inducing points the members learn from a loss of their own, which must not move what made their inputs.
-        outputs = self.ensemble(_rows.apply(Tensor.detach, x) if self.has_inducing_points else x, extra)
-        noted = self.trained and not self.calibrated and self.seen_rows is None and not self.has_remainder
-        if not noted and outputs.requires_grad and not torch.compiler.is_compiling():
-            outputs.register_hook(lambda _: self.note_training())
-        return outputs
-
     def _scoring(self, measurement: Measurement) -> None:
         if (self._last if self.training else self._last_evaluated) is not measurement:
             setattr(self, "_last" if self.training else "_last_evaluated", measurement)
-
-    def _extra_points(self, x: Any) -> Inputs | None:
-        sampler = self.measurement_sampler
-        bounds = None if self.has_inducing_points else getattr(self.ensemble, "measurement_box", None)
-        if sampler is None and bounds is not None and isinstance(x, Tensor):
-            low, high = bounds
-            if x.shape[-1] == len(low):  # If not, the ensemble says so.
-                sampler, x = NearDataSampler(low, high, num_points=_DEFAULT_EXTRA_POINTS, move="line"), x.detach()
-        if sampler is None:
-            return None
-        if isinstance(x, Tensor):
-            x = x.flatten(0, self.ensemble.row_dim(x))
-        extra: Any = sampler(x)
-        if isinstance(extra, Tensor | dict | tuple) and _rows.first(extra).numel() == 0:
-            return None
-        extra = self._checked("extra measurement points", extra)
-        own, given = _rows.row_shapes(x), _rows.row_shapes(extra)
-        if isinstance(x, Tensor):  # Only tokens can be of another length.
-            alike = own == given or (isinstance(extra, Tensor) and not x.is_floating_point() and len(own) == len(given))
-        else:
-            alike = not isinstance(extra, Tensor) and own.keys() == given.keys()
-        if not alike:
-            raise ValueError(f"Expected extra measurement points shaped like a row of the inputs, {own}, got {given}.")
-        return extra
 
     def kl_divergence(self) -> Tensor:
         """The exact KL(q ‖ p) on the measurement set of the output that is being scored, or else of the last call.
@@ -456,6 +357,22 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
             )
         return torch.cat([batch, extra])
 
+    def train(self, mode: bool = True) -> "EnsembleVariationalStrategy":
+        ends = self.training and not mode and self.trained and self._last is not None
+        super().train(mode)
+        if ends and self.inducing_part is None and self.remainder is None and self.prior_inputs is None:
+            self._check_structure(self._last)
+        return self
+
+    def _check_structure(self, last: Any) -> None:
+        modules = submodules(self.model)
+        # Networks follow the prior of networks, and GPs in a batch or on dense outputs have no one set of rows.
+        if last.moments.mean.dim() != 2 or last.moments.output_shape or any(map(_is_network_prior, modules)):
+            return
+        with in_eval_mode(modules):
+            forward = partial(self.model.forward, **last.prior_options)
+            self.guidance.check_structure(forward, lambda x: self.member_moments(x).mean, last.batch)
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._last = self._last_evaluated = None  # They would keep the old dtype, device and graph.
         return super()._apply(*args, **kwargs)
@@ -473,3 +390,7 @@ class EnsembleVariationalStrategy(EnsemblePosterior):
     def __getstate__(self) -> dict[str, Any]:
         # Their graphs can be neither copied nor pickled.
         return {**super().__getstate__(), "_last": None, "_last_evaluated": None}
+
+
+def _is_network_prior(module: nn.Module) -> bool:
+    return getattr(module, "describes_networks", False)

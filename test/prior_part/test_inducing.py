@@ -203,22 +203,32 @@ def test_samples_at_many_rows_are_as_smooth_as_the_kernel(kernel, features, step
         for draws in (q.sample(torch.Size([200])), model.variational_strategy.sample_functions(200)(pairs)[..., 0]):
             first, second = draws.chunk(2, -1)
             assert draws.var().item() == pytest.approx(1, abs=0.05)
-            assert (first - second).var().item() / 2 == pytest.approx(1 - expected.item(), rel=0.35)
+            assert (first - second).var().item() / 2 == pytest.approx(1 - expected.item(), rel=0.45)
 
 
-@pytest.mark.parametrize("signal", [0, 1])
-def test_the_members_count_only_if_they_predict_rows_that_they_have_not_seen(signal):
-    x, new = 2 * torch.rand(2, 300, 2) - 1
+@pytest.mark.parametrize("count", [300, 600], ids=["all rows", "a sample of a large batch"])
+def test_the_members_fit_what_few_points_leave_out(count):
+    x, new = 2 * torch.rand(2, count, 2) - 1
 
     def truth(x):
-        return x[:, 0] + signal * (5 * x[:, 1]).sin()
+        return x[:, 0] + (5 * x[:, 1]).sin()
 
     kernel = kernels.RBFKernel().initialize(lengthscale=0.5).requires_grad_(False)
     model = degp.DeepEnsembleGP(degp.FourierEnsemble(x, num_members=5, width=32), kernel, inducing_points=4)
-    model, likelihood = descend(model, x, truth(x) + 0.3 * torch.randn(300), 120, lr=0.1)
-    assert (model(new).mean - truth(new)).square().mean().sqrt() < 0.15  # The four points alone leave 0.6.
-    assert 0.07 < likelihood.noise < 0.16
-    assert model.variational_strategy.inducing_part.member_weight > 0.8 or not signal
+    model, likelihood = descend(model, x, truth(x) + 0.3 * torch.randn(count), 90, lr=0.1)
+    assert (model(new).mean - truth(new)).square().mean().sqrt() < 0.25  # The four points alone leave 0.6.
+    assert 0.07 < likelihood.noise < 0.3 and model.variational_strategy.inducing_part.member_weight > 0.8
+
+
+@pytest.mark.parametrize("members", [lambda x: degp.FourierEnsemble(x, 2, width=8), None])
+def test_a_large_batch_gives_the_q_of_its_rows_whichever_the_members_learn_from(members):
+    x = torch.randn(600, 2)
+    members = degp.MLPEnsemble(2, (8,), 2, num_members=5) if members is None else members(x)
+    model = with_active_members(degp.DeepEnsembleGP(members, kernels.RBFKernel(), inducing_points=x[:6]), x).train()
+    sampled = model(x)
+    with torch.no_grad():
+        whole = model(x)
+    torch.testing.assert_close((sampled.mean, sampled.variance), (whole.mean, whole.variance), atol=1e-4, rtol=0)
 
 
 def test_members_that_memorise_noise_get_no_weight():

@@ -208,11 +208,11 @@ def test_deep_kernel_learning():
 
 
 class Layer(Prior, DeepGPLayer):
-    def __init__(self, inputs, outputs, ensemble):
+    def __init__(self, inputs, outputs, ensemble, **options):
         batch = torch.Size([outputs] if outputs else [])
         points = 2 * torch.rand(12, inputs) - 0.5
         if ensemble:
-            chosen = strategy(self, outputs or 1, points)
+            chosen = strategy(self, outputs or 1, points, **options)
         else:
             distribution = variational.CholeskyVariationalDistribution(12, batch)
             chosen = variational.VariationalStrategy(self, points.expand(*batch, -1, -1), distribution)
@@ -223,9 +223,9 @@ class Layer(Prior, DeepGPLayer):
 
 
 class TwoLayers(DeepGP):
-    def __init__(self, hidden, last):
+    def __init__(self, hidden, last, **options):
         super().__init__()
-        self.hidden, self.last = Layer(1, 2, hidden), Layer(2, None, last)
+        self.hidden, self.last = Layer(1, 2, hidden, **options), Layer(2, None, last, **options)
 
     def forward(self, x):
         return self.last(self.hidden(x))
@@ -323,6 +323,26 @@ def test_natural_gradients():
 def test_inducing_points_and_variational_distributions(arguments):
     with pytest.raises(TypeError, match=r"no inducing points.*FourierEnsemble"):
         Model(lambda model: degp.EnsembleVariationalStrategy(model, *arguments))
+
+
+@pytest.mark.parametrize("kind", ["coregionalised", "own inputs", "deep"])
+def test_inducing_points(kind):
+    x, y, likelihood = X, waves, likelihoods.MultitaskGaussianLikelihood(3)
+    if kind == "coregionalised":
+        points = torch.rand(2, 8, 1)
+        model = Model(lambda m: variational.LMCVariationalStrategy(strategy(m, 2, inducing_points=points), 3, 2), [2])
+    elif kind == "own inputs":
+        x, y, likelihood = torch.stack([X, X.square()]), wave, likelihoods.GaussianLikelihood()
+        model = Model(lambda m: strategy(m, 2, batch_shape=[2], inducing_points=8), [2])
+    else:
+        model, y, likelihood = TwoLayers(True, True, inducing_points=8), wave, likelihoods.GaussianLikelihood()
+    mll, targets = mlls.VariationalELBO(likelihood, model, num_data=50), noisy(y(x))
+    mll = mlls.DeepApproximateMLL(mll) if kind == "deep" else mll
+    with gpytorch.settings.num_likelihood_samples(3):
+        descend([mll], lambda: -mll(model(x), targets), 70)
+        q = model(torch.linspace(0, 1, 300).unsqueeze(-1))
+    assert (q.mean - y(torch.linspace(0, 1, 300).unsqueeze(-1))).square().mean().sqrt() < 0.25
+    assert kind == "deep" or q.sample().movedim(-1, 0 if kind == "coregionalised" else -1).diff().abs().mean() < 0.04
 
 
 def test_orthogonal_decoupling():

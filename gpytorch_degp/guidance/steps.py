@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
+from ..prior_part.reader import Forward
+from ..prior_part.sites import SitePosterior, Sites
 from .diagnosis import INTERVAL, Diagnosis
 from .feedback import Feedback
-from .measurement import Measurement
-from .sites import SitePosterior, Sites
+from .structure import MAX_COLUMNS, lost_structure
 
 _FORGETTING = 0.2
 
@@ -41,24 +43,35 @@ class Guidance(nn.Module):
         )
         self.prior_gradient = prior_gradient
         self._advice = (
-            "Lower the learning rate, standardise the targets, or give the FourierEnsemble a larger width."
+            "Pass inducing_points=, lower the learning rate, standardise the targets, or give the FourierEnsemble a "
+            "larger width."
             if fourier
-            else "For a few continuous inputs, use a FourierEnsemble, which trains at rates from 0.01 to 0.1. With "
-            "other networks, standardise the inputs and lower the learning rate."
+            else "Pass inducing_points=. For a few continuous inputs, use a FourierEnsemble, which trains at rates "
+            "from 0.01 to 0.1. With other networks, standardise the inputs and lower the learning rate."
         )
         self._diagnosis, self._steps = Diagnosis(), 0
 
     def attend(
-        self, measurement: Measurement, scored: Moments, hyperparameters: Callable[[], Sequence[Tensor]]
-    ) -> tuple[Measurement, Moments]:
-        """A training call and the q for its likelihood, set up to read the backward pass if there is a use for it."""
+        self, measured: Moments, scored: Moments, inputs: Any, hyperparameters: Callable[[], Sequence[Tensor]]
+    ) -> Feedback | None:
+        """What reads the backward pass of a training call, if there is a use for that."""
         if not scored.root.requires_grad or scored.output_shape is not None:
-            return measurement, scored
+            return None
         steered = hyperparameters() if self.prior_gradient == "sites" else ()
         if not steered and self.missing_variance is None:
-            return measurement, scored
-        feedback = Feedback(measurement.moments, scored, steered, measurement.batch, self._observe)
-        return replace(measurement, feedback=feedback), feedback.scored
+            return None
+        return Feedback(measured, scored, steered, inputs, self._observe)
+
+    def check_structure(self, forward: Forward, members: Callable[[Tensor], Tensor], x: Any) -> None:
+        """Warn, at most once, if the members lose what the kernel knows beyond the last batch ``x``."""
+        if (
+            isinstance(x, Tensor)
+            and x.is_floating_point()
+            and x.dim() == 2
+            and x.shape[1] <= MAX_COLUMNS
+            and len(x) > 2
+        ):
+            self._diagnosis.report_structure(lambda: lost_structure(forward, members, x.detach()))
 
     @torch.no_grad()
     def _observe(self, sites: Sites, condition: Callable[[], SitePosterior | None]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sites import SitePosterior, Sites
+from ..prior_part.sites import SitePosterior, Sites
 
 INTERVAL = 10
 """Steps from one look at the sites to the next."""
@@ -23,7 +23,7 @@ _UNRELATED = 0.02
 
 
 class TrainingWarning(UserWarning):
-    """Training has plainly failed. The message gives the cause, and what to change.
+    """Training has plainly failed, or has lost what the kernel knows. The message says what to change.
 
     It is raised when a model is switched to evaluation mode.
 
@@ -51,7 +51,7 @@ class Diagnosis:
     def __init__(self) -> None:
         self._misfits: deque[Tensor] = deque(maxlen=_LOOKS)
         self._latest: tuple[Sites, Callable[[], SitePosterior | None]] | None = None
-        self._told = False
+        self._told = self._told_structure = False
 
     def look(self, sites: Sites, condition: Callable[[], SitePosterior | None]) -> None:
         self._misfits.append(sites.misfit())
@@ -66,6 +66,24 @@ class Diagnosis:
         if cause := _cause(*latest, bool(self._misfits[-1] > _STALLED * self._misfits[0]), advice):
             self._told = True
             warnings.warn(f"Training has failed: {cause}", TrainingWarning, stacklevel=4)
+
+    def report_structure(self, find: Callable[[], str | None]) -> None:
+        """Warn, at most once, of what ``find`` says that the kernel knows and the members do not."""
+        if self._told_structure:
+            return
+        try:
+            lost = find()
+        except (RuntimeError, ValueError, IndexError):  # The model is defined only at its data, as for task numbers.
+            return
+        if lost is not None:
+            self._told_structure = True
+            warnings.warn(
+                f"The kernel describes {lost}, which the members do not follow beyond the data. Their predictions "
+                "there are wrong, and too sure. Pass inducing_points= to the strategy, such as inducing_points=64, so "
+                "that the kernel itself makes them.",
+                TrainingWarning,
+                stacklevel=6,
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # What it holds is about one run, and has a graph.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..distributions import FactoredPrior
 from ..distributions.moments import Moments
-from .sites import SitePosterior, Sites
+from ..prior_part.sites import SitePosterior, Sites
 
 Observer = Callable[[Sites, Callable[[], SitePosterior | None]], None]
 """Gets a step's sites, and a function that conditions the prior on them."""
