@@ -1,6 +1,7 @@
 """Mixtures of normals, which is what a normal f plus normal, Student-t, Laplace or skewed noise is."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -42,10 +43,23 @@ class Normals(NamedTuple):
         return mean, (weight * (self.variance + (self.loc - mean).square())).sum(0)
 
     def log_density(self, z: Tensor) -> Tensor:
+        return self._in_two_passes(lambda parts: parts._log_density(z), self.variance[0].detach().log() / 2)
+
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        return self._in_two_passes(lambda parts: parts._log_mass(low, high), 0.0)
+
+    def _in_two_passes(self, function: Callable[["Normals"], Tensor], log_unit: Tensor | float) -> Tensor:
+        """Most of a Student-t's components matter only to outliers."""
+        parts = self.likely(2 * _NEGLIGIBLE - 6)
+        rough = function(parts)
+        far = rough + log_unit < _NEGLIGIBLE
+        return rough if parts is self or not far.any() else function(self).where(far, rough)
+
+    def _log_density(self, z: Tensor) -> Tensor:
         squares = (z - self.loc).square() / self.variance
         return (self.log_weight - (squares + self.variance.log()) / 2).logsumexp(0) - math.log(2 * math.pi) / 2
 
-    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+    def _log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         return (self.log_weight + normal_log_mass(low, high, self.loc, self.variance.rsqrt())).logsumexp(0)
 
     def cdf(self, z: Tensor) -> Tensor:

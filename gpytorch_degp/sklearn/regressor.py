@@ -18,6 +18,7 @@ from ..likelihoods.families.family import Family
 from ..likelihoods.packed import Observed, check_exposure_given, is_exposed, is_packed, pack_targets, values_of
 from ..tabular.columns import check_target_rows, read_numbers
 from ..tabular.distribution import TargetDistribution
+from ..tabular.frames import as_array
 from ..tabular.metadata import read_each, read_flags
 from ..tabular.sample import Sample
 from ._base import DEGPEstimator
@@ -222,7 +223,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
     def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
         if y is None:
             raise ValueError("DEGPRegressor requires y to be passed, but the target y is None.")
-        values = np.asarray(y)
+        values = as_array(y)
         if values.ndim not in (1, 2) or not values.size or values.dtype.kind == "c":
             check_array(y, ensure_2d=False, input_name="y", estimator=self)  # It says what is wrong.
         columns = np.column_stack([read_numbers("y", column) for column in values.reshape(len(values), -1).T])
@@ -302,7 +303,7 @@ def _for_each(read: Callable[[str, Any, int], np.ndarray], name: str, values: An
     if values is None:
         return None
     return np.column_stack(
-        [read(name, part, count) for part in (np.asarray(values).T if np.ndim(values) == 2 else [values])]
+        [read(name, part, count) for part in (as_array(values).T if np.ndim(values) == 2 else [values])]
     )
 
 

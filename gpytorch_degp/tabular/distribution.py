@@ -14,6 +14,7 @@ from ..prediction import RegressionPrediction
 from ..prediction.laws import LawMixture
 from ..prediction.predict import _joined
 from .columns import read_numbers
+from .frames import as_array
 from .predictor import Predictor
 
 
@@ -52,5 +53,5 @@ class TargetDistribution(RegressionPrediction):
 
 def _as_numbers(y: Any) -> np.ndarray:
     """As `fit` reads targets, so that durations are in seconds."""
-    values = np.asarray(y)
+    values = as_array(y)
     return np.column_stack([read_numbers("y", c) for c in values.reshape(len(values), -1).T]).reshape(values.shape)

@@ -14,6 +14,7 @@ from .._internal.checks import check_count, check_number
 from .._internal.random import seeded
 from ..data.folds import MIN_ROWS, Fold, Splitter
 from ..likelihoods.families.family import Family
+from ..likelihoods.packed import is_packed
 from ..prediction.calibration import solve_calibration
 from ..training import History
 from ..training.loop import Plan
@@ -31,7 +32,8 @@ from .targets import likelihood_for, num_outputs, signal_of
 _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn its labels by heart.
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
 _TRIAL_MEMBERS, _PILOTED_KL_WEIGHTS = 4, 3
-_HELD_OUT_TARGETS, _HELD_OUT_LABELS = 150, 1500  # A label says less than a number does.
+# A label says less than a number does, and so does a censored value or a count at a small exposure.
+_HELD_OUT_TARGETS, _HELD_OUT_LABELS = 150, 1500
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,8 @@ class Search:
         if self.num_rows < MIN_ROWS or not (settings.calibrate or undecided):
             return []
         splitter = Splitter(self._units, sample.groups is not None, sample.times, sample.y if self._classes else None)
-        folds, self.refits = splitter.folds(seed, _HELD_OUT_LABELS if self._classes else _HELD_OUT_TARGETS)
+        faint = self._classes or is_packed(sample.y) or any(c[0].base == "binary" for c in self._choices)
+        folds, self.refits = splitter.folds(seed, _HELD_OUT_LABELS if faint else _HELD_OUT_TARGETS)
         self.steps = self.steps if self.refits else math.ceil(len(folds[0].training) / self.batch_size)
         return folds
 

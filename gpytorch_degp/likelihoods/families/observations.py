@@ -15,6 +15,7 @@ from ..packed import Observed, is_exposed, is_packed
 from ..protocol import Kind, ObservationModel, as_observation_model
 from ..stack import LikelihoodStack
 from .checks import check_support
+from .family import Family
 from .likelihood import TargetLikelihood
 from .refinement import has_long_tail, with_matched_mean, with_noise_shape, with_reins
 from .terms import TargetTerms
@@ -128,10 +129,10 @@ class TargetObservations(ObservationModel):
 
     def match_mean(self, marginals: Marginals, y: Tensor, weight: Tensor) -> None:
         likelihood, observed = deepcopy(self.likelihood).double().eval(), Observed.of(y)
-        parts = [(marginals[rows], observed.exposure[rows]) for rows in torch.arange(len(y)).split(_ROWS_AT_ONCE)]
 
-        def matched(column: int, family: Any) -> Any:
-            def means(trial: Any) -> Tensor:
+        def matched(column: int, family: Family) -> Family:
+            def means(trial: Family, rows: Tensor) -> Tensor:
+                parts = ((marginals[part], observed.exposure[part]) for part in rows.split(_ROWS_AT_ONCE))
                 return torch.cat([likelihood.law(*part, column, trial).moments()[0] for part in parts])
 
             family = with_reins(family, likelihood.outputs(marginals, column))

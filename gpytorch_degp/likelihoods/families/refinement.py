@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import scipy.optimize
@@ -19,7 +20,8 @@ from .terms import Encoded
 
 _MIN_ROWS = 100
 _GAIN = 8.0  # In nats: one for each of the mixture's parameters.
-_TOLERANCE, _BEND = 0.03, 0.9
+_TOLERANCE, _BEND = 0.025, 0.9
+_SEARCHED_ROWS = 128
 _ORDINARY, _LEAST_WIDEST = 0.95, 0.5
 _LOG_STRETCH_RANGE = (-3.0, 1.0)
 
@@ -101,10 +103,13 @@ def with_reins(family: Family, f: Outputs) -> Family:
     return family._replace(widest=max(_LEAST_WIDEST, float(log_variance(family, *f).quantile(_ORDINARY))))
 
 
-def with_matched_mean(family: Family, observed: Observed, weight: Tensor, means: Callable[[Family], Tensor]) -> Family:
+def with_matched_mean(
+    family: Family, observed: Observed, weight: Tensor, means: Callable[[Family, Tensor], Tensor]
+) -> Family:
     """The family with its upper tail stretched or shrunk, until the average of the rows' means is near their targets'.
 
-    The likelihood hardly notices how heavy the far tail of a logarithm is, and the mean rests on it.
+    The likelihood hardly notices how heavy the far tail of a logarithm is, and the mean rests on it. ``means``
+    gives those of some rows under a family.
     """
     weight = weight * observed.informative
     if not has_long_tail(family) or not observed.exact[weight > 0].all() or not weight.any():
@@ -114,18 +119,23 @@ def with_matched_mean(family: Family, observed: Observed, weight: Tensor, means:
     family = family._replace(stretch=1.0, bend=float(z.quantile(_BEND)) if len(z) else 0.0)
     actual = float(weight @ y)
     slack = _TOLERANCE * abs(actual - family.origin * float(weight @ family.relative(observed.exposure)))
-    found = float(weight @ means(family))
+    each = means(family, torch.arange(len(y), device=y.device))
+    found = float(weight @ each)
     if not abs(found - actual) > slack > 0:
         return family
     wanted = actual + math.copysign(slack, found - actual)
+    # The search looks at a few rows, picked in proportion to their part in the average.
+    sizes, order = ((each - each.min()) + (found - each.min())).sort()
+    ends = (weight[order] * sizes).cumsum(0)
+    picks = torch.searchsorted(ends, ends[-1] * (torch.arange(_SEARCHED_ROWS).to(ends) + 0.5) / _SEARCHED_ROWS)
+    rows, shares = order[picks], ends[-1] / _SEARCHED_ROWS / sizes[picks].clamp_min(1e-300)
 
+    @cache
     def excess(log_stretch: float) -> float:
         return (
-            float(weight @ means(family._replace(stretch=math.exp(log_stretch)))) - wanted
-            if log_stretch
-            else found - wanted
+            found - wanted + float(shares @ (means(family._replace(stretch=math.exp(log_stretch)), rows) - each[rows]))
         )
 
     end = _LOG_STRETCH_RANGE[found < actual]
-    reached = excess(end) * (found - wanted) < 0
+    reached = excess(end) * excess(0) < 0
     return family._replace(stretch=math.exp(scipy.optimize.brentq(excess, 0, end, xtol=0.005) if reached else end))
