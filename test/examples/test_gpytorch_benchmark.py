@@ -1,10 +1,13 @@
 import math
 import re
 
+import numpy as np
 import pytest
+import torch
 
-from examples.benchmarks.gpytorch import stock_loop
+from examples.benchmarks.gpytorch import inducing_points, stock_loop
 from examples.benchmarks.gpytorch.problems import PROBLEMS
+from examples.benchmarks.gpytorch.tasks import TASKS
 
 
 def test_every_method_is_scored(tmp_path, capsys):
@@ -21,3 +24,17 @@ def test_a_problems_function_is_standardised(name):
 
 def test_the_lengthscale_factor_is_the_worst_column_either_way_and_ignores_flat_ones():
     assert stock_loop.lengthscale_factor([1.5, 1.0, 20.0], [1.0, 2.0, 500.0]) == pytest.approx(2)
+
+
+def test_the_benchmark_of_inducing_points_scores_every_method(tmp_path, capsys):
+    (tmp_path / "uci").mkdir()
+    np.savez(tmp_path / "uci/kin8nm.npz", x=torch.randn(60, 3), y=torch.randn(60))
+    options = ["--parts", "small", "large", "--tasks", "linear", "kin8nm", "--steps", "1", "--seconds", "0.001"]
+    inducing_points.main(["--out", str(tmp_path), "--data-dir", str(tmp_path), "--seeds", "1", *options])
+    printed = capsys.readouterr().out
+    assert printed.count("| linear |") == 3 and printed.count("| kin8nm |") == 4 and "nan" not in printed
+
+
+def test_a_forecast_is_tested_beyond_its_rows_and_tuned_before_them():
+    test, validation = (TASKS["periodic"].data(0, None, validation=flag) for flag in (False, True))
+    assert test.test_x.min() > test.x.max() and len(validation.y) + len(validation.test_y) == len(test.y)
