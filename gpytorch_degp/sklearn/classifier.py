@@ -133,11 +133,8 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
         right = positions_in(self.classes_, read_labels(y, len(predicted))) == predicted
         return float(np.average(right, weights=read_weights(sample_weight, len(right))))
 
-    def _ranks_of(self, X: Any, y: Any, **about: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's classes are ranked by their probability."""
-        probs = self.predict_proba(X)
-        own = probs[np.arange(len(probs)), self._read_targets(y, len(probs)), None]
-        return (probs * (probs < own)).sum(1), (probs * (probs <= own)).sum(1)
+    def _num_classes(self) -> int:
+        return len(self.classes_)
 
     def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
         if y is None:

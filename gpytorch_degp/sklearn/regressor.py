@@ -16,10 +16,9 @@ from ..likelihoods.families.checks import Bounds, check_support, described, ends
 from ..likelihoods.families.choice import candidates, suits
 from ..likelihoods.families.family import Family
 from ..likelihoods.packed import Observed, check_exposure_given, is_exposed, is_packed, pack_targets, values_of
-from ..tabular.columns import check_target_rows, read_numbers
 from ..tabular.distribution import TargetDistribution
-from ..tabular.frames import as_array
-from ..tabular.metadata import read_each, read_flags
+from ..tabular.frames import as_array, shape_of
+from ..tabular.metadata import check_target_rows, read_each, read_flags, read_targets
 from ..tabular.sample import Sample
 from ._base import DEGPEstimator
 
@@ -64,6 +63,8 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         >>> regressor.predict_quantiles(table, [0.1, 0.5, 0.9]).shape
         (24, 3)
     """
+
+    _target_units: Sequence[str] = ()  # Older pickles have none, and accept any.
 
     def __init__(
         self,
@@ -223,14 +224,14 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
     def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
         if y is None:
             raise ValueError("DEGPRegressor requires y to be passed, but the target y is None.")
-        values = as_array(y)
-        if values.ndim not in (1, 2) or not values.size or values.dtype.kind == "c":
+        shape = shape_of(y)
+        if len(shape) not in (1, 2) or 0 in shape or getattr(getattr(y, "dtype", None), "kind", "") == "c":
             check_array(y, ensure_2d=False, input_name="y", estimator=self)  # It says what is wrong.
-        columns = np.column_stack([read_numbers("y", column) for column in values.reshape(len(values), -1).T])
+        columns, units = read_targets(y, () if reset else self._target_units)
         check_target_rows(np.isnan(columns).any(1), count)
         check_array(columns, input_name="y", estimator=self)
         if reset:
-            self._target_shape = values.shape[1:]
+            self._target_shape, self._target_units = shape[1:], units
         elif columns.shape[1] != (expected := int(np.prod(self._target_shape))):
             raise ValueError(f"Expected {expected} target(s) a row, as in fit, got {columns.shape[1]}.")
         return columns

@@ -19,11 +19,8 @@ from .cells import FEW_LEVELS, Cells
 from .dates import Moments, are_dates, resemble_dates
 from .frames import EXACT, Table, Values
 from .levels import codes_of, levels_of, may_be_numbers, with_new_levels
-from .metadata import check_target_rows, read_numbers
 from .quantities import DURATION, Quantities, read_quantities, resemble_quantities
 from .text import TextModel, hashes_of, is_text
-
-__all__ = ["Column", "check_target_rows", "describe", "grown", "matrix_layout", "read", "read_numbers"]
 
 _DENSE_COLUMNS, _DENSE_CELLS, _SPARSE_COMPONENTS = 1024, 10**7, 256
 _IGNORED = {"empty": "has no values", "identifier": "has a different value in nearly every row, like an ID"}

@@ -29,6 +29,8 @@ _PERIOD = re.compile(rf"\d{{4}}[-/](0[1-9]|1[0-2])|{_MONTH},?[- ]\d{{4}}|\d{{4}}
 _DATE_LIKE = re.compile(
     rf"(\D{{0,12}}\d\d?)?\D{{0,12}}(?<!\d)(19|20)\d\d(\D.{{0,24}})?|{_MONTH}[- ]'?\d\d?|\d\d?[- ]{_MONTH}"
 )
+# "CST" is one of several zones, and parsers disagree on the sign of "GMT+1".
+_UNCLEAR_ZONE = re.compile(r".*:\d\d(\.\d+)?( ?[ap]m)? ?((?!(utc|gmt|z|[ap]m)\b)[a-z]|(utc|gmt)[-+]0*[1-9]).*")
 _FIX = "Convert the column with pandas.to_datetime, giving the format where day, month and year could be swapped."
 _RULES_END = np.array(["1700", "2200"], "M8[s]").astype(float)  # Outside them, a zone's offset is that at the end.
 
@@ -47,7 +49,7 @@ class Moments(NamedTuple):
             offsets = np.full(len(seconds), np.nan) if column.zone is None else _offsets(seconds, column.zone)
             return cls(seconds, offsets, column.zone)
         cells = Cells(column)
-        dates = _are_objects(cells) | cells.match(_CLEAR) | cells.match(_PERIOD)
+        dates = _are_objects(cells) | (cells.match(_CLEAR) & ~cells.match(_UNCLEAR_ZONE)) | cells.match(_PERIOD)
         values = np.where(cells.typed, np.array([key.upper() for key in cells.keys], object), cells.values)
         stamps = [_stamp(value) if is_date else None for value, is_date in zip(values, dates, strict=True)]
         if (bad := np.array([stamp is None for stamp in stamps], bool)).any():
@@ -114,9 +116,8 @@ def _are_objects(cells: Cells) -> np.ndarray:
 
 def _stamp(value: Any) -> Any:
     try:
-        with warnings.catch_warnings(action="error"):  # pandas only warns that it drops a zone such as "EST".
-            return value.start_time if isinstance(value, pandas.Period) else pandas.Timestamp(value)
-    except (ValueError, Warning):
+        return value.start_time if isinstance(value, pandas.Period) else pandas.Timestamp(value)
+    except ValueError:
         return None
 
 

@@ -13,8 +13,8 @@ from ..likelihoods.packed import is_packed
 from ..prediction import RegressionPrediction
 from ..prediction.laws import LawMixture
 from ..prediction.predict import _joined
-from .columns import read_numbers
 from .frames import as_array
+from .metadata import read_numbers
 from .predictor import Predictor
 
 

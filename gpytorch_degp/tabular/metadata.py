@@ -1,14 +1,15 @@
 """Reading what `fit` is told about each row besides its cells."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .cells import Cells, pandas
 from .dates import Moments, are_dates
-from .frames import Table, Values, as_array, shape_of, take_rows
+from .frames import Table, Values, as_array, as_frame, shape_of, take_rows
 from .levels import codes_of, levels_of
-from .quantities import read_quantities
+from .quantities import read_quantities, unit_of
 from .text import hashes_of
 
 
@@ -19,6 +20,23 @@ def read_numbers(name: str, values: Any, *, dates: bool = False) -> np.ndarray:
     if dates and (kind == "M" or (kind not in "biufm" and are_dates(Cells(column)))):
         return Moments.of(column).seconds
     return read_quantities(column)
+
+
+def read_targets(y: Any, units: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
+    """Numeric targets as n×C, and each one's unit. A unit other than that in ``units``, from `fit`, is refused.
+
+    Plain numbers are always accepted, since predictions are plain numbers in that unit.
+    """
+    table = Table(y if as_frame(y) is not None else as_array(y).reshape(shape_of(y)[0], -1))
+    columns = [values._replace(name="y" if table.shape[1] == 1 else values.name) for values in table]
+    found = [unit_of(values) for values in columns]
+    wanted = (
+        [before if own else "" for own, before in zip(found, units, strict=True)] if len(units) == len(found) else found
+    )
+    numbers = [
+        read_quantities(values._replace(categorical=False), unit) for values, unit in zip(columns, wanted, strict=True)
+    ]
+    return np.column_stack(numbers), found
 
 
 def read_each(name: str, values: Any, count: int, *, dates: bool = False) -> np.ndarray:
@@ -92,6 +110,8 @@ def check_target_rows(missing: np.ndarray, count: int) -> None:
 
 
 def _missing(y: Any, *, blank: bool = False) -> np.ndarray:
+    if as_frame(y) is not None:  # Its columns may have no type in common.
+        return np.hstack([_missing(values.array, blank=blank) for values in Table(y)])
     values = np.atleast_1d(as_array(y))
     missing = pandas.isna(values) | (values.astype(str) == "" if blank and values.dtype.kind in "OU" else False)
     return missing.reshape(len(missing), int(np.prod(missing.shape[1:])))

@@ -114,6 +114,11 @@ def resemble_quantities(cells: Cells) -> bool:
     return bool((numbers % 1).any() or np.ptp(numbers) > 1.5 * len(numbers))
 
 
+def unit_of(column: Values) -> str:
+    kind = column.array.dtype.kind
+    return "" if kind in "biuf" else DURATION if kind == "m" else Quantities(Cells(column)).unit
+
+
 def read_quantities(column: Values, unit: str | None = None, thousands: bool | None = None) -> np.ndarray:
     """A column of numbers as floats, with NaN where one is missing. By default any one unit is accepted."""
     kind = column.array.dtype.kind

@@ -4,12 +4,15 @@ import math
 from copy import deepcopy
 
 import numpy as np
+import torch
 
 from .._internal.random import seeded
 from ..data.folds import Fold
+from ..likelihoods.packed import Observed, is_exposed
 from ..training import History
 from ..training.loop import Plan
 from .conditioning import refresh
+from .distribution import TargetDistribution
 from .features import Encoder
 from .predictor import Predictor
 from .sample import Sample
@@ -18,6 +21,19 @@ from .side_by_side import Pace, Run, train
 from .targets import signal_of
 
 _MIN_STEPS = 3
+
+
+@torch.no_grad()
+def ranks_of(predictor: Predictor, rows: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """The predicted chance of a target below each of these, and of one up to it. Classes rank by their probability."""
+    if not predictor.families:
+        probs = torch.cat([predictor.classes(part).probs for part in predictor.in_chunks(rows.x)]).cpu().numpy()
+        own = probs[np.arange(len(probs)), rows.y, None]
+        return (probs * (probs < own)).sum(1), (probs * (probs <= own)).sum(1)
+    low, high, exposure = (part.numpy() for part in Observed.of(rows.y))
+    distribution = TargetDistribution.of(predictor, rows.x, exposure if is_exposed(rows.y) else None)
+    below, up_to = (distribution.cdf(y).cpu().numpy() for y in (np.nextafter(low, -np.inf), low))
+    return below, np.where(high.reshape(below.shape) == np.inf, 1, up_to)
 
 
 def update(

@@ -104,6 +104,7 @@ def test_named_records_are_refused_with_the_remedy(regressor, orient):
         regressor.predict(pd.DataFrame(X).to_dict(orient))
 
 
+@pytest.mark.skipif(sklearn.__version__.startswith("1.6"), reason="Its searches give scorers no weights.")
 def test_a_search_weights_each_of_several_scorers():
     folds, scoring = [(np.arange(20), np.arange(20, 40))], {"nll": nll_scorer, "crps": crps_scorer}
     search = GridSearchCV(quick(epochs=1), {"lr": [0.03]}, scoring=scoring, refit=False, cv=folds)
@@ -140,6 +141,17 @@ def test_scorers_read_targets_as_fit_does(regressor, scorer):
     durations = pd.Series(pd.to_timedelta(X[:, 0], "s"))
     timed, expected = quick(epochs=2).fit(X, durations), scorer(regressor, X, X[:, 0])
     assert scorer(timed, np.r_[X, [[np.nan] * 2]], durations.reindex(range(41))) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas])
+def test_each_target_is_read_in_its_own_unit_and_no_other(convert):
+    y = pd.DataFrame({"took": pd.to_timedelta(X[:, 0].round(3), "s"), "days": X[:, 1]})
+    numbers = np.c_[X[:, 0].round(3), X[:, 1]]
+    estimator = quick(epochs=1).fit(X, convert(y))
+    np.testing.assert_allclose(estimator.predict(X), quick(epochs=1).fit(X, numbers).predict(X), atol=1e-4)
+    assert estimator.score(X, convert(y)) == pytest.approx(estimator.score(X, numbers))
+    with pytest.raises(ValueError, match="Expected numbers, but column 'days' holds values of another kind or unit"):
+        estimator.partial_fit(X, convert(y.assign(days=pd.to_timedelta(X[:, 1], "D"))))
 
 
 def test_sets_can_cover_a_rare_class():

@@ -41,6 +41,17 @@ def test_many_small_updates_learn_and_stay_calibrated():
     assert coverage(estimator, x, y) == pytest.approx(covered, abs=0.04)
 
 
+def test_exposure_and_censoring_are_no_surprise():
+    random = np.random.default_rng(0)
+    x, exposure = random.normal(size=(360, 2)), random.lognormal(size=360)
+    counts, limits = random.poisson(20 * exposure), np.floor(20 * exposure)
+    y, about = np.minimum(counts, limits), {"exposure": exposure, "censored": counts >= limits}
+    first, later = ({name: values[rows] for name, values in about.items()} for rows in (slice(300), slice(300, None)))
+    estimator = quick(distribution="count", calibrate=True).fit(x[:300], y[:300], **first)
+    history = estimator.history_
+    assert estimator.partial_fit(x[300:], y[300:], **later).history_ is history
+
+
 def test_a_classifier_notices_labels_that_it_was_sure_would_not_come():
     (x, y), (new, _) = line(300, 0, 0.1), line(20, 1)
     estimator = quick(DEGPClassifier, calibrate=True, epochs=10).fit(x, y > 0)

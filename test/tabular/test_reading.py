@@ -106,7 +106,13 @@ def test_a_cell_in_another_unit_is_refused_by_name(cells, later):
         [f"{weight} kg" for weight in range(40)] + ["500 g"],
         *(
             DAYS.dt.strftime(spelling)
-            for spelling in ("%d %b %y", "%d-%m-%y", "%m/%d/%Y %I:%M %p", "%Y-%m-%d 08:00 EST")
+            for spelling in (
+                "%d %b %y",
+                "%d-%m-%y",
+                "%m/%d/%Y %I:%M %p",
+                "%Y-%m-%d 08:00 EST",
+                "%Y-%m-%d 08:00 GMT+0100",
+            )
         ),
     ],
 )
@@ -185,7 +191,9 @@ def test_a_change_of_clock_is_pointed_out(fitted, later, message):
         numbers(fitted, later)
 
 
-@pytest.mark.parametrize(("step", "grain"), [("h", None), ("D", "D"), ("W", "D"), ("MS", "M"), ("ME", "M")])
+@pytest.mark.parametrize(
+    ("step", "grain"), [("h", None), ("D", "D"), ("W", "D"), ("MS", "M"), (pd.offsets.MonthEnd(), "M")]
+)
 def test_dates_count_no_finer_than_those_of_training(step, grain):
     stamps = seconds(pd.Series(pd.date_range("2020-01-01 09:00", periods=40, freq=step)))
     assert grain_of(np.append(stamps, [np.nan, 253_402_300_799])) == grain
