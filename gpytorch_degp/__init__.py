@@ -42,8 +42,9 @@ from .prediction import (
     calibrate,
     export,
     predict,
+    select_batch,
 )
-from .recipes import from_networks
+from .recipes import from_networks, load, save
 from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError
 from .tuning import fit
 from .variational import EnsembleVariationalStrategy, Remainder, TrainingWarning
@@ -102,8 +103,11 @@ __all__ = [
     "export",
     "fit",
     "from_networks",
+    "load",
     "pack_targets",
     "predict",
+    "save",
+    "select_batch",
 ]
 
 _keep_released_paths()

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from ._internal.checks import as_tensor, check_count, check_finite
 from .data import rows as _rows
+from .data.padding import Key, mask_key, real_tokens
 from .data.rows import Inputs
-
-Key = str | int
 
 
 def _random_rows(x: Inputs, count: int) -> Any:
@@ -31,12 +30,6 @@ def _find(x: Inputs, key: Key | None, suits: Callable[[Tensor], bool], what: str
             return name, part
     found = {name: (part.dtype, tuple(part.shape)) for name, part in _rows.items(x)}
     raise ValueError(f"Expected {what}{'' if key is None else f' under {key!r}'} in the inputs, got {found}.")
-
-
-def mask_key(x: Inputs) -> Key | None:
-    """Where inputs keep their padding mask: under a name that ends in ``mask``, or in their only Boolean matrix."""
-    named = (key for key, part in _rows.items(x) if str(key).endswith("mask") and part.dim() == 2)
-    return next(named, next((k for k, part in _rows.items(x) if part.dtype == torch.bool and part.dim() == 2), None))
 
 
 class BlendSampler(nn.Module):
@@ -88,8 +81,8 @@ class BlendSampler(nn.Module):
 class TokenBlendSampler(nn.Module):
     """Makes token sequences from the batch: one of its rows, with most of the tokens taken from other rows.
 
-    They have the data's words but no topic. A token keeps its position, and a row keeps its padding and its last
-    token, so a tokenizer's opening and closing marks stay where they are.
+    They have the data's words but no topic. A token keeps its position. A row keeps its padding, and its last token
+    wherever that occurs, so a tokenizer's marks stay where they are, also between the sentences of a pair.
 
     Args:
         num_points: Sequences per training step.
@@ -111,25 +104,19 @@ class TokenBlendSampler(nn.Module):
         parts, mask = dict(_rows.items(x)), mask_key(x)
 
         def holds_tokens(part: Tensor) -> bool:
-            return part.dim() == 2 and not part.is_floating_point() and part is not parts.get(mask)
+            return part.dim() in (2, 3) and not part.is_floating_point() and part is not parts.get(mask)
 
-        key, tokens = _find(x, self.key, holds_tokens, "integer tokens of shape n×length")
-        free = torch.ones_like(tokens, dtype=torch.bool)
-        real = real_tokens(tokens, parts.get(mask), mask, self.padding_index)
-        if real is not None:
-            free = real & F.pad(real[:, 1:], (0, 1))
+        key, given = _find(x, self.key, holds_tokens, "integer tokens of shape n×length")
+        real = real_tokens(given, parts.get(mask), mask, self.padding_index)  # type: ignore[arg-type]
+        real = torch.ones_like(given, dtype=torch.bool) if real is None else real
+        last = (real * torch.arange(given.shape[-1], device=given.device)).argmax(-1, keepdim=True)
+        tokens, free = given.flatten(1), (real & (given != given.gather(-1, last))).flatten(1)
         shape, device = (self.num_points, tokens.shape[1]), tokens.device
         rows, donors = (torch.randint(len(tokens), size, device=device) for size in (shape[:1], shape))
         share = torch.empty(self.num_points, 1, device=device).uniform_(0.5, 1)
         swap = (torch.rand(shape, device=device) < share) & free[rows] & free.gather(0, donors)
-        return _replaced(_rows.take(x, rows), key, tokens.gather(0, donors).where(swap, tokens[rows]))
-
-
-def real_tokens(tokens: Tensor, mask: Tensor | None, name: Key | None, padding_index: int | None) -> Tensor | None:
-    """Which positions are not padding, if that is known. PyTorch's ``…padding_mask`` marks the others."""
-    if mask is not None and mask.shape == tokens.shape:
-        return (mask == 0) if str(name).endswith("padding_mask") else (mask != 0)
-    return None if padding_index is None else tokens != padding_index
+        blends = tokens.gather(0, donors).where(swap, tokens[rows])
+        return _replaced(_rows.take(x, rows), key, blends.view(-1, *given.shape[1:]))
 
 
 class ShuffleSampler(nn.Module):
@@ -155,7 +142,7 @@ class ShuffleSampler(nn.Module):
 
     def forward(self, x: Inputs) -> Inputs:
         points, mask = _random_rows(x, self.num_points), mask_key(x)
-        for key, part in _rows.items(x):
+        for key, part in sorted(_rows.items(x), key=lambda pair: str(pair[0])):
             if part.is_floating_point() and key != mask:
                 own = dict(_rows.items(points))[key]
                 share, factor = torch.rand(2, len(own), *[1] * (own.dim() - 1), dtype=own.dtype, device=own.device)

@@ -37,14 +37,15 @@ class LowRankAdapter(nn.Module):
         super().__init__()
         outputs, *inputs = layer.weight.shape
         bound = layer.weight[0].numel() ** -0.5
-        self.down = nn.Parameter(layer.weight.new_empty(num_members, rank, *inputs).uniform_(-bound, bound))
-        self.up = nn.Parameter(layer.weight.new_zeros(num_members, outputs, rank, *[1] * (len(inputs) - 1)))
+        like = layer.weight.new_empty(0, dtype=torch.promote_types(layer.weight.dtype, torch.float32))
+        self.down = nn.Parameter(like.new_empty(num_members, rank, *inputs).uniform_(-bound, bound))
+        self.up = nn.Parameter(like.new_zeros(num_members, outputs, rank, *[1] * (len(inputs) - 1)))
         layer.register_forward_hook(self)
 
     def forward(self, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if (member := _MEMBER.get()) is None or not arguments:
             return output
-        down, up = self.down[member], self.up[member]
+        down, up = self.down[member].to(output.dtype), self.up[member].to(output.dtype)
         if down.dim() == 2:
             return output + F.linear(F.linear(arguments[0], down), up)
         convolve = _CONVOLUTIONS[down.dim()]

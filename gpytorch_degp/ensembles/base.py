@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from .._internal.checks import check_count
 from .._internal.layout import ChannelsLast
 from .._internal.modes import batch_norm_layers, in_eval_mode, reads_integers
-from .._internal.settings import StoresSettings
+from .._internal.settings import PREFIX, StoresSettings
 from ..data import rows as _rows
 from ..data.rows import Inputs
+
+_KEY_ORDER = PREFIX + "key_order"
 
 
 class BaseEnsemble(StoresSettings):
@@ -20,10 +22,13 @@ class BaseEnsemble(StoresSettings):
     Attributes:
         num_members: M.
         autocast_dtype: If set, the members run under `torch.autocast` with this dtype. Their
-            outputs come back in the parameters' dtype.
+            outputs come back in the parameters' dtype, and never in less than float32.
         channels_last: Whether float32 images on a CPU enter the members in the channels-last layout,
             which gives the same values faster. Members that cannot take it get the images as they came.
         learning_rate: If set, the default of `fit` for these members.
+        output_units: A buffer that an ensemble may have: each output's typical size, if they are in different units.
+        input_dtype: If set, real inputs keep this dtype until the members read them, as times need float64 until
+            they have been standardised.
 
     Example:
         >>> class Scaled(BaseEnsemble):
@@ -38,6 +43,9 @@ class BaseEnsemble(StoresSettings):
     """
 
     learning_rate: float | None = None
+    input_dtype: torch.dtype | None = None
+    _key_order: tuple[int, ...] | None = None
+    """The order of the first dict of inputs, as positions among its sorted keys. A prior reads their columns so."""
     inputs_in_training = 0
     """How many positional tensors the members were trained on, if it was several."""
     _reads_one_tensor = False
@@ -74,9 +82,13 @@ class BaseEnsemble(StoresSettings):
 
         Integers stay so for an embedding layer, and in a dict or tuple, where they are masks, indices and lengths.
         """
+        return self._cast(x, self.input_dtype or self.dtype)
+
+    def _cast(self, x: Any, dtype: torch.dtype) -> Any:
         if not isinstance(x, Tensor):
             if not self._reads_one_tensor:
-                return _rows.apply(lambda part: part.to(self.dtype) if part.is_floating_point() else part, x)
+                x = self._ordered(x) if isinstance(x, dict) and len(x) > 1 else x
+                return _rows.apply(lambda part: part.to(dtype) if part.is_floating_point() else part, x)
             if len(x) != 1:
                 raise TypeError(
                     f"Expected one tensor of inputs for this {type(self).__name__}, got {len(x)}: "
@@ -86,7 +98,24 @@ class BaseEnsemble(StoresSettings):
             x = _rows.first(x)
         if x.dim() == 1:
             x = x.unsqueeze(-1)
-        return x if not x.is_floating_point() and reads_integers(self) else x.to(self.dtype)
+        return x if not x.is_floating_point() and reads_integers(self) else x.to(dtype)
+
+    def _ordered(self, x: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        keys = sorted(x, key=str)
+        if self._key_order is None:
+            self._key_order = tuple(map(keys.index, x))
+        order = self._key_order if len(self._key_order) == len(keys) else range(len(keys))
+        return {keys[position]: x[keys[position]] for position in order}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._key_order is not None and not keep_vars:
+            destination[prefix + _KEY_ORDER] = torch.tensor(self._key_order, dtype=torch.float64, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (order := state_dict.pop(prefix + _KEY_ORDER, None)) is not None:
+            self._key_order = tuple(order.round().long().tolist())
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def forward(self, x: Inputs, extra: Inputs | None = None) -> Tensor:
         """The members' outputs on the rows of ``x`` followed by those of ``extra``, M×n×C.
@@ -94,7 +123,8 @@ class BaseEnsemble(StoresSettings):
         Batch norm learns nothing from ``extra``, nor from a batch of one row. Both are
         normalised with the running statistics.
         """
-        x, extra = self.cast(x), None if extra is None else self.cast(extra)
+        dtype = self.dtype
+        x, extra = self._cast(x, dtype), None if extra is None else self._cast(extra, dtype)
         if self.training and isinstance(x, tuple):
             self.inputs_in_training = len(x)
         matters = self.training and (extra is not None or _rows.count(x) == 1)
@@ -116,7 +146,8 @@ class BaseEnsemble(StoresSettings):
 
     def _run(self, x: Inputs) -> Tensor:
         first = _rows.first(x)
-        dtype = first.dtype if first.is_floating_point() else self.dtype
+        # Half precision would round away the members' differences.
+        dtype = torch.promote_types(first.dtype if first.is_floating_point() else self.dtype, torch.float32)
         if self.autocast_dtype is None:
             return self._run_in_layout(x).to(dtype)
         with torch.autocast(first.device.type, dtype=self.autocast_dtype):

@@ -1,102 +1,124 @@
-"""Splitting a trained network into its last linear layer and everything before it."""
+"""A trained network up to its last linear layer."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from .._internal.modes import evaluating
+from .._internal.layout import ChannelsLast
+from ..data import padding
 from ..data import rows as _rows
 from ..data.rows import Inputs
+from .base import _float_dtype
+from .feature_cache import FeatureCache
 from .modules import _main_output
 
-_CACHE_BYTES = 2**28
-_FEATURES: ContextVar[list[Tensor]] = ContextVar("features")
+Reading = Literal["rows", "tokens", "choices", "pooled", "averaged"]
+"""What the last layer reads: a vector for each row, token or choice, or tokens' vectors that the network pools after
+it, or that are to be averaged."""
 
-
-@torch.no_grad()
-def find_last_layer(network: nn.Module, x: Inputs) -> str:
-    """The name of the `Linear` layer whose outputs on ``x`` are the network's, or become them by a log softmax."""
-    calls: list[tuple[nn.Module, Tensor]] = []
-    layers: dict[nn.Module, str] = {
-        module: name for name, module in network.named_modules() if isinstance(module, nn.Linear)
-    }
-    hooks = [layer.register_forward_hook(lambda m, _, out: calls.append((m, out.clone()))) for layer in layers]
-    try:
-        with evaluating(network):
-            outputs = _main_output(_rows.call(network, x))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    for layer, values in reversed(calls):
-        comparable = isinstance(outputs, Tensor) and values.dim() == 2 and values.numel() == outputs.numel()
-        if comparable and len(values) == _rows.count(x) and sum(other is layer for other, _ in calls) == 1:
-            forms = (values, values.log_softmax(-1))
-            if any(torch.allclose(outputs.reshape(values.shape).to(values), form) for form in forms):
-                return layers[layer]
-    cause = f"the outputs of the last one, {layers[calls[-1][0]]!r}, are not its own" if calls else "it calls none"
-    raise ValueError(
-        f"Cannot find the last layer of this {type(network).__name__}. Expected it to end in a torch.nn.Linear "
-        f"that it calls once, but {cause}. Take off any final activation, or add a Linear layer after its features."
-    )
+_FEATURES: ContextVar[list[Tensor] | None] = ContextVar("features", default=None)
 
 
 def _note_features(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    _FEATURES.get([]).append(arguments[0])
+    if (features := _FEATURES.get()) is not None:
+        features.append(arguments[0])
+
+
+def _pass_features_on(_: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """The network then pools the features as it would have pooled the logits."""
+    return output if _FEATURES.get() is None else arguments[0]
 
 
 class Trunk(nn.Module):
-    """Gives what a network's layer ``last_layer`` reads. The network is frozen, and stays in evaluation mode."""
+    """Gives what a network's layer ``last_layer`` reads. The network is frozen, and stays in evaluation mode.
 
-    def __init__(self, network: nn.Module, last_layer: str) -> None:
+    The network computes in its own precision, and the features come in at least float32: n×d, or n×T×d for T tokens
+    or choices.
+
+    Args:
+        network: It is not copied.
+        last_layer: The layer's name, or None for an encoder, whose outputs are its features.
+        reads: What that layer reads.
+        padding_index: The token that pads a row, for inputs without a mask.
+
+    Attributes:
+        ignores_padding: Whether a row is known to have the same features however much it is padded.
+    """
+
+    reads: Reading = "rows"
+    ignores_padding = False
+
+    def __init__(
+        self, network: nn.Module, last_layer: str | None, reads: Reading = "rows", padding_index: int | None = None
+    ) -> None:
         super().__init__()
-        network.get_submodule(last_layer).register_forward_pre_hook(_note_features)
+        if last_layer is not None:
+            layer = network.get_submodule(last_layer)
+            layer.register_forward_pre_hook(_note_features)
+            if reads == "pooled":
+                layer.register_forward_hook(_pass_features_on)
         self.network, self.last_layer = network.requires_grad_(False), last_layer
-        self._cache: dict[int, Tensor] = {}
-        self._cached_for: Any = None
+        self.reads, self._padding_index, self._cache = reads, padding_index, FeatureCache()
+        self._layout = ChannelsLast()
         self.eval()
 
     def train(self, mode: bool = True) -> "Trunk":
         return super().train(False)
 
-    def cached(self, x: Inputs) -> Tensor:
-        """The features, computed once for each distinct row on a CPU, where that costs far more than hashing it."""
+    def real_positions(self, x: Inputs) -> Tensor | None:
+        return padding.real_positions(x, self._padding_index)
+
+    def cached(self, x: Inputs, *, for_training: bool = True) -> Tensor:
+        """The features, computed once for each distinct row on a CPU. Other rows leave room for the training rows."""
         parts = [part for _, part in _rows.items(x)]
-        varies = any(tensor.requires_grad for tensor in (*parts, *self.parameters()))
-        if varies or not parts[0].is_cpu or isinstance(self.network, nn.Linear) or torch.compiler.is_compiling():
+        if self.last_layer == "" or torch.compiler.is_compiling() or not parts[0].is_cpu:
             return self(x)
-        self._forget_if_changed()
-        keys = _rows.row_keys(x).tolist()
-        missing = [row for row, key in enumerate(keys) if key not in self._cache]
-        if not missing:
-            return torch.stack([self._cache[key] for key in keys])
-        features = self(x if len(missing) == len(keys) else _rows.take(x, torch.tensor(missing)))
-        new = dict(zip((keys[row] for row in missing), features.clone(), strict=True))
-        if len(self._cache) * features[0].nbytes < _CACHE_BYTES:
-            self._cache.update(new)
-        return torch.stack([new[key] if key in new else self._cache[key] for key in keys])
-
-    def _forget_if_changed(self) -> None:
-        """`fit` loads the same weights again, so a write alone is no reason to forget."""
-        tensors = [*self.parameters(), *self.buffers()]
-        writes = [(tensor.data_ptr(), tensor._version) for tensor in tensors]
-        if self._cached_for is None or self._cached_for[0] != writes:
-            content = [(tensor.dtype, _rows.digest(tensor)) for tensor in tensors]
-            if self._cached_for is None or self._cached_for[1] != content:
-                self._cache.clear()
-            self._cached_for = writes, content
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": {}, "_cached_for": None}
+        if any(tensor.requires_grad for tensor in (*parts, *self.parameters())):
+            return self(x)
+        self._cache.forget_if_changed(self)
+        real = self.real_positions(x) if self.ignores_padding else None
+        return self._cache(self, x, real, by_position=self.reads == "tokens", share=1.0 if for_training else 0.5)
 
     def forward(self, x: Any) -> Tensor:
-        features: list[Tensor] = []
-        token = _FEATURES.set(features)
+        features = self._encoding(_rows.first(x), x) if self.last_layer == "" else self._layout(self._run, x, self)
+        if self.reads == "choices":
+            features = features.reshape(_rows.count(x), -1, features.shape[-1])
+        if self.reads == "tokens" and (real := self.real_positions(x)) is not None and real.shape == features.shape[:2]:
+            features = features * real.unsqueeze(-1)
+        return features.to(torch.promote_types(features.dtype, torch.float32))
+
+    def _run(self, x: Inputs) -> Tensor:
+        dtype, calls = _float_dtype(self.network), []  # type: ignore[var-annotated]
+        x = _rows.apply(lambda part: part.to(dtype) if part.is_floating_point() else part, x)
+        token = _FEATURES.set(calls)
         try:
-            _rows.call(self.network, x)
+            output = _main_output(_rows.call(self.network, x))
         finally:
             _FEATURES.reset(token)
-        if len(features) != 1:
-            raise RuntimeError(f"Expected the network to call its last layer once, got {len(features)} calls.")
-        return features[0]
+        if self.last_layer is None:
+            return self._encoding(output, x)
+        if len(calls) != 1:
+            raise RuntimeError(f"Expected the network to call its last layer once, got {len(calls)} calls.")
+        return output if self.reads == "pooled" else self._encoding(calls[0], x)
+
+    def _encoding(self, output: Any, x: Inputs) -> Tensor:
+        """The vectors as they are, or their mean over a row's real tokens or over an image."""
+        states = getattr(output, "last_hidden_state", output)
+        if not isinstance(states, Tensor) or states.dim() < 2:
+            raise ValueError(
+                f"Expected this {type(self.network).__name__} to end in a linear layer, or to give each row's features "
+                f"as a tensor or as last_hidden_state, got a {type(output).__name__}. Wrap it in a module that does."
+            )
+        if states.dim() == 2 or self.reads in ("tokens", "choices"):
+            return states
+        states = states.to(torch.promote_types(states.dtype, torch.float32))
+        if states.dim() > 3:
+            return states.flatten(2).mean(-1)
+        if (real := self.real_positions(x)) is None or real.shape != states.shape[:2]:
+            return states.mean(1)
+        return (states * real.unsqueeze(-1)).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_padding_index": None, **state, "_cache": FeatureCache(), "_layout": ChannelsLast()})

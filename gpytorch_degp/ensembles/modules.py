@@ -124,7 +124,7 @@ def _with(x: Inputs, features: Any) -> Inputs:
 
 def _main_output(output: Any) -> Any:
     """The ``logits`` of a named result, such as torchvision's GoogLeNet and Inception give in training."""
-    return getattr(output, "logits", output)
+    return output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
 
 
 def _as_columns(output: object, x: Tensor) -> Tensor:

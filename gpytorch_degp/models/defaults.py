@@ -18,7 +18,10 @@ class FitDefaults(TypedDict, total=False):
         epochs: Passes over the data.
         batch_size: The most rows in a step.
         lr: The default optimiser's first learning rate.
+        likelihood_lr: The likelihood's. At 0 only a calibration changes it.
         validation: The fraction of the rows to hold out.
+        needs_validation: Whether the weights may have seen the training rows, so that `fit` warns unless it is given
+            other rows to calibrate on.
         calibrate: Whether to calibrate on held-out rows.
         spread: Whether calibration may scale the posterior's variance, beside the noise or the temperature.
         familiarity: Whether `fit` ends by learning what ordinary rows look like, as it does by default. The state dict
@@ -36,7 +39,9 @@ class FitDefaults(TypedDict, total=False):
     epochs: int
     batch_size: int
     lr: float
+    likelihood_lr: float
     validation: float
+    needs_validation: bool
     calibrate: bool
     spread: bool
     familiarity: bool

@@ -6,6 +6,7 @@ from .conformal import SplitConformal
 from .export import export
 from .predict import predict
 from .regression import RegressionPrediction
+from .selection import select_batch
 
 __all__ = [
     "ClassificationPrediction",
@@ -16,4 +17,5 @@ __all__ = [
     "calibrate",
     "export",
     "predict",
+    "select_batch",
 ]

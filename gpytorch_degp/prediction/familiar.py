@@ -153,7 +153,8 @@ def learn_familiarity(method: Method, likelihood: Likelihood, training: Any, hel
                 ordinary["rows"] = rows
             if rows is None or sum(map(_rows.count, held)) >= _FEWEST_HELD_OUT:
                 held_rows = None if rows is None else _summaries(method, held, ordinary)
-                if rows is None or held_rows is not None:
+                # The doubt about dense outputs would change with a row's padding.
+                if rows is None or (held_rows is not None and method.marginals(held[0]).output_shape is None):
                     ordinary["scores"] = doubts(map(method.marginals, held or _sample(training)))
                     ordinary.update({} if held_rows is None else {"held_out_rows": held_rows})
     usable = not any(values.isnan().any() for values in ordinary.values())

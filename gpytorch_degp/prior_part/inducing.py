@@ -170,7 +170,7 @@ class InducingPart(nn.Module):
             factor = self.locations.gate(self.locations.squared_distance(rows)) * self.unit(prior.lead)
             hidden = hidden_members(self.locations.keys(rows), len(basis))
             known = values.mean + self.member_weight * mean_of_hidden(member_values(members, basis, factor), hidden)
-            precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean())
+            precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean(-2))
             pulls = precision * (targets - known).nan_to_num()
             if values.tasks > 1:
                 precision, pulls = precision.reshape(-1, 1), pulls.reshape(-1, 1)

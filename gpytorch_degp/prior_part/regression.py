@@ -161,3 +161,18 @@ class Regression:
         rest = (1 - leverage).clamp_min(1e-12)
         residuals = (self._targets - self._features @ self._mean) / rest.unsqueeze(-1)
         return residuals, self._left_out + self._variance * leverage / rest
+
+    def leave_groups_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """As `leave_one_out`, but without all the rows that have a row's number in ``groups``, which run from 0."""
+        counts = groups.bincount()
+        if counts.max() == 1:
+            return self.leave_one_out()
+        spread = self._variance.sqrt().unsqueeze(-1)
+        whitened = torch.linalg.solve_triangular(self._cholesky.T, self._features, upper=True, left=False) / spread
+        residuals, growth = (self._targets - self._features @ self._mean) / spread, torch.empty_like(self._variance)
+        order = groups.argsort(stable=True)
+        for size in counts[counts > 0].unique().tolist():
+            rows = order[counts[groups[order]] == size].view(-1, size)
+            inverse = torch.linalg.inv((1 + 1e-12) * torch.eye(size).to(spread) - whitened[rows] @ whitened[rows].mT)
+            residuals[rows], growth[rows] = inverse @ residuals[rows], inverse.diagonal(dim1=1, dim2=2) - 1
+        return residuals * spread, self._left_out + self._variance * growth.clamp_min(0)

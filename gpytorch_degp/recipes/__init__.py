@@ -2,5 +2,6 @@
 
 from .build import from_networks
 from .choices import Choices
+from .files import load, save
 
-__all__ = ["Choices", "from_networks"]
+__all__ = ["Choices", "from_networks", "load", "save"]

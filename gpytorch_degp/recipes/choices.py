@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..models import FitDefaults
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -28,7 +30,7 @@ class Choices:
     prior_scale: float
     diagonal_factor: float
     measurement_points: str
-    training: dict[str, Any]
+    training: FitDefaults
 
     def __str__(self) -> str:
         def text(value: Any) -> str:

@@ -7,11 +7,11 @@ from gpytorch.kernels import Kernel, MultitaskKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor, nn
 
-from ..blending import BlendSampler, Key, ShuffleSampler, TokenBlendSampler
+from ..blending import BlendSampler, ShuffleSampler, TokenBlendSampler
+from ..data.padding import Key
 from ..kernels import LogitKernel, NNGPKernel
 from ..models.prior_fitting import fit_prior
 from .inputs import Kind
-from .sample import Sample
 
 LOGIT_SCALE, LABEL_SCALE = 500.0, 100.0
 
@@ -22,6 +22,7 @@ class Prior(NamedTuple):
     scale: float
     description: str
     noise: Tensor | None = None
+    variances: Tensor = torch.ones(())
 
 
 def logit_prior(depth: int, num_outputs: int, *, softmax: bool) -> Prior:
@@ -32,16 +33,16 @@ def logit_prior(depth: int, num_outputs: int, *, softmax: bool) -> Prior:
     return Prior(_scaled(kernel, LABEL_SCALE), None, LABEL_SCALE, name)
 
 
-def regression_prior(depth: int, rows: Tensor, sample: Sample) -> Prior:
-    """An NN-GP around the targets' mean, with the scale that gives ``rows`` of the sample the highest evidence."""
-    mean, variance = sample.moments()
-    y = (sample.y[: len(rows)].reshape(len(rows), -1) - mean) / variance.sqrt()
+def regression_prior(depth: int, rows: Tensor, y: Tensor, moments: tuple[Tensor, Tensor], dtype: torch.dtype) -> Prior:
+    """An NN-GP around the targets' mean, with the scale that gives these rows and targets the highest evidence."""
+    mean, variance = moments
+    y = (y[: len(rows)].reshape(len(rows), -1) - mean) / variance.sqrt()
     kernel, complete = NNGPKernel(depth, input_bias_variance=0.5), y.isfinite().all(1)
     scaled = ScaleKernel(kernel)
     noise = fit_prior(scaled, rows[complete], y[complete], steps=15).noise if complete.any() else 0.1
     # Members need room beyond what the kernel can explain in a few hundred rows.
     scale = min(max(scaled.outputscale.item(), 1.0), 100.0)
-    means = [ConstantMean().initialize(constant=value).requires_grad_(False) for value in mean.float()]
+    means = [ConstantMean().to(dtype).initialize(constant=value).requires_grad_(False) for value in mean.to(dtype)]
     description = f"NNGPKernel({depth}), around the targets' mean and in their unit,"
     variances = (scale * variance).float()
     if len(mean) == 1:
@@ -49,7 +50,7 @@ def regression_prior(depth: int, rows: Tensor, sample: Sample) -> Prior:
     between = MultitaskKernel(kernel, len(mean), rank=len(mean)).requires_grad_(False)
     between.task_covar_module.covar_factor.copy_(variances.sqrt().diag())
     between.task_covar_module.raw_var.fill_(-100)
-    return Prior(between, MultitaskMean(means, len(mean)), scale, description, noise * variance)
+    return Prior(between, MultitaskMean(means, len(mean)), scale, description, noise * variance, variance)
 
 
 def _scaled(kernel: Kernel, scale: Tensor | float) -> Kernel:

@@ -1,7 +1,8 @@
 """A look at the training data, in any form that `fit` takes."""
 
+from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
@@ -9,11 +10,23 @@ import torch
 from torch import Tensor
 
 from .._internal.random import seeded
-from ..data.rows import Inputs
+from ..data.rows import Batch, Inputs
 from ..training.data import as_rows
 from ..tuning.search import default_epochs
 
 BATCH_SIZE = 64
+
+
+def counted(rows: Any, size: int | None = None) -> Iterator[Batch]:
+    """Small batches of the rows that have a weight. With ``size``, about that many, at random if that is possible."""
+    if size is not None and getattr(rows, "splittable", False):
+        rows = rows.subset(torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(0))[:size])
+    count = 0
+    for batch in rows:
+        batch = batch if batch.weight is None else batch.take(batch.weight > 0)
+        yield from (batch.take(slice(start, start + BATCH_SIZE)) for start in range(0, len(batch.y), BATCH_SIZE))
+        if size is not None and (count := count + len(batch.y)) >= size:
+            return
 
 
 @dataclass(frozen=True)
@@ -21,13 +34,13 @@ class Sample:
     """Some random rows, and the size of the whole.
 
     Attributes:
-        batches: The rows' inputs, on the CPU. Their shapes may differ, as a loader pads each batch on its own.
-        y: The rows' targets.
+        labelled: The rows, on the CPU. The batches' shapes may differ, as a loader pads each on its own.
+        y: Their targets, with one for each token if the tokens have them.
         all_targets: Those of all rows if they are at hand, and else ``y``.
         epochs: The passes that `fit` gives a fresh network on this much data.
     """
 
-    batches: list[Inputs]
+    labelled: list[Batch]
     y: Tensor
     all_targets: Tensor
     num_rows: int
@@ -39,23 +52,35 @@ class Sample:
     def of(cls, data: Any, size: int) -> "Sample":
         with seeded(0):
             rows = copy(as_rows(data, BATCH_SIZE, torch.device("cpu")))
-            rows.steps, batches, count = ceil(rows.num_rows / rows.batch_size), [], 0
-            for batch in rows.subset(torch.randperm(rows.num_rows)[:size]) if rows.splittable else rows:
-                batches += [batch.take(slice(i, i + BATCH_SIZE)) for i in range(0, len(batch.y), BATCH_SIZE)]
-                if (count := count + len(batch.y)) >= size:
-                    break
-        if count < 2:
+            rows.steps, batches = ceil(rows.num_rows / rows.batch_size), list(counted(rows, size))
+        if (count := sum(len(batch.y) for batch in batches)) < 2:
             raise ValueError(f"Expected at least 2 rows of data to choose a prior from, got {count}.")
-        if len({batch.y.shape[1:] for batch in batches}) > 1:
+        ragged = len({batch.y.shape[1:] for batch in batches}) > 1
+        y = torch.cat([batch.y.flatten() if ragged else batch.y for batch in batches])
+        targets, weights = y if rows.targets is None else rows.targets.cpu(), rows.columns.get("sample_weight")
+        if rows.targets is not None and weights is not None:
+            targets = targets[weights > 0]
+        return cls(batches, y, targets, rows.num_rows, rows.batch_size, rows.splittable, default_epochs(rows))
+
+    @property
+    def batches(self) -> list[Inputs]:
+        return [batch.x for batch in self.labelled]
+
+    def labels_tokens(self, outputs: Tensor) -> bool:
+        """Whether there is a class for each position of these outputs (n×T×…) on the first rows."""
+        y = self.labelled[0].y
+        return outputs.dim() == 3 and y.dim() == 2 and y.shape[1] == outputs.shape[1] and not y.is_floating_point()
+
+    def by_token(self) -> "Sample":
+        return replace(self, y=self.y.flatten(), all_targets=self.all_targets.flatten())
+
+    def check_alike(self) -> None:
+        if len(self.y) != sum(len(batch.y) for batch in self.labelled):
             raise ValueError("Expected targets of shape n or n×C. For dense outputs, build a DeepEnsembleGP.")
-        y = torch.cat([batch.y for batch in batches])
-        targets = y if rows.targets is None else rows.targets.cpu()
-        sizes = rows.num_rows, rows.batch_size, rows.splittable, default_epochs(rows)
-        return cls([batch.x for batch in batches], y, targets, *sizes)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        """Each target's mean and variance. A constant one counts as having variance 1."""
+        """Each target's mean and variance. A constant one counts as varying by its own size, or by 1 if that is 0."""
         y = self.all_targets.reshape(len(self.all_targets), -1).double()
         mean = y.nanmean(0)
         variance = (y - mean).square().nanmean(0)
-        return mean, variance.where(variance > 0, 1.0)
+        return mean, variance.where(variance > 1e-28 * mean.square(), mean.square().where(mean != 0, 1))

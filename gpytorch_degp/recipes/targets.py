@@ -1,6 +1,6 @@
 """What the targets are, whether the networks' outputs suit them, and the likelihood for them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from gpytorch.constraints import GreaterThan
@@ -11,13 +11,13 @@ from ..likelihoods import MultiLabelLikelihood, TemperedSoftmaxLikelihood
 
 Task = Literal["classes", "labels", "regression"]
 TASKS = ("classes", "labels", "regression")
-_IGNORED = -100
+IGNORED = -100
 
 
 def infer_task(y: Tensor, num_outputs: int) -> Task:
     """Whole numbers against several outputs are classes, 0s and 1s are labels, and other numbers a regression."""
     y = y.reshape(len(y), -1)
-    binary = bool(((y == 0) | (y == 1)).all())
+    binary = bool(((y == 0) | (y == 1) | y.isnan()).all())
     if y.shape[1] > 1:
         shares = bool((y >= 0).all() and ((y.sum(1) - 1).abs() < 1e-3).all())
         return "classes" if shares else "labels" if binary else "regression"
@@ -34,7 +34,7 @@ def check_suits(task: Task, y: Tensor, num_outputs: int) -> None:
         )
     y = y.reshape(len(y), -1)
     if task == "classes" and y.shape[1] == 1:
-        labels = y[y != _IGNORED]
+        labels = y[y != IGNORED]
         advice = " If the targets are amounts, pass task='regression'." if num_outputs == 1 else ""
         if not len(labels) or (labels != labels.long()).any() or labels.min() < 0:
             raise ValueError(
@@ -71,7 +71,10 @@ def beats_a_constant(task: Task, outputs: Tensor, y: Tensor) -> bool:
         outputs, labels = outputs[labels >= 0], labels[labels >= 0]
         return bool((outputs.argmax(1) != labels).sum() < 0.7 * (len(labels) - labels.bincount().max()))
     y, predicted = y.double(), outputs.sigmoid() if task == "labels" else outputs
-    return bool((predicted - y).square().mean() < 0.7 * y.var(0, correction=0).mean())
+    variance = (y - y.nanmean(0)).square().nanmean(0)
+    if task == "labels":  # Rare labels must not decide.
+        variance = variance.mean()
+    return bool(((predicted - y).square().nanmean(0) / variance.where(variance > 0, 1)).mean() < 0.7)
 
 
 def build_likelihood(task: Task, num_outputs: int, spread: Tensor, noise: Tensor | None) -> Likelihood:
@@ -80,20 +83,27 @@ def build_likelihood(task: Task, num_outputs: int, spread: Tensor, noise: Tensor
         return TemperedSoftmaxLikelihood(num_outputs) if task == "classes" else MultiLabelLikelihood(num_outputs)
     # On a logarithmic scale the noise learns at one pace, whatever the targets' unit.
     bound = GreaterThan(1e-6 * spread.min().item(), transform=torch.exp, inv_transform=torch.log)
-    noise = (spread if noise is None else torch.maximum(noise, 1e-4 * spread)).float()
     if num_outputs == 1:
-        return GaussianLikelihood(noise_constraint=bound).initialize(noise=noise)
-    likelihood = MultitaskGaussianLikelihood(num_outputs, noise_constraint=bound, has_global_noise=False)
-    likelihood.task_noises = noise
+        likelihood = GaussianLikelihood(noise_constraint=bound)
+    else:
+        likelihood = MultitaskGaussianLikelihood(num_outputs, noise_constraint=bound, has_global_noise=False)
+    set_noise(likelihood, spread if noise is None else torch.maximum(noise, 1e-4 * spread))
     return likelihood
+
+
+def set_noise(likelihood: Any, noise: Tensor) -> None:
+    """Give a likelihood from `build_likelihood` this variance for each target, or about the least that it allows."""
+    owner, name = (likelihood.noise_covar, "noise") if noise.numel() == 1 else (likelihood, "task_noises")
+    bound = getattr(owner, f"raw_{name}_constraint").lower_bound
+    setattr(owner, name, noise.to(bound).clamp_min(2 * bound))
 
 
 def checked_task(task: Task | None, y: Tensor, outputs: Tensor) -> Task:
     """The given task, or else the one that the targets show, once the members' M×n×C outputs are seen to suit it."""
     if outputs.dim() != 3:
         raise ValueError(
-            f"The networks' outputs do not suit the targets: expected n×C, got {tuple(outputs.shape[1:])}. Pool them, "
-            "or for dense targets build a DeepEnsembleGP."
+            f"The networks' outputs do not suit the targets: expected n×C, or n×T×C for a class at each of T tokens, "
+            f"got {tuple(outputs.shape[1:])}. Pool them, or for other dense targets build a DeepEnsembleGP."
         )
     task = task or infer_task(y, outputs.shape[-1])
     check_suits(task, y, outputs.shape[-1])

@@ -1,6 +1,7 @@
 """The entry point to training."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, Literal
@@ -133,6 +134,14 @@ def fit(
             model.as_released(file.version)  # type: ignore[operator]
         own = fit_defaults_of(model)
         lr = own.get("lr") if lr is None and optimizer is None else lr
+        likelihood_lr = own.get("likelihood_lr") if likelihood_lr is None else likelihood_lr
+        if own.get("needs_validation") and validation is None and calibrate is None:
+            warnings.warn(
+                "The networks already fit these rows and may have been trained on them, so nothing here can calibrate "
+                "them. Pass validation=(x, y) with rows that they have not seen. If they have not seen these, pass "
+                "seen=False to from_networks. To go without, pass calibrate=False.",
+                stacklevel=2,
+            )
         validation = own.get("validation") if validation is None and calibrate is not False else validation
         options = Options(
             epochs=own.get("epochs") if epochs is None else epochs,

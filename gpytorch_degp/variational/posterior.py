@@ -182,16 +182,20 @@ class EnsemblePosterior(FitsPriorPart, _VariationalStrategy):
             self._basis = self._basis.to(outputs.device)
         with without_autocast(outputs.device):
             root = ((outputs - mean).flatten(1).T @ self._basis.to(outputs.dtype)).view(*mean.shape, -1)
-        size = mean.detach().abs()
+        size, units = mean.detach().abs(), getattr(self.ensemble, "output_units", None)
+        root = root * self.variance_scale.sqrt().to(root.dtype) if per_row else root
+        spread = root if per_row else root.detach()
+        if units is not None:  # The outputs share λ in their own units.
+            spread, size = spread / units.unsqueeze(-1), size / units
         if per_row:
-            root = root * self.variance_scale.sqrt().to(root.dtype)
-            variance = root.square().sum(-1)
+            variance = spread.square().sum(-1)
             if not dense:  # Padding must not reach other positions.
                 variance, size = variance.mean(-1, keepdim=True), size.mean(-1, keepdim=True)
         else:
-            variance = root.detach().square().sum(-1).mean((-2, -1), keepdim=True)
+            variance = spread.square().sum(-1).mean((-2, -1), keepdim=True)
             size = size.mean((-2, -1), keepdim=True)
-        moments = Moments(mean, root, white_variance(variance, size, self.diagonal_factor), log_noise, shape)
+        white = white_variance(variance, size, self.diagonal_factor)
+        moments = Moments(mean, root, white if units is None else white * units.square(), log_noise, shape)
         if not isinstance(self.conditioning, WeightPosterior):
             return moments
         return self.conditioning(moments, self.variance_scale if per_row else torch.ones_like(self.variance_scale))

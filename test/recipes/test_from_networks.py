@@ -10,14 +10,9 @@ import gpytorch_degp as degp
 from gpytorch_degp import metrics
 from gpytorch_degp.ensembles.remoteness import Remoteness
 from test.helpers import assert_same_state
+from test.recipes.helpers import build, mlp, train
 
-
-def build(*args, **options):
-    return degp.from_networks(*args, **{"verbose": False, **options})
-
-
-def mlp(outputs=3, inputs=4):
-    return nn.Sequential(nn.Linear(inputs, 24), nn.ReLU(), nn.Linear(24, outputs))
+pytestmark = pytest.mark.filterwarnings("ignore:The networks already fit")
 
 
 def cnn():
@@ -55,15 +50,6 @@ def classes(kind, n=240):
     if kind == "sequences":
         return Recurrent, ((x, torch.randint(4, 6, (n,))), y)
     return cnn if kind == "images" else mlp, (x, y)
-
-
-def train(network, x, y, loss=nn.functional.cross_entropy):
-    optimizer = torch.optim.Adam(network.parameters(), 0.03)
-    for _ in range(40):
-        optimizer.zero_grad()
-        loss(network(x), y).backward()
-        optimizer.step()
-    return network
 
 
 @pytest.mark.parametrize(

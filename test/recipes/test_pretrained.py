@@ -1,0 +1,129 @@
+"""The model on one frozen network: its closed form, its calibration and its heads."""
+
+import gpytorch
+import pytest
+import torch
+import torch.nn.functional as F
+from gpytorch.kernels import RBFKernel
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import gpytorch_degp as degp
+from gpytorch_degp import metrics
+from gpytorch_degp.prior_part.regression import Basis, Regression
+from gpytorch_degp.recipes import closed_form
+from test.recipes.helpers import build, clusters, fitted, mlp, train
+
+
+def probe(data, outputs=5, **options):
+    return fitted(nn.Linear(data[0].shape[1], 1), data, num_outputs=outputs, **options)
+
+
+def test_a_regression_is_the_exact_gp():
+    x, new = torch.randn(40, 3).double(), 2 * torch.randn(10, 3).double()
+    y = torch.stack([x[:, 0].sin(), 1e4 * x[:, 1]], 1) + 0.1 * torch.randn(40, 2) * torch.tensor([1, 1e4])
+    model, likelihood = fitted(nn.Linear(3, 1).double(), (x, y), num_outputs=2)
+    points = model.mean_module.space(torch.cat([x, new]))
+    prediction, prior = degp.predict(model, likelihood, new), model.covar_module(points).to_dense()
+    for output, (kernel, noise) in enumerate(zip(prior, likelihood.task_noises, strict=True)):
+        gain = torch.linalg.solve(kernel[:40, :40] + noise * torch.eye(40), kernel[:40, 40:]).T
+        mean = y[:, output].mean() + gain @ (y[:, output] - y[:, output].mean())
+        variance = (kernel[40:, 40:] - gain @ kernel[:40, 40:]).diagonal()
+        torch.testing.assert_close(prediction.mean[:, output], mean, rtol=0, atol=0.02 * y[:, output].std())
+        torch.testing.assert_close(prediction.epistemic_variance[:, output], variance, rtol=0.05, atol=0)
+
+
+def test_leaving_groups_out_is_refitting_without_them():
+    x, y, groups = torch.randn(12, 2), torch.randn(12, 3), torch.tensor([0, 1, 1, 2, 0, 0, 3, 4, 4, 5, 5, 5])
+    basis, noise = Basis(RBFKernel(), x, 12), 0.1 + torch.rand(12)
+    residuals, variances = Regression(basis, y, noise).leave_groups_out(groups)
+    for group in range(6):
+        mean, variance = Regression(basis, y, noise, groups != group).at(x[groups == group])
+        torch.testing.assert_close(residuals[groups == group], y[groups == group] - mean)
+        torch.testing.assert_close(variances[groups == group], variance)
+
+
+@pytest.mark.parametrize("separation, width", [(0.2, 512), (0.6, 64)])
+@pytest.mark.parametrize("copies", [1, 3])
+def test_few_labels_are_calibrated_and_copies_add_no_confidence(separation, width, copies):
+    y, truth = torch.arange(100) % 5, torch.arange(1000) % 5
+    pair = probe((clusters(y, separation, width).repeat(copies, 1), y.repeat(copies)))
+    known = degp.predict(*pair, clusters(truth, separation, width), num_samples=64)
+    assert known.probs.amax(1).mean().item() == pytest.approx(metrics.accuracy(known, truth), abs=0.08)
+    assert 0.01 < (known.familiarity < 0.05).float().mean() < 0.1
+
+
+def test_new_classes_are_unfamiliar_and_the_prior_returns_far_away():
+    y = torch.arange(100) % 5
+    model, _ = pair = probe((clusters(y, 1.0), y))
+    known, new = (degp.predict(*pair, clusters(labels, 1.0)) for labels in (y, y + 5))
+    assert metrics.auroc(known.mutual_information, new.mutual_information) > 0.95
+    assert (new.familiarity < 0.05).float().mean() > 0.6
+    far = model(1e6 * clusters(y[:3]))
+    torch.testing.assert_close(far.variance, model.covar_module.outputscale.expand(3, 5), rtol=0.01, atol=0)
+
+
+def test_without_the_kl_the_closed_form_interpolates():
+    x, new = torch.randn(2, 150, 2)
+    data = x, x[:, 0] + torch.randn(150)
+    errors = [metrics.rmse(degp.predict(*probe(data, 1, fit=f), new), new[:, 0]) for f in ({}, dict(kl_weight=0.0))]
+    assert errors[0] < 0.3 and errors[1] > 2 * errors[0]
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2, 3, 4], [0] * 10 + [1] * 10 + [2, 3, 4]], ids=["all", "some"])
+def test_a_class_with_one_label_is_learned(labels):
+    y, truth = torch.tensor(labels), torch.arange(200) % 5
+    prediction = degp.predict(*probe((clusters(y, 3.0), y)), clusters(truth, 3.0))
+    assert metrics.accuracy(prediction, truth) > 0.9 and metrics.nll(prediction, truth) < 0.7
+
+
+def test_labels_and_missing_targets():
+    x = torch.randn(400, 3)
+    for y in ((x > 0).float(), x.clone()):
+        known = y[:200].where(torch.rand(200, 3) > 0.3, torch.nan)
+        with gpytorch.settings.observation_nan_policy("mask"):
+            prediction = degp.predict(*probe((x[:200], known), 3), x[200:])
+        assert (getattr(prediction, "probs", None) if y.min() == 0 else prediction.mean).sub(
+            y[200:]
+        ).abs().mean() < 0.15
+
+
+def test_fit_solves_for_the_rows_that_it_is_given():
+    y = torch.arange(90) % 5
+    x, new = clusters(y), clusters(y)
+    pair = build(nn.Linear(64, 5), (x[:20], y[:20]), num_outputs=5)
+    degp.fit(*pair, DataLoader(TensorDataset(x, y), 16, shuffle=True), progress=False)
+    torch.testing.assert_close(
+        degp.predict(*pair, new).probs, degp.predict(*probe((x, y)), new).probs, atol=1e-3, rtol=0
+    )
+
+
+def test_a_trained_network_keeps_what_it_knows_beside_few_labels():
+    x = torch.randn(1500, 4)
+    y = (x[:, :3] * x[:, 1:]).argmax(1)
+    network = train(mlp(), x[:1000], y[:1000], steps=100)
+    prediction = degp.predict(*fitted(network, (x[1000:1030], y[1000:1030]), seen=False), x[1030:])
+    assert metrics.nll(prediction, y[1030:]) < F.cross_entropy(network(x[1030:]), y[1030:]) + 0.1
+
+
+def test_the_heads_add_to_it_once_the_rows_outnumber_the_inducing_points(monkeypatch):
+    monkeypatch.setattr(closed_form, "MAX_POINTS", 8)
+    x, new = torch.randn(2, 1000, 4)
+    data, truth = (x, (x[:, 0] * x[:, 1]).abs()), (new[:, 0] * new[:, 1]).abs()
+    pair = build(nn.Linear(4, 1), data, num_outputs=1, num_members=5)
+    before = metrics.rmse(degp.predict(*pair, new), truth)
+    degp.fit(*pair, data, seed=0, progress=False)
+    prediction = degp.predict(*pair, new)
+    assert metrics.rmse(prediction, truth) < 0.7 * before and 0.8 < metrics.coverage(prediction, truth, 0.9) < 0.99
+    assert 0.02 < (prediction.familiarity < 0.05).float().mean() < 0.1
+
+
+def test_it_is_a_gp_with_fantasies_and_functions():
+    x = torch.randn(30, 4)
+    model, likelihood = fitted(mlp(1), (x, x[:, 0].sin()))
+    new = 3 * torch.randn(2, 4)
+    assert (
+        model.get_fantasy_model(new, torch.zeros(2), likelihood=likelihood)(new).variance < model(new).variance
+    ).all()
+    samples = model.variational_strategy.sample_functions(2000)(new)[..., 0]
+    torch.testing.assert_close(samples.var(0), model(new).variance, rtol=0.15, atol=0)
