@@ -1,7 +1,7 @@
-"""`from_networks` with nothing set, against a plain ensemble, nearest neighbours, Mahalanobis distance and Laplace.
+"""`from_networks` on new networks, against a plain ensemble, nearest neighbours, Mahalanobis distance and Laplace.
 
 python -m examples.benchmarks.networks.compare fashion-mnist --data-dir DIR --members 5
-python -m examples.benchmarks.networks.compare cifar-scratch cifar-pretrained text --data-dir DIR ... --seeds 3
+python -m examples.benchmarks.networks.compare small-digits --members 5 --seeds 3
 
 Every method has the members, batches, learning rate, epochs and validation rows that `from_networks` chose. A peer
 with several variants gets its best AUROC on the test rows.
@@ -27,7 +27,6 @@ from . import peers, tasks
 METHODS = {
     "degp": "DE-GP",
     "plain": "Plain ensemble",
-    "remote": "Plain ensemble with the remoteness factor",
     "neighbours": "Nearest neighbours",
     "mahalanobis": "Mahalanobis distance",
     "laplace": "Last-layer Laplace",
@@ -41,14 +40,12 @@ class Trial:
 
     def __init__(self, problem: tasks.Problem, seed: int, folder: Path, arguments: argparse.Namespace) -> None:
         self.problem, self.seed, self.folder, self.arguments = problem, seed, folder, arguments
-        self.plain = cache(partial(self._plain, "plain"))
+        self.plain = cache(self._plain)
 
     def _recipe(self) -> tuple[Any, Any]:
         torch.manual_seed(self.seed)
-        problem = self.problem
-        networks = problem.factory or nn.Linear(problem.unfamiliar.shape[1], problem.num_classes)
-        options = dict(num_members=self.arguments.members, num_outputs=None if problem.factory else problem.num_classes)
-        model, likelihood = degp.from_networks(networks, problem.train, **options, verbose=False)
+        problem, members = self.problem, self.arguments.members
+        model, likelihood = degp.from_networks(problem.factory, problem.train, num_members=members, verbose=False)
         model.fit_defaults["epochs"] = self.arguments.epochs or model.fit_defaults["epochs"]
         return model, likelihood
 
@@ -59,13 +56,11 @@ class Trial:
         history, seconds = timed(partial(train, checkpoint=path, seed=self.seed, progress=False))
         return {"seconds": None if resumed else seconds, "epochs": len(history)}
 
-    def _plain(self, name: str) -> tuple[Any, Any, Scores]:
+    def _plain(self) -> tuple[Any, Any, Scores]:
         recipe, likelihood = self._recipe()
-        if name == "plain" and not self.problem.factory:
-            recipe.ensemble.remoteness = _Everywhere()
         model = DeepEnsemble(recipe.ensemble)
         options = {key: value for key, value in recipe.fit_defaults.items() if key not in ("kl_weight", "spread")}
-        return model, likelihood, self._fit(name, model, likelihood, **options)
+        return model, likelihood, self._fit("plain", model, likelihood, **options)
 
     def _scores(self, model: Any, likelihood: Any, *, or_entropy: bool, rows: Sequence[Tensor] = ()) -> Scores:
         x, y = self.problem.test
@@ -73,15 +68,17 @@ class Trial:
         test, unfamiliar = map(predict, rows or (x, self.problem.unfamiliar))
         aurocs = [metrics.auroc(test.mutual_information, unfamiliar.mutual_information)]
         aurocs += [metrics.auroc(test.entropy, unfamiliar.entropy)] * or_entropy
-        return {"accuracy": metrics.accuracy(test, y), "nll": metrics.nll(test, y), "auroc": max(aurocs)}
+        scores = {"accuracy": metrics.accuracy(test, y), "nll": metrics.nll(test, y), "auroc": max(aurocs)}
+        if not or_entropy:
+            scores["familiarity"] = metrics.auroc(-test.familiarity, -unfamiliar.familiarity)
+            scores["rejected"] = (test.familiarity < 0.05).float().mean().item()
+        return scores
 
     @cache  # noqa: B019
     @torch.no_grad()
     def _features(self) -> list[Tensor]:
-        """Of the training, test and unfamiliar rows: the pretrained network's, or the first plain member's."""
+        """Of the training, test and unfamiliar rows, in the first plain member."""
         inputs = [self.problem.plain_inputs[0], self.problem.test[0], self.problem.unfamiliar]
-        if not self.problem.factory:
-            return inputs
         trunk, device = self.plain()[0].ensemble.members[0][:-1].eval(), self.arguments.device
         batches = ([part.to(device, memory_format=torch.channels_last) for part in x.split(128)] for x in inputs)
         return [torch.cat([trunk(part).cpu() for part in parts]) for parts in batches]
@@ -90,13 +87,14 @@ class Trial:
         if method == "degp":
             model, likelihood = self._recipe()
             return self._fit(method, model, likelihood) | self._scores(model, likelihood, or_entropy=False)
-        if method in ("plain", "remote"):
-            model, likelihood, cost = self.plain() if method == "plain" else self._plain(method)
+        if method == "plain":
+            model, likelihood, cost = self.plain()
             return cost | self._scores(model, likelihood, or_entropy=True)
         if method == "from-trained":
             torch.manual_seed(self.seed)
             model, likelihood = degp.from_networks(self.plain()[0].ensemble.members, self.problem.train, verbose=False)
-            return self._fit(method, model, likelihood) | self._scores(model, likelihood, or_entropy=False)
+            cost = self._fit(method, model, likelihood, calibrate=False)
+            return cost | self._scores(model, likelihood, or_entropy=False)
         (train, *rows), y = self._features(), self.problem.plain_inputs[1]
         if method == "laplace":
             return self._laplace(train, y, rows)
@@ -105,26 +103,17 @@ class Trial:
         return {"auroc": max(metrics.auroc(*pair) for pair in scores)}
 
     def _laplace(self, train: Tensor, y: Tensor, rows: list[Tensor]) -> Scores:
-        """On the first plain member's last layer, or on a linear layer that is trained on the pretrained features."""
+        """On the first plain member's last layer."""
         torch.manual_seed(self.seed)
-        trained, classes = self.problem.factory is not None, self.problem.num_classes
-        layer = (
-            deepcopy(self.plain()[0].ensemble.members[0][-1]).cpu() if trained else nn.Linear(train.shape[1], classes)
-        )
-        model = Laplace(layer, curvature="kron", pretrained=trained)
-        likelihood = degp.TemperedSoftmaxLikelihood(classes).requires_grad_(False)
-        options = dict(epochs=1) if trained else dict(epochs=self.arguments.epochs or 20, lr=1e-2)
-        degp.fit(model, likelihood, (train, y), kl_weight=1.0, seed=self.seed, progress=False, **options)
+        model = Laplace(deepcopy(self.plain()[0].ensemble.members[0][-1]).cpu(), curvature="kron", pretrained=True)
+        likelihood = degp.TemperedSoftmaxLikelihood(self.problem.num_classes).requires_grad_(False)
+        degp.fit(model, likelihood, (train, y), kl_weight=1.0, epochs=1, seed=self.seed, progress=False)
         return self._scores(model, likelihood, or_entropy=True, rows=rows)
-
-
-class _Everywhere(nn.Module):
-    def forward(self, features: Tensor) -> Tensor:
-        return features.new_ones(len(features))
 
 
 def _table(runs: dict[str, list[Scores]]) -> str:
     columns = {"Accuracy": ("accuracy", ".2%"), "NLL": ("nll", ".3f"), "AUROC": ("auroc", ".3f")}
+    columns |= {"Familiarity's AUROC": ("familiarity", ".3f"), "Rejected": ("rejected", ".1%")}
     columns |= {"Epochs": ("epochs", ".0f"), "Seconds": ("seconds", ".0f")}
     rows = [
         [METHODS[method], *(summarize((r[k] for r in own if r.get(k) is not None), f) for k, f in columns.values())]
@@ -152,9 +141,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = {name: getattr(arguments, name) for name in names}
     for name in arguments.tasks:
         sizes = arguments.train_size, arguments.test_size
-        problem = tasks.load(name, arguments.data_dir, arguments.out, *sizes, arguments.tune)
-        unsuited = "remote" if problem.factory else "from-trained"
-        runs: dict[str, list[Scores]] = {method: [] for method in arguments.methods if method != unsuited}
+        problem = tasks.load(name, arguments.data_dir, *sizes, arguments.tune)
+        runs: dict[str, list[Scores]] = {method: [] for method in arguments.methods}
         for seed in range(arguments.seeds):
             folder = arguments.out / "checkpoints" / "-".join(map(str, (name, *settings.values(), seed)))
             trial = Trial(problem, seed, folder, arguments)

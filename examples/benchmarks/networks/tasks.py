@@ -1,4 +1,4 @@
-"""The four tasks: their rows, and the networks that a user would bring."""
+"""Three tasks for new networks: their rows, and the networks that a user would bring."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from ..images import networks
 from ..images.settings import Settings
 from ..images.task import Task
-from . import text
 
-TASKS = ("fashion-mnist", "cifar-scratch", "cifar-pretrained", "text")
-_RESOLUTION = 128
-_DEFINITIONS, _TEST_SHARE, _KNOWN_CATEGORIES = 500, 0.25, 9
+TASKS = ("fashion-mnist", "cifar-scratch", "small-digits")
+_KNOWN_DIGITS = 7
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,8 @@ class Problem:
     """Training data, test rows and unfamiliar inputs.
 
     Attributes:
-        factory: Builds a new network. For a pretrained one it is None, and the inputs are its frozen features.
         plain_inputs: The training inputs without augmentation, with their labels.
+        factory: Builds a new network.
     """
 
     train: Any
@@ -33,17 +32,13 @@ class Problem:
     test: tuple[Tensor, Tensor]
     unfamiliar: Tensor
     num_classes: int
-    factory: Callable[[], nn.Module] | None
+    factory: Callable[[], nn.Module]
 
 
-def load(name: str, data_dirs: Sequence[Path], cache: Path, train_size: int, test_size: int, tune: bool) -> Problem:
+def load(name: str, data_dirs: Sequence[Path], train_size: int, test_size: int, tune: bool) -> Problem:
     """With ``tune``, Fashion-MNIST is scored on further training images and printed letters."""
-    if name in ("text", "cifar-pretrained"):
-        path = cache / f"{name}-{train_size}-{test_size}.pt"
-        if not path.exists():  # The network is frozen and nothing is augmented, so one pass serves every method.
-            torch.save((_text_features if name == "text" else _image_features)(data_dirs, train_size, test_size), path)
-        train, test, unfamiliar = torch.load(path)
-        return Problem(train, train, test, unfamiliar, int(train[1].max()) + 1, None)
+    if name == "small-digits":
+        return _small_digits()
     sizes = dict(train_size=train_size and train_size + tune * test_size, test_size=test_size, corruptions="none")
     if name == "fashion-mnist":
         options = dict(dataset=name, network="lenet", unfamiliar="mnist", validation_size=tune * test_size, tune=tune)
@@ -60,25 +55,16 @@ def _task(data_dirs: Sequence[Path], **settings: Any) -> Task:
     return Task(Settings(**settings), data_dirs, torch.device("cpu"))
 
 
-def _image_features(data_dirs: Sequence[Path], train_size: int, test_size: int) -> Any:
-    task = _task(
-        data_dirs, dataset="cifar10-subset", network="frozen", resolution=_RESOLUTION, unfamiliar="held-out",
-        train_size=train_size, test_size=test_size, validation_size=0, augment=False, corruptions="none",
-        mixed_precision=True,
-    )  # fmt: skip
-    return task.train(), task.test(), task.unfamiliar()
+def _small_network() -> nn.Module:
+    convolutions = nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(512, _KNOWN_DIGITS))
 
 
-@torch.no_grad()
-def _text_features(data_dirs: Sequence[Path], train_size: int, test_size: int) -> Any:
-    definitions, y = text.read_definitions(data_dirs, _DEFINITIONS)
-    tokens, encoder = text.tokenize(definitions), text.SentenceEncoder().eval()
-    known, tested = y < _KNOWN_CATEGORIES, torch.arange(len(y)) >= (1 - _TEST_SHARE) * len(y)
-
-    def rows(chosen: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        index = chosen.nonzero()[: size or None, 0]
-        with torch.autocast("cpu", torch.bfloat16):
-            parts = [encoder(**{name: part[batch] for name, part in tokens.items()}) for batch in index.split(64)]
-        return torch.cat(parts).float(), y[index]
-
-    return rows(known & ~tested, train_size), rows(known & tested, test_size), rows(~known & tested, test_size)[0]
+def _small_digits() -> Problem:
+    """scikit-learn's 8×8 digits, with the last three classes held out and a third of the others for testing."""
+    digits = load_digits()
+    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
+    x, y = torch.tensor(digits.images).float()[order, None] / 16, torch.tensor(digits.target)[order]
+    known, tested = y < _KNOWN_DIGITS, torch.arange(len(y)) % 3 == 0
+    train, test = ((x[rows], y[rows]) for rows in (known & ~tested, known & tested))
+    return Problem(train, train, test, x[~known], _KNOWN_DIGITS, _small_network)

@@ -1,29 +1,36 @@
-"""A text task with held-out classes: from a noun's definition in WordNet 3.0 to its category.
+"""Text tasks: from a word's definition in WordNet 3.0 to its category.
 
 WordNet is by Miller, Fellbaum and others at Princeton University. The Debian package is ``wordnet-base``.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 24
 CATEGORIES = {
-    "act": 4, "animal": 5, "artifact": 6, "attribute": 7, "body": 8, "communication": 10, "food": 13, "group": 14,
-    "location": 15, "person": 18, "plant": 20, "substance": 27,
+    "noun": {
+        "act": 4, "animal": 5, "artifact": 6, "attribute": 7, "body": 8, "communication": 10, "food": 13, "group": 14,
+        "location": 15, "person": 18, "plant": 20, "substance": 27,
+    },
+    "verb": {
+        "body": 29, "change": 30, "cognition": 31, "communication": 32, "contact": 35, "creation": 36, "motion": 38,
+        "possession": 40, "social": 41, "stative": 42,
+    },
 }  # fmt: skip
-"""Twelve large categories, with the numbers of their lexicographer files."""
+"""The large categories, with the numbers of their lexicographer files."""
 
 
-def read_definitions(data_dirs: Sequence[Path], per_class: int) -> tuple[list[str], Tensor]:
+def read_definitions(data_dirs: Sequence[Path], per_class: int, part_of_speech: str) -> tuple[list[str], Tensor]:
     """As many definitions of each category, in an order that is random but always the same."""
-    paths = [Path(root) / folder / "data.noun" for root in data_dirs for folder in (".", "wordnet")]
+    paths = [Path(root) / folder / f"data.{part_of_speech}" for root in data_dirs for folder in (".", "wordnet")]
     if (path := next((path for path in paths if path.exists()), None)) is None:
-        raise FileNotFoundError("Found no data.noun. Pass --data-dir with the folder of WordNet's database.")
-    labels = {number: label for label, number in enumerate(CATEGORIES.values())}
+        raise FileNotFoundError(f"Found no data.{part_of_speech}. Pass --data-dir with the folder of WordNet.")
+    labels = {number: label for label, number in enumerate(CATEGORIES[part_of_speech].values())}
     found = {}
     for line in path.read_text(encoding="utf-8").splitlines():
         if not line.startswith(" ") and (number := int(line.split()[1])) in labels:
@@ -36,21 +43,26 @@ def read_definitions(data_dirs: Sequence[Path], per_class: int) -> tuple[list[st
     return [texts[row] for row in rows], y[rows]
 
 
-def tokenize(texts: list[str]) -> dict[str, Tensor]:
+@cache
+def _tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    options = dict(padding="max_length", truncation=True, max_length=MAX_TOKENS, return_token_type_ids=False)
-    return dict(AutoTokenizer.from_pretrained(ENCODER)(texts, return_tensors="pt", **options))
+    return AutoTokenizer.from_pretrained(name)
+
+
+def tokenize(texts: list[str], name: str) -> dict[str, Tensor]:
+    options = dict(padding=True, truncation=True, max_length=MAX_TOKENS, return_token_type_ids=False)
+    return dict(_tokenizer(name)(texts, return_tensors="pt", **options))
 
 
 class SentenceEncoder(nn.Module):
     """The pretrained encoder's mean over the tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         from transformers import AutoModel
 
         super().__init__()
-        self.encoder = AutoModel.from_pretrained(ENCODER, add_pooling_layer=False)
+        self.encoder = AutoModel.from_pretrained(name, add_pooling_layer=False)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
