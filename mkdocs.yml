@@ -42,7 +42,6 @@ nav:
       - bandits.md
       - bayesian-optimization.md
       - remainder.md
-      - conditioning.md
       - integrations.md
       - formats.md
       - troubleshooting.md

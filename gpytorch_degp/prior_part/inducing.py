@@ -128,12 +128,8 @@ class InducingPart(nn.Module):
         variance, leftover, spread = (
             folding.unfold(values.by_row(part)) for part in (variance, leftover, carried.square().sum(-1))
         )
-        evidence, scale, gate = (
-            self.evidence,
-            variance_scale.double(),
-            self.locations.gate(self.locations.squared_distance(rows.double())),
-        )
-        weight, share, explained = (part.view(*lead, 1, -1) for part in evidence.summary())
+        scale, gate = variance_scale.double(), self.locations.gate(rows.double())
+        weight, share, explained = (part.view(*lead, 1, -1) for part in self.evidence.summary())
         # Where the members fade, what they explain among the data is unknown again, up to the prior's variance.
         lost = (variance - spread - leftover).clamp_min(0).minimum(explained)
         own = torch.lerp(leftover + lost, share * leftover, gate.square())
@@ -167,7 +163,7 @@ class InducingPart(nn.Module):
         for rows, members, targets, noise in batches:
             self.prepare(rows.shape[-1], outputs := targets.shape[-1])
             values, features, variance, _ = self.split(prior, rows, outputs)
-            factor = self.locations.gate(self.locations.squared_distance(rows)) * self.unit(prior.lead)
+            factor = self.locations.gate(rows) * self.unit(prior.lead)
             hidden = hidden_members(self.locations.keys(rows), len(basis))
             known = values.mean + self.member_weight * mean_of_hidden(member_values(members, basis, factor), hidden)
             precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean(-2))

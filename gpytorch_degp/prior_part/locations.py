@@ -14,6 +14,8 @@ _CELLS = 1024
 """Along one standard deviation. Rows in one cell have one key, so rounding and a change of units leave it alone."""
 _FADE_FROM = 1.5
 """In units of the squared distance from the inducing points that 98% of the training rows are within."""
+_MARGIN = 0.2
+"""The standard deviations over which the members fade outside the range of the training rows."""
 
 
 class Locations(Resizable):
@@ -23,6 +25,7 @@ class Locations(Resizable):
         vacant: How many of the points have yet to be chosen from the data. Until then they repeat the others.
         scaled: Whether ``center`` and ``spread`` come from training rows, and not just from the points.
         reach: The squared distance, in standardised columns, from the nearest point to a remote training row.
+        box: The least and the greatest value of each column in training, 2×d.
     """
 
     start: Tensor
@@ -31,11 +34,12 @@ class Locations(Resizable):
     vacant: Tensor
     scaled: Tensor
     reach: Tensor
+    box: Tensor
 
     def __init__(self, points: Tensor | int, learn: bool) -> None:
         super().__init__()
         self.offset = nn.Parameter(torch.zeros(0), requires_grad=learn)
-        for name in ("start", "center", "spread", "vacant", "scaled", "reach"):
+        for name in ("start", "center", "spread", "vacant", "scaled", "reach", "box"):
             self.register_buffer(name, torch.zeros(()))
         if getattr(points, "ndim", 0) == 0 and not isinstance(points, list | tuple):
             count = check_count("inducing_points", points)
@@ -55,12 +59,13 @@ class Locations(Resizable):
         points = _checked(points)
         zero = points.new_zeros(())
         self.assign(start=points, offset=torch.zeros_like(points), vacant=zero, scaled=zero, reach=zero)
+        self.assign(box=points.new_zeros(2, points.shape[-1]))
         self._scale_by(points)
 
     def check_width(self, width: int) -> None:
         if not (own := self.start.shape[-1]):
             zeros = torch.zeros(len(self.start), width)
-            self.assign(start=zeros, offset=zeros, center=zeros[0], spread=zeros[0] + 1)
+            self.assign(start=zeros, offset=zeros, center=zeros[0], spread=zeros[0] + 1, box=zeros[[0, 0]])
         elif own != width:
             raise ValueError(
                 f"Expected inducing_points of the width of the prior's inputs, m×{width}, got shape "
@@ -96,13 +101,21 @@ class Locations(Resizable):
         nearest = (points.square().sum(-1).unsqueeze(-2) - 2 * rows @ points.mT).amin(-1, keepdim=True)
         return (nearest + rows.square().sum(-1, keepdim=True)).clamp_min(0)
 
-    def note_distances(self, squared: Tensor, rate: Tensor) -> None:
+    def note(self, rows: Tensor, squared: Tensor, rate: Tensor) -> None:
+        """Take in a batch of training rows and their `squared_distance`. At a ``rate`` of 1, forget earlier ones."""
         remote = squared.flatten().topk(1 + squared.numel() // 50).values[-1]
         self.reach.lerp_(remote.to(self.reach), rate.to(self.reach))
+        rows = rows.flatten(0, -2).to(self.box)
+        rows = torch.cat([rows, self.box.where(rate < 1, rows[:1])])
+        self.box.copy_(torch.stack([rows.amin(0), rows.amax(0)]))
 
-    def gate(self, squared: Tensor) -> Tensor:
-        """1 among the training rows, and 0 from about twice their distance."""
-        return (squared / self.reach.clamp_min(1e-12) - _FADE_FROM).clamp(0, 8).square().neg().exp()
+    def gate(self, rows: Tensor, squared: Tensor | None = None) -> Tensor:
+        """1 among the training rows. It is 0 from about twice their distance, and just outside their range."""
+        squared = self.squared_distance(rows) if squared is None else squared
+        low, high = self.box.to(rows.dtype)
+        outside = ((rows - rows.minimum(high).maximum(low)) / (_MARGIN * self.spread.to(rows.dtype))).clamp(-8, 8)
+        remote = (squared / self.reach.clamp_min(1e-12) - _FADE_FROM).clamp(0, 8)
+        return (remote.square() + outside.square().sum(-1, keepdim=True)).clamp_max(64).neg().exp()
 
     def _standard(self, rows: Tensor) -> Tensor:
         return (rows - self.center.to(rows.dtype)) / self.spread.to(rows.dtype)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._internal.modes import without_autocast
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions.moments import Moments
@@ -40,24 +42,41 @@ def training_call(
         basis: Their `centring_basis`.
         num_rows: How many of the rows are data. Any others are extra measurement points.
     """
-    lead, folding, locations, evidence = prior.lead, Folding.of(rows, prior.lead), part.locations, part.evidence
+    folding, locations, steps = Folding.of(rows, prior.lead), part.locations, part.evidence.steps
     part.prepare(rows.shape[-1], None)
-    still_choosing = (locations.vacant > 0) & (evidence.steps * num_rows < 2 * len(locations.start))
+    still_choosing = (locations.vacant > 0) & (steps * num_rows < 2 * len(locations.start))
     if (locations.scaled == 0) | still_choosing:
         locations.choose(rows[..., :num_rows, :], last=False)
-    rows, learns, sampled = folding.fold(rows), torch.is_grad_enabled(), callable(members)
-    keys = locations.keys(rows)
+    keys, sampled = locations.keys(folding.fold(rows)), callable(members)
     hidden = hidden_members(keys, len(basis))
     # Other rows at each step, whatever their order.
-    order = scramble(scramble(keys.reshape(-1, keys.shape[-1])[0]) ^ evidence.steps.long())
+    order = scramble(scramble(keys.reshape(-1, keys.shape[-1])[0]) ^ steps.long())
     chosen = order.topk(min(LEARNING_ROWS if sampled else KL_ROWS, len(order))).indices
-    subset = chosen[:KL_ROWS]
-    members = members(hidden.squeeze(-2), chosen) if callable(members) else members
+    moments = members(hidden.squeeze(-2), chosen) if callable(members) else members
+    roles = _Roles(num_rows, hidden, chosen[:KL_ROWS], len(chosen) / len(order) if sampled else 1.0)
+    with without_autocast(rows.device):
+        return _joined(part, prior, rows, moments, basis, roles)
+
+
+class _Roles(NamedTuple):
+    """What each row of a training call is for."""
+
+    num_rows: int
+    hidden: Tensor  # Of `hidden_members`.
+    subset: Tensor  # The rows of the members' KL.
+    learning_share: float
+
+
+def _joined(
+    part: InducingPart, prior: Prior, rows: Tensor, members: Moments, basis: Tensor, roles: _Roles
+) -> tuple[Moments, Callable[[], Tensor]]:
+    lead, folding, locations, evidence = prior.lead, Folding.of(rows, prior.lead), part.locations, part.evidence
+    (num_rows, hidden, subset, learning_share), rows = roles, folding.fold(rows)
     flat = replace(members, mean=folding.fold(members.mean), root=folding.fold(members.root, -3))
-    dtype, outputs = flat.mean.dtype, flat.mean.shape[-1]
+    dtype, outputs, learns = flat.mean.dtype, flat.mean.shape[-1], torch.is_grad_enabled()
     part.prepare(None, lead.numel() * outputs)
 
-    precise = not (sampled and evidence.leftover_share > _CLEAR_LEFTOVER)
+    precise = not (learning_share < 1 and evidence.leftover_share > _CLEAR_LEFTOVER)
     values, features, variance, leftover = part.split(prior, rows, outputs, rows[..., subset, :], precise=precise)
     mean, carried = part.values(features.to(dtype), lead, values.tasks)
     with torch.no_grad():
@@ -65,10 +84,10 @@ def training_call(
         if learns:
             part.token = object()
             evidence.steps.add_(1)
-            locations.note_distances(folding.unfold(squared)[..., :num_rows, :], evidence.rate)
+            locations.note(*(folding.unfold(each)[..., :num_rows, :] for each in (rows, squared)), evidence.rate)
             evidence.note("leftover", values.by_row(leftover).mean(-2).expand(*lead, outputs))
             evidence.note("leftover_share", (leftover / variance).mean(-1).min())
-        gate = locations.gate(squared).to(dtype)
+        gate = locations.gate(rows, squared).to(dtype)
         weight, share = (each.view(*lead, 1, -1).to(dtype) for each in evidence.summary()[:2])
         factor, kept = gate * part.unit(lead).to(dtype), 1 - gate.square() * (1 - share)
     own, leftover = values.by_row(squared_norm(carried)), values.by_row(leftover).to(dtype)
@@ -78,8 +97,7 @@ def training_call(
 
     def kl() -> Tensor:
         columns = torch.cat([flat.root[..., subset, :, :], flat.mean[..., subset, :, None]], -1)
-        columns = columns * factor[..., subset, :, None]
-        columns = scale_gradient(columns, len(chosen) / len(order)) if sampled else columns
+        columns = scale_gradient(columns * factor[..., subset, :, None], learning_share)  # The KL is not a sample.
         of_members = leftover_kl(values, features, variance, subset, columns, weight, share)
         return (part.values.kl(lead) + of_members).to(dtype)
 
@@ -98,4 +116,4 @@ def sampled_outputs(ensemble: BaseEnsemble, x: Inputs, hidden: Tensor, chosen: T
 
 
 def scale_gradient(values: Tensor, factor: float) -> Tensor:
-    return values.detach() + factor * (values - values.detach())
+    return values if factor == 1 else values.detach() + factor * (values - values.detach())

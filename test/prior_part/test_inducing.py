@@ -134,7 +134,7 @@ def test_the_kl_is_that_of_dense_normals_and_pulls_the_members_towards_the_prior
     left = prior[10:, 10:] - prior[10:, :10] @ torch.linalg.solve(prior[:10, :10], prior[:10, 10:])
     level = left.diagonal().view(12, 2).mean(0)
     left = left + leftover_kl.NUGGET * (level.mean() + 0 * level if kind == "multitask" else level).repeat(12).diag()
-    gate = part.locations.gate(part.locations.squared_distance(x))
+    gate = part.locations.gate(x)
     values = (3 * part.evidence.leftover.sqrt() * gate * model.ensemble(x)).flatten(1)
     share = part.evidence.summary()[1]
 
@@ -178,6 +178,15 @@ def test_a_batch_of_candidates_is_each_ones_own_call_and_is_differentiable(kind)
         torch.testing.assert_close(together.mean[1, 0], alone.mean)
         torch.testing.assert_close(together.covariance_matrix[1, 0], alone.covariance_matrix)
     assert torch.autograd.gradcheck(lambda x: strategy(x).variance, x[:2].clone().requires_grad_())
+
+
+def test_the_members_fade_past_the_data_even_where_the_points_go_on():
+    x = torch.rand(40, 2)
+    model = with_active_members(build(torch.cat([x[:4], x[:4] + 1.5])), x, 1)
+    before = model(torch.cat([x, x + 1.5])).mean
+    model.ensemble.layers[-1].bias.data += 1
+    inside, outside = (model(torch.cat([x, x + 1.5])).mean - before).chunk(2)
+    assert inside.median() > 0.1 and outside.abs().max() < 1e-6
 
 
 def test_far_from_the_data_q_is_the_prior():
@@ -289,6 +298,17 @@ def test_members_that_do_not_say_their_sizes_train_and_are_stored():
     reloaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for twin in (reloaded, pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         torch.testing.assert_close(degp.predict(twin, likelihood, x).probs, expected)
+
+
+def test_autocast_is_for_the_members_alone():
+    x = torch.randn(20, 2)
+    model = with_active_members(build(x[:6]), x, weight=0)
+    for mode in (True, False):
+        with torch.no_grad():
+            plain = model.train(mode)(x)
+            with torch.autocast("cpu"):
+                mixed = model(x)
+        torch.testing.assert_close((mixed.mean, mixed.variance), (plain.mean, plain.variance))
 
 
 def test_a_kept_factor_follows_a_changed_kernel():

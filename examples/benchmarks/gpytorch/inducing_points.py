@@ -102,8 +102,8 @@ def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "inducing_points", data=True, seeds=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *LARGE_TASKS], default=[*TASKS, *LARGE_TASKS])
-    parser.add_argument("--steps", type=int, default=250, help="on the small problems")
-    parser.add_argument("--seconds", type=float, default=15.0, help="of processor time, on the large tables")
+    parser.add_argument("--steps", type=int, default=200, help="on the small problems")
+    parser.add_argument("--seconds", type=float, default=10.0, help="of processor time, on the large tables")
     args = parser.parse_args(argv)
     results = start(args)
     with warnings.catch_warnings():
