@@ -35,7 +35,7 @@ from .model import TabularModel, run_members
 from .targets import likelihood_for
 
 _BLOCK = 6  # Measurement sets whose priors are factored together.
-_KL_EVERY = 2  # The KL costs as much as the rest of a step, so every second step takes it, at twice the weight.
+_KL_EVERY = 3  # The KL costs about as much as the rest of a step, so one step in three takes it, at thrice the weight.
 _GAIN_LASSO = 0.1
 _MAX_WATCHED = 1500
 

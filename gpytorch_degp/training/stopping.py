@@ -13,7 +13,7 @@ from . import distributed
 
 _AVERAGING, _WARM_UP = 0.03, 8
 _FIRST_CHECK, _CHECK_GROWTH = 1 / 40, 1.25
-_PATIENCE = 2.0
+_PATIENCE = 1.5
 _MIN_GAP, _MIN_WAIT = 10, 50  # In steps.
 # Runs that differ only a little are so alike that a gain too slight to matter can be significant.
 _CLEAR_ERRORS, _CLEAR_GAIN = 2.0, 0.01
@@ -78,7 +78,7 @@ class Watch:
         return epoch < epochs and epoch >= max(_FIRST_CHECK * epochs, _CHECK_GROWTH * seen, seen + _MIN_GAP / steps)
 
     def should_stop(self, epoch: int, steps: int, snapshot: Callable[[], Any]) -> bool:
-        """Once the loss is clearly above its lowest, and as many epochs have passed as it took to get there."""
+        """Once the loss is clearly above its lowest, and the run is half as long again as it took to get there."""
         losses = self._look(epoch, snapshot)
         if epoch < _PATIENCE * self.state["epoch"] + _MIN_WAIT / steps:
             return False
