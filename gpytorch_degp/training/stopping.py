@@ -15,6 +15,7 @@ _AVERAGING, _WARM_UP = 0.03, 8
 _FIRST_CHECK, _CHECK_GROWTH = 1 / 40, 1.25
 _PATIENCE = 1.5
 _MIN_GAP, _MIN_WAIT = 10, 50  # In steps.
+_PLATEAU_STEPS, _SLIGHT_GAIN = 800, 0.002  # A shorter run may not have started to learn. The gain is in nats.
 # Runs that differ only a little are so alike that a gain too slight to matter can be significant.
 _CLEAR_ERRORS, _CLEAR_GAIN = 2.0, 0.01
 
@@ -65,7 +66,8 @@ class Watch:
     Attributes:
         losses: Gives each held-out row's loss under the current weights, roughly calibrated.
         prefers_last: Whether an earlier epoch has to be clearly better than the last to be kept.
-        state: The epoch last ``seen`` and its ``latest`` losses; the best ``epoch``, its ``losses`` and ``weights``.
+        state: The epoch last ``seen`` and its ``latest`` losses; the best ``epoch``, its ``losses`` and ``weights``;
+            and the last epoch that was ``marked`` for a gain, with its losses as the ``mark``.
     """
 
     losses: Callable[[], Tensor]
@@ -78,11 +80,16 @@ class Watch:
         return epoch < epochs and epoch >= max(_FIRST_CHECK * epochs, _CHECK_GROWTH * seen, seen + _MIN_GAP / steps)
 
     def should_stop(self, epoch: int, steps: int, snapshot: Callable[[], Any]) -> bool:
-        """Once the loss is clearly above its lowest, and the run is half as long again as it took to get there."""
-        losses = self._look(epoch, snapshot)
-        if epoch < _PATIENCE * self.state["epoch"] + _MIN_WAIT / steps:
-            return False
-        return clearly_lower(self.state["losses"], losses, *(() if self.prefers_last else (1.0, 0.0)))
+        """Once the loss has clearly risen from its lowest for a while, or once doubling a long run gained nothing."""
+        losses, state = self._look(epoch, snapshot), self.state
+        gained = "mark" not in state or clearly_lower(losses, state["mark"], 1.0, 0.0)
+        if gained or clearly_lower(losses, state["mark"], 0.0, _SLIGHT_GAIN):
+            state.update(mark=losses, marked=epoch)
+        waited = epoch >= _PATIENCE * state["epoch"] + _MIN_WAIT / steps
+        if self.prefers_last:
+            return waited and clearly_lower(state["losses"], losses)
+        level = epoch >= max(2 * state["marked"], _PLATEAU_STEPS / steps)
+        return level or (waited and clearly_lower(state["losses"], losses, 1.0, 0.0))
 
     def finish(self, epoch: int, snapshot: Callable[[], Any]) -> tuple[Any, int]:
         """The weights to keep, or None for the current ones, and the index of their epoch."""

@@ -36,10 +36,15 @@ def _condition(function: Any, args: Sequence[Any], device: torch.device) -> Tens
     return args[0].bool().reshape(()) if function is aten.is_nonzero.default or args[0].dtype == torch.bool else None
 
 
+def _differ_in_shape(function: Any, args: Sequence[Any]) -> bool:
+    """Whether this is a test of equality that the shapes decide, so that nothing is read."""
+    return function is aten.equal.default and args[0].shape != args[1].shape
+
+
 def _obstacle(function: Any, args: Sequence[Any], result: Any, device: torch.device) -> str | None:
     """Why a graph could not repeat this call."""
-    if function is aten.equal.default and args[0].shape != args[1].shape:
-        return None  # The shapes decide it, and nothing is read.
+    if _differ_in_shape(function, args):
+        return None
     inputs, outputs = ([t for t in tree_leaves(part) if isinstance(t, Tensor)] for part in (args, result))
     on_device = any(t.device.type == device.type for t in inputs)
     if on_device and torch.Tag.data_dependent_output in function.tags:
@@ -121,6 +126,8 @@ class Guards(_Mode):
         self._surprises: list[Tensor] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _differ_in_shape(function, args):
+            return False
         if (condition := _condition(function, args, self.device)) is None:
             return function(*args, **(kwargs or {}))
         if len(self._surprises) == len(self._answers):
