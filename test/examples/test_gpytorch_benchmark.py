@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples.benchmarks.gpytorch import inducing_points, stock_loop
+from examples.benchmarks.gpytorch import default_fit, inducing_points, stock_loop
 from examples.benchmarks.gpytorch.problems import PROBLEMS
 from examples.benchmarks.gpytorch.tasks import TASKS
 
@@ -15,6 +15,12 @@ def test_every_method_is_scored(tmp_path, capsys):
     printed = capsys.readouterr().out
     for method in stock_loop.METHODS:
         assert math.isfinite(float(re.search(rf"\| branin \| {method} \| (\S+)", printed)[1]))
+
+
+def test_a_default_fit_is_scored_against_the_exact_gp(tmp_path, capsys):
+    default_fit.main(["--out", str(tmp_path), "--problems", "sine", "--rows", "0", "--smoke"])
+    ratios = re.findall(r"\| (\S+); \d+%; \d+ s", capsys.readouterr().out)
+    assert len(ratios) == 2 and all(0.1 < float(ratio) < 50 for ratio in ratios)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

@@ -16,23 +16,18 @@ from torch import Tensor
 import gpytorch_degp as degp
 
 from ..common import benchmark_parser, markdown_table, start, summarize, timed
+from .default_fit import EXACT, prior
 from .problems import PROBLEMS, Sample
 
-EXACT, CONVERGED, FIT, SEARCH = "Exact GP", "Exact GP, converged", "DE-GP under fit", "DE-GP, search"
-METHODS = (EXACT, "SVGP", "DE-GP", CONVERGED, FIT, SEARCH)
+METHODS = (EXACT, "SVGP", "DE-GP")
 INDUCING_POINTS = 64
 FLAT = 10.0
 """A lengthscale of over this many standard deviations leaves a column almost linear, and is barely determined."""
 
 
 class Prior:
-    """A constant mean and an RBF kernel. Its lengthscales start at half the spread and move in logarithms."""
-
     def add_prior(self, x: Tensor) -> None:
-        logarithmic = gpytorch.constraints.Positive(torch.exp, torch.log)
-        kernel = gpytorch.kernels.RBFKernel(ard_num_dims=x.shape[1], lengthscale_constraint=logarithmic)
-        kernel.lengthscale = x.std(0) / 2
-        self.mean_module, self.covar_module = gpytorch.means.ConstantMean(), gpytorch.kernels.ScaleKernel(kernel)
+        self.mean_module, self.covar_module = prior(x)
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
@@ -61,46 +56,23 @@ def members(model: Variational, x: Tensor) -> degp.EnsembleVariationalStrategy:
 
 def train(method: str, x: Tensor, y: Tensor, steps: int, lr: float, smoke: bool) -> gpytorch.models.GP:
     likelihood = gpytorch.likelihoods.GaussianLikelihood()
-    if method in (EXACT, CONVERGED):
+    if method == EXACT:
         model = Exact(x, y, likelihood).to(x.dtype)
         mll = gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model)
     else:
         model = Variational(x, inducing_points if method == "SVGP" else members)
         mll = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=len(y))
-    if method == SEARCH:
-        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else None, batch_size=64, progress=False)
-        return model
-    if method == FIT:
-        degp.fit(model, likelihood, (x, y), epochs=1 if smoke else steps, progress=False)
-        return model
     optimizer = torch.optim.Adam(mll.parameters(), lr)
     for _ in range(2 if smoke else steps):
         optimizer.zero_grad()
         (-mll(model(x), y)).backward()
         optimizer.step()
-    if method == CONVERGED:
-        converge(mll, 2 if smoke else 100)
     return model.eval()
-
-
-def converge(mll: gpytorch.mlls.ExactMarginalLogLikelihood, steps: int) -> None:
-    """Adam stops on the ridge along which the lengthscales and the outputscale grow together. L-BFGS goes on."""
-    optimizer = torch.optim.LBFGS(mll.parameters(), max_iter=steps, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = -mll(mll.model(*mll.model.train_inputs), mll.model.train_targets)
-        value.backward()
-        return value
-
-    optimizer.step(loss)
 
 
 def measure(method: str, sample: Sample, seed: int, **training: float) -> dict[str, object]:
     x, y, test_x, test_f = sample
-    if method == CONVERGED:
-        x, y, test_x, test_f = (part.double() for part in sample)
-    if method in (EXACT, CONVERGED, "SVGP"):  # Adam's steps would throw inducing points out of a small box.
+    if method in (EXACT, "SVGP"):  # Adam's steps would throw inducing points out of a small box.
         x, test_x = ((part - x.mean(0)) / x.std(0) for part in (x, test_x))
     torch.manual_seed(seed)
     model, seconds = timed(lambda: train(method, x, y, **training))
@@ -126,7 +98,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lr", type=float, default=0.1)
-    parser.add_argument("--search-seeds", type=int, default=1, help="The seeds of a default fit, which is slow.")
     args = parser.parse_args(argv)
     results, training = start(args), {"steps": args.steps, "lr": args.lr, "smoke": args.smoke}
 
@@ -136,9 +107,7 @@ def main(argv: list[str] | None = None) -> None:
 
     rows = []
     for name, method in product(args.problems, args.methods):
-        reference = CONVERGED if method in (FIT, SEARCH) else EXACT  # fit, too, goes on to the maximum.
-        seeds = min(args.seeds, args.search_seeds) if method == SEARCH else args.seeds
-        pairs = [(run(name, method, seed), run(name, reference, seed)) for seed in range(seeds)]
+        pairs = [(run(name, method, seed), run(name, EXACT, seed)) for seed in range(args.seeds)]
         rows.append(
             [
                 name,
