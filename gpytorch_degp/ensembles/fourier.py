@@ -120,6 +120,8 @@ class FourierEnsemble(BaseEnsemble):
     @torch.no_grad()
     def evaluate_where(self, x: Tensor, mask: Tensor) -> Tensor:
         """M×n×C outputs at n×d inputs, of which only those in the M×n ``mask`` are computed."""
+        if type(self).evaluate_members is not FourierEnsemble.evaluate_members:  # A subclass has its own members.
+            return self(x)
         features, sums = self._features(x), self.output_bias.new_zeros(*mask.shape, self.out_features)
         for member, weights in enumerate(self._hidden_weights()):
             rows = mask[member].nonzero().squeeze(-1)

@@ -81,10 +81,11 @@ class Evidence(Resizable):
         w is from 0 to 1. It is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance. c is
         the share of the leftover variance that still counts where the members do.
         """
-        product, square, error = self.sums.double().clamp_min(1e-200)
-        weight = ((product - error.square() / product) / square).clamp(0, 1)
+        (product, square, error), leftover = self.sums.double().clamp_min(0), self.leftover.double()
+        gain = product - error.square() / product.where(product > 0, 1)
+        weight = (gain / square.maximum(gain).where(gain > 0, 1)).clamp_min(0)
         explained = weight.square() * square
-        return weight, 1 / (1 + explained / self.leftover.double().clamp_min(1e-200)), explained
+        return weight, 1 / (1 + explained / leftover.where(leftover > 0, 1)), explained
 
     def note(self, name: str, values: Tensor) -> None:
         kept = getattr(self, name)

@@ -159,7 +159,8 @@ class InducingPart(nn.Module):
         self, prior: Prior, batches: Iterable[tuple[Tensor, Moments, Tensor, Tensor]], basis: Tensor
     ) -> None:
         """Set q(v) to its optimum for batches of rows (n×d), the members there, and targets and their noise (n×C)."""
-        grams, projections = 0.0, 0.0
+        grams: Tensor | float = 0.0
+        projections: Tensor | float = 0.0
         for rows, members, targets, noise in batches:
             self.prepare(rows.shape[-1], outputs := targets.shape[-1])
             values, features, variance, _ = self.split(prior, rows, outputs)
@@ -182,5 +183,5 @@ class InducingPart(nn.Module):
         self.token = object()
 
     def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
-        self.token = object()
+        self.token, self._whitening = object(), Whitening()
         super()._load_from_state_dict(*args, **kwargs)  # type: ignore[arg-type]

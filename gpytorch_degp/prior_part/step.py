@@ -84,7 +84,8 @@ def _joined(
         if learns:
             part.token = object()
             evidence.steps.add_(1)
-            locations.note(*(folding.unfold(each)[..., :num_rows, :] for each in (rows, squared)), evidence.rate)
+            data, distances = (folding.unfold(each)[..., :num_rows, :] for each in (rows, squared))
+            locations.note(data, distances, evidence.rate)
             evidence.note("leftover", values.by_row(leftover).mean(-2).expand(*lead, outputs))
             evidence.note("leftover_share", (leftover / variance).mean(-1).min())
         gate = locations.gate(rows, squared).to(dtype)

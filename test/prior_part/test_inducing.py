@@ -83,6 +83,7 @@ def test_with_every_row_as_a_point_the_closed_form_is_the_exact_gp(kind, missing
     prior, seen = dense_prior(model, torch.cat([x, new]), 2), y.flatten().isfinite().nonzero()[:, 0]
     mean, covariance = conditioned(prior.new_zeros(52), prior, seen, y.flatten()[seen], 0.05)
     q = model(new)
+    assert not model.variational_strategy.inducing_part.member_weight.any()
     assert isinstance(q.lazy_covariance_matrix, LowRankRootAddedDiagLinearOperator)
     torch.testing.assert_close(q.mean.flatten(), mean[40:], atol=1e-4, rtol=0)
     for found in (q, model.variational_strategy.joint_distribution(new)):
@@ -392,3 +393,17 @@ def test_dense_outputs_are_refused():
     model = degp.DeepEnsembleGP(degp.Ensemble(lambda: nn.Conv2d(1, 2, 1), 3), kernels.RBFKernel(), inducing_points=2)
     with pytest.raises(ValueError, match="not dense outputs"):
         model(torch.randn(4, 1, 3, 3))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_onnx_runtime_predicts_the_same(tmp_path):
+    runtime, x = pytest.importorskip("onnxruntime"), torch.randn(30, 2)
+    pair = with_active_members(build(x[:6], outputs=2), x[:20]), likelihoods.MultitaskGaussianLikelihood(2)
+    evidence = pair[0].variational_strategy.inducing_part.evidence
+    evidence.sums[:, 0] = evidence.leftover[0] = 0  # One output has not been trained.
+    torch.onnx.export(degp.export(*pair, x[:3]), f=str(tmp_path / "model.onnx"), verbose=False)
+    session = runtime.InferenceSession(str(tmp_path / "model.onnx"), providers=["CPUExecutionProvider"])
+    found, expected = session.run(None, {"x": x.numpy()}), degp.predict(*pair, x)
+    torch.testing.assert_close(
+        list(map(torch.from_numpy, found)), [expected.mean, expected.variance], atol=1e-4, rtol=0
+    )
