@@ -1,6 +1,7 @@
 """Giving a trained predictor the prior's own part, conditioned on its training rows."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..distributions import Marginals
-from ..models import as_method
 from ..prior_part.regression import sample_rows
 from .evidence import Linearized
 from .features import Encoder
@@ -18,17 +18,19 @@ from .sample import Sample
 from .targets import working_values
 from .unfamiliar import Unfamiliar
 
-_MAX_ROWS, _CHUNK = 100_000, 1024
+_MAX_ROWS, _CHUNK = 100_000, 512
 
 
 @torch.no_grad()
 def own_part_of(predictor: Predictor, sample: Sample, rows: np.ndarray) -> OwnPart:
     """The predictor's noise should be calibrated, at least roughly: training rows flatter the members."""
-    sample, method = sample.take(rows[sample_rows(len(rows), _MAX_ROWS).numpy()]), as_method(predictor.model)
+    sample = sample.take(rows[sample_rows(len(rows), _MAX_ROWS).numpy()])
+    ensemble = deepcopy(predictor.model.ensemble).float()  # Twice as quick, and exact enough for residuals.
 
     def members_at(x: Tensor) -> Marginals:
-        parts = (method.scaled_marginals(predictor.encoder(chunk)) for chunk in x.split(_CHUNK))
-        return Marginals.concatenate([Marginals(part.loc, log_noise=part.log_noise) for part in parts])
+        parts = [ensemble.evaluate_members(predictor.encoder(chunk).float()).mean(0) for chunk in x.split(_CHUNK)]
+        loc, *log_noise = torch.cat(parts).double().unsqueeze(0).split(predictor.model.num_outputs, -1)
+        return Marginals(loc, log_noise=next(iter(log_noise), None))
 
     members = members_at(x := predictor.as_tensor(sample.x))
     linearized = (_of_targets if predictor.families else _of_classes)(predictor, members, sample.y)

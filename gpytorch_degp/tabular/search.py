@@ -16,6 +16,7 @@ from ..data.folds import MIN_ROWS, Fold, Splitter
 from ..likelihoods.families.family import Family
 from ..likelihoods.packed import is_packed
 from ..prediction.calibration import solve_calibration
+from ..prior_part.regression import sample_rows
 from ..training import History
 from ..training.loop import Plan
 from ..training.rows import default_batch_size
@@ -32,6 +33,7 @@ from .targets import likelihood_for, num_outputs, signal_of
 _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn its labels by heart.
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
 _TRIAL_MEMBERS, _PILOTED_KL_WEIGHTS = 4, 3
+_PILOT_STEPS, _PILOT_ROWS = 400, 1500  # At most. On a large table the pilots would cost as much as the rest.
 # A label says less than a number does, and so does a censored value or a count at a small exposure.
 _HELD_OUT_TARGETS, _HELD_OUT_LABELS = 150, 1500
 
@@ -135,12 +137,14 @@ class Search:
         trials = [(each, plans[0]) for each in lineups] + [(lineups[0], plan) for plan in plans[1:_PILOTED_KL_WEIGHTS]]
         if len(trials) == 1 or not self._runs:
             return
-        base = self._runs[0]
+        training, held_out = self._runs[0].fold
+        base = replace(self._runs[0], fold=Fold(training, held_out[sample_rows(len(held_out), _PILOT_ROWS).numpy()]))
         model = self._variant(base, lineups, min(_TRIAL_MEMBERS, self._settings.num_members))
         runs = [
             replace(base, model=deepcopy(model), families=f, kl_weight=p.kl_weight, prior_of=base) for f, p in trials
         ]
-        train(runs, self._sample.y, self._sample.weight, plans[0], self._pace("choosing"))
+        pace = self._pace("choosing")._replace(steps=min(self.steps, math.ceil(_PILOT_STEPS / plans[0].epochs)))
+        train(runs, self._sample.y, self._sample.weight, plans[0], pace)
 
         def losses_of(run: Run) -> Tensor:
             likelihood = likelihood_for(run.families, model.num_outputs)
