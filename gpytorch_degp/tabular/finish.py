@@ -19,6 +19,7 @@ from ..prediction.calibration import (
     held_out_from,
     solve_calibration,
 )
+from ..prior_part.regression import sample_rows
 from .conditioning import own_part_of, unfamiliar_of
 from .drift import with_drift
 from .linear import fit_linear
@@ -26,7 +27,7 @@ from .predictor import Predictor
 from .sample import Sample
 from .side_by_side import Run
 
-_ROUGH_STEPS = 4
+_ROUGH_STEPS, _ROUGH_ROWS = 4, 500
 
 
 @torch.no_grad()
@@ -47,19 +48,16 @@ def held_out_of(runs: Sequence[Run], sample: Sample) -> list[HeldOut]:
 
 
 def finish(runs: Sequence[Run], sample: Sample, calibrate: bool, keep_rows: bool) -> Predictor:
-    final, folds = runs[-1], []
-    predictor = _predictor(final)
+    final, scored = runs[-1], [run for run in runs if calibrate and len(run.fold.held_out)]
     if calibrate:
         fit_linear(runs, sample.y, sample.weight)
-        folds = held_out_of(runs, sample)
-    if final.kl_weight > 0:  # The part needs the noise, and then explains some of it. So there are two calibrations.
-        rough = solve_calibration(predictor.likelihood, folds, steps=_ROUGH_STEPS)[0] if folds else None
-        predictor = _with_own_part(final, sample, rough)
-        folds = [
-            view_of(predictor if run is final else _with_own_part(run, sample, rough), sample, run.fold.held_out)
-            for run in runs
-            if calibrate and len(run.fold.held_out)
-        ]
+    # The own part needs the noise, and then explains some of it. So a rough calibration comes first.
+    rough = _rough_calibration(scored, sample) if scored and final.kl_weight > 0 else None
+    predictor = _with_own_part(final, sample, rough)
+    folds = [
+        view_of(predictor if run is final else _with_own_part(run, sample, rough), sample, run.fold.held_out)
+        for run in scored
+    ]
     refines = as_observation_model(predictor.likelihood).refines
     seen = view_of(predictor, sample, final.sample_rows(MAX_SEEN)) if refines else None
     later = calibrate and sample.times is not None and bool(final.families)
@@ -83,12 +81,19 @@ def _share(predictor: Predictor, calibration: Calibration) -> None:
         predictor.model.ensemble.linear_share[: len(calibration["share"])] = calibration["share"]
 
 
+def _rough_calibration(runs: Sequence[Run], sample: Sample) -> Calibration:
+    few = (run.fold.held_out[sample_rows(len(run.fold.held_out), _ROUGH_ROWS).numpy()] for run in runs)
+    folds = [view_of(_predictor(run), sample, rows) for run, rows in zip(runs, few, strict=True)]
+    return solve_calibration(_predictor(runs[0]).likelihood, folds, steps=_ROUGH_STEPS)[0]
+
+
 def _with_own_part(run: Run, sample: Sample, calibration: Calibration | None) -> Predictor:
-    """It is still uncalibrated. Only its own part has seen ``calibration``."""
+    """It is still uncalibrated: only its own part has seen ``calibration``. A plain ensemble has no such part."""
     predictor = _predictor(run)
-    calibrated = deepcopy(predictor)
-    if calibration is not None:
-        apply_calibration(as_method(calibrated.model), calibrated.likelihood, calibration)
-        _share(calibrated, calibration)
-    predictor.own_part = own_part_of(calibrated, sample, run.fold.training)
+    if run.kl_weight > 0:
+        calibrated = deepcopy(predictor)
+        if calibration is not None:
+            apply_calibration(as_method(calibrated.model), calibrated.likelihood, calibration)
+            _share(calibrated, calibration)
+        predictor.own_part = own_part_of(calibrated, sample, run.fold.training)
     return predictor
