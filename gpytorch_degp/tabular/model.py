@@ -16,8 +16,7 @@ from .prior import RelevanceKernel, forest_relevance
 # Standard deviations of the sine features' first frequencies, from smooth to fine, by the most features they
 # are used for. On wide tables they cost more than they give.
 _FREQUENCY_SCALES = {32: (0.4, 1.0, 2.4, 6.0), 64: (1.0, 4.0)}
-_EXTRA_POINTS = 32
-_LOGIT_VARIANCE = 16.0
+_EXTRA_POINTS = 8  # Few are enough, since the prior's own part sees to the spread away from the rows.
 # A prior wider than the fitted one lets α stay large, which spreads the members in gaps, without flattening the mean.
 _PRIOR_WIDENING = 5.0
 
@@ -121,6 +120,6 @@ class TabularModel(DeepEnsembleGP):
         if not self.regression:  # A few hundred labels say too little about which features matter.
             kernel.relevance.copy_(first := forest_relevance(x, y))
         kernel.fit(x, y.clamp(-6, 6))
-        kernel.scale.mul_(_PRIOR_WIDENING if self.regression else _LOGIT_VARIANCE)
+        kernel.scale.mul_(_PRIOR_WIDENING)
         gain = kernel.relevance.sqrt() if self.regression else first
         self.ensemble.get_parameter("gain").copy_(gain / gain.square().mean().sqrt())
