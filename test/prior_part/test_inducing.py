@@ -398,12 +398,12 @@ def test_dense_outputs_are_refused():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_onnx_runtime_predicts_the_same(tmp_path):
     runtime, x = pytest.importorskip("onnxruntime"), torch.randn(30, 2)
-    pair = with_active_members(build(x[:6], outputs=2), x[:20]), likelihoods.MultitaskGaussianLikelihood(2)
+    pair = with_active_members(build(x[:6], outputs=2), x[:20]), degp.TemperedSoftmaxLikelihood(2)
     evidence = pair[0].variational_strategy.inducing_part.evidence
     evidence.sums[:, 0] = evidence.leftover[0] = 0  # One output has not been trained.
     torch.onnx.export(degp.export(*pair, x[:3]), f=str(tmp_path / "model.onnx"), verbose=False)
     session = runtime.InferenceSession(str(tmp_path / "model.onnx"), providers=["CPUExecutionProvider"])
     found, expected = session.run(None, {"x": x.numpy()}), degp.predict(*pair, x)
     torch.testing.assert_close(
-        list(map(torch.from_numpy, found)), [expected.mean, expected.variance], atol=1e-4, rtol=0
+        list(map(torch.from_numpy, found)), [expected.probs, expected.mutual_information], atol=1e-4, rtol=0
     )
