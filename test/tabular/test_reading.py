@@ -257,7 +257,10 @@ def test_a_row_is_read_alike_whatever_else_is_in_its_file(rows, polars):
     [
         pa.Table.from_pandas,
         pl.from_pandas,
-        lambda x: x.convert_dtypes(dtype_backend="pyarrow"),
+        pytest.param(
+            lambda x: pa.Table.from_pandas(x).to_pandas(types_mapper=pd.ArrowDtype),
+            marks=pytest.mark.skipif(pd.__version__.startswith("2.0."), reason="It cannot convert Arrow's time zones."),
+        ),
         lambda x: x.astype(object),
     ],
 )
