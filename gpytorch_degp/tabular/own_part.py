@@ -27,6 +27,7 @@ class OwnPart(nn.Module):
         variance: Each slot's effect's, S×O. That of an unseen level is the prior's.
         shared: For each such column, the part of that variance which is the overall mean's, and is counted there.
         amplitude: Each output's variance over the training rows, which is what is not known of it far from them.
+        noise: For each output, the variance with which a typical training row measures it.
     """
 
     projection: Tensor
@@ -35,6 +36,7 @@ class OwnPart(nn.Module):
     variance: Tensor
     shared: Tensor
     amplitude: Tensor
+    noise: Tensor
 
     def __init__(self, arrays: dict[str, Tensor]) -> None:
         super().__init__()
@@ -66,13 +68,24 @@ class OwnPart(nn.Module):
             shift[rows], variance[rows] = own[known], posterior[known]
             shared[place] = 1 / (1 / variance[start:end][encoder.seen[start:end]]).sum(0)
         projection, roots = _projection(encoder, x, _MAX_LINEAR * linear), loc.new_zeros(loc.shape[1], 1, 1)
+        score, information = linearized(shift[slots].sum(1))
         if linear:
             features = torch.cat([encoder(chunk) @ projection for chunk in x.split(4096)])
-            score, information = linearized(shift[slots].sum(1))
             values = loc + shift[slots].sum(1) + score / information.clamp_min(1e-12)
             roots = torch.stack([linear_root(features, *pair) for pair in zip(values.T, information.T, strict=True)])
         arrays = {"projection": projection, "root": roots, "shift": shift, "variance": variance, "shared": shared}
-        return cls(arrays | {"amplitude": loc.var(0, correction=0)})
+        return cls(
+            arrays | {"amplitude": loc.var(0, correction=0), "noise": 1 / information.median(0).values.clamp_min(1e-12)}
+        )
+
+    def far_spread(self, excess: Tensor) -> Tensor:
+        """The standard deviation, n×O, that is added where the prior's variance is 1 + ``excess`` times the usual.
+
+        Even if all of a usual row's error were the prior's, it would grow only in proportion. That bound keeps the
+        outermost ordinary rows of a table with little noise from being blurred.
+        """
+        excess = excess.unsqueeze(1)
+        return torch.minimum(self.amplitude * (excess / (1 + excess)).square(), self.noise * excess).sqrt()
 
     def forward(self, encoder: Encoder, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """What is added to the mean and to the variance, each n×O."""

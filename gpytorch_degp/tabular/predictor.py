@@ -90,7 +90,7 @@ class Predictor(nn.Module):
 
     def _far_spread(self, versions: Versions) -> Tensor:
         assert self.own_part is not None and self.unfamiliar is not None
-        return self.unfamiliar.remoteness(versions).unsqueeze(1) * self.own_part.amplitude.sqrt()
+        return self.own_part.far_spread(self.unfamiliar.excess(versions))
 
     @torch.no_grad()
     def draw(self, x: np.ndarray, count: int, generator: np.random.Generator) -> Tensor:

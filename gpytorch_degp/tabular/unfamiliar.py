@@ -13,7 +13,7 @@ from ..prior_part.regression import sample_rows
 from .features import STAND_INS, Encoder
 
 _INDICATOR_WEIGHT = 0.6  # Another level is then about as far as one standard deviation of a number.
-_USUAL = 0.95  # The share of ordinary rows that are not remote at all.
+_USUAL = 0.95  # The share of ordinary rows that have no excess.
 _MAX_ROWS = 4096
 
 
@@ -85,9 +85,9 @@ class Unfamiliar(nn.Module):
     def familiarity(self, versions: Versions) -> Tensor:
         return self.ranks(self._scores(versions))
 
-    def remoteness(self, versions: Versions) -> Tensor:
-        """For each row, 0 among ordinary rows and up to 1 far from them."""
-        return 1 - self.usual / self._scores(versions)[:, 0].clamp_min(self.usual)
+    def excess(self, versions: Versions) -> Tensor:
+        """By how many times the usual variance each row's exceeds it, or 0."""
+        return (self._scores(versions)[:, 0] / self.usual - 1).clamp_min(0)
 
     def waves(self, features: Tensor) -> Tensor:
         return self.novelty.waves(features * self.weights)
