@@ -12,7 +12,7 @@ Linearized = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a shift of f at the training rows to their score and information there. All are n×O."""
 
 _SWEEPS, _MAX_STEP = 3, 2.0
-_TINY = 1e-12
+_TINY, _ELEMENTS = 1e-12, 2**20
 
 
 def prior_variance(precision: Tensor, pull: Tensor) -> Tensor:
@@ -21,8 +21,10 @@ def prior_variance(precision: Tensor, pull: Tensor) -> Tensor:
     It is the posterior mean under a prior that is flat in its logarithm, since few effects say little about it.
     """
     grid = torch.logspace(-6, 1, 29).to(pull)
-    ratios = grid.view(-1, 1, 1) * precision
-    evidence = (grid.view(-1, 1, 1) * pull.square() / (1 + ratios) - ratios.log1p()).sum(1) / 2
+    parts = grid.view(-1, 1, 1).split(1 + _ELEMENTS // max(1, pull.numel()))
+    evidence = (
+        torch.cat([(v * pull.square() / (1 + v * precision) - (v * precision).log1p()).sum(1) for v in parts]) / 2
+    )
     return grid @ evidence.softmax(0) * (precision.sum(0) > _TINY)
 
 
