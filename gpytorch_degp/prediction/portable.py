@@ -34,6 +34,17 @@ def _erfc(x: Tensor) -> Tensor:
     return (2 * _ERFC_STEP / math.pi) * x * ((-squares).exp() / squares).sum(-1) + pole * (x < math.pi / _ERFC_STEP)
 
 
+def _ndtri(probability: Tensor) -> Tensor:
+    """Hastings's approximation, good to three digits, and two of Halley's steps."""
+    tail = torch.minimum(probability, 1 - probability)
+    t = (-2 * tail.log()).sqrt()
+    z = (2.30753 + 0.27061 * t) / (1 + t * (0.99229 + 0.04481 * t)) - t
+    for _ in range(2):
+        step = (_erfc(-z / math.sqrt(2)) / 2 - tail) * math.sqrt(2 * math.pi) * (z.square() / 2).exp()
+        z = z - step / (1 + z * step / 2)
+    return torch.where(probability > 0.5, -z, z)
+
+
 def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     small = (-(beta * x).abs()).exp()
     return x.clamp_min(0) + torch.where(small < 1e-5, small - small.square() / 2, small.log1p()) / beta
@@ -65,6 +76,7 @@ _IN_FLOAT64: dict[str, Callable[..., Tensor]] = {
     "erf": lambda x: torch.where(x.abs() < 1e-5, 2 / math.sqrt(math.pi) * x, 1 - _erfc(x)),
     "erfc": _erfc,
     "ndtr": lambda x: _erfc(-x / math.sqrt(2)) / 2,
+    "ndtri": _ndtri,
     "softplus": _softplus,
     "log_sigmoid": lambda x: -_softplus(-x),
 }

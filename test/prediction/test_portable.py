@@ -20,6 +20,7 @@ CASES = {
     "erf": (torch.erf, NEAR),
     "erfc": (torch.special.erfc, NEAR),
     "ndtr": (torch.special.ndtr, NEAR[400:]),
+    "ndtri": (torch.special.ndtri, torch.cat([SIZES[:190], 1 - SIZES[:190]])),
     "softplus": (lambda x: functional.softplus(x, threshold=50), NEAR),
     "logsigmoid": (functional.logsigmoid, NEAR),
     "lgamma": (torch.lgamma, SIZES),
