@@ -127,7 +127,7 @@ class Stack(Method):
         self.targets = self._terms.encode(self._y)
         self._kl_weights = self._row_weight.new_tensor([run.kl_weight for run in runs])
         self.has_prior = any(run.kl_weight for run in runs)
-        self._no_kl = self._kl_weights.new_zeros(()) if self.has_prior else None
+        self._latest_kl: Tensor | None = None
         self._watched: list[tuple[np.ndarray, Any, Tensor]] = []
 
     def objective(self, likelihood: Any, data: Any, kl_weight: float, regularizers: Any) -> Objective:
@@ -138,8 +138,12 @@ class Stack(Method):
         values, log_noise = self._outputs(self.weights, x)
         scored = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
         log_probs = self._terms.expected_log_prob(batch.y, *scored, self._white) * batch.weight
-        kl = self._no_kl if prior is None else self.kl_divergence(values, prior) @ self._kl_weights
-        return elbo_terms(log_probs.flatten(), kl, _KL_EVERY, size)
+        kl = self._latest_kl
+        if prior is not None:  # Its value stands for the steps without one, and its gradient makes up for them.
+            kl = self.kl_divergence(values, prior) @ self._kl_weights
+            self._latest_kl = kl.detach()
+            kl = torch.lerp(self._latest_kl, kl, _KL_EVERY)
+        return elbo_terms(log_probs.flatten(), kl, 1.0, size)
 
     def kl_divergence(self, values: Tensor, prior: FactoredPrior) -> Tensor:
         """Each run's, from its members' function values, R×M×n×C."""
