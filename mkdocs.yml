@@ -30,7 +30,6 @@ nav:
       - concepts.md
       - training.md
       - prediction.md
-      - inputs.md
       - targets.md
       - tables.md
       - networks.md

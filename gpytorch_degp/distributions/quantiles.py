@@ -15,7 +15,8 @@ Function = Callable[[Tensor], Tensor]
 
 _TOLERANCE = 1e-8
 _SIGN = 2**63 - 1
-_GRAPH_STEPS = 40
+_GRAPH_STEPS, _STEPS_BEFORE_A_SECANT = 28, 14
+"""Each step adds a copy of the CDF to a graph. On the real line there is no mass at a limit, so a secant can finish."""
 
 
 def normal_quantile(probability: Tensor) -> Tensor:
@@ -108,11 +109,15 @@ def _bracket(probability: Tensor, mean: Tensor, stddev: Tensor, support: Support
 def _bisect(cdf: Function, probability: Tensor, mean: Tensor, stddev: Tensor, support: Support) -> Tensor:
     low, high = _bracket(probability, mean, 2 * stddev, support)
     low, high = (low.floor() - 1, high.ceil()) if support.whole else (low, high)
-    for _ in range(_GRAPH_STEPS):
+    smooth = support.is_real_line and not support.whole
+    for _ in range(_STEPS_BEFORE_A_SECANT if smooth else _GRAPH_STEPS):
         middle = ((low + high) / 2).ceil() if support.whole else (low + high) / 2
         reached = cdf(middle) >= probability
         low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
-    return high
+    if not smooth:
+        return high
+    below = cdf(low)
+    return low + (high - low) * ((probability - below) / (cdf(high) - below).clamp_min(1e-30)).clamp(0, 1)
 
 
 def _middle(low: Tensor, high: Tensor) -> Tensor:

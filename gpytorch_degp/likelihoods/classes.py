@@ -14,6 +14,7 @@ class ClassObservations(ObservationModel):
     """One label a row, or a soft label. A subclass gives `class_log_probs`."""
 
     learning_rate = 1e-3  # A temperature that moves fast destabilises the members.
+    predicts_values = False
     class_weight: Tensor | None = None
 
     @property

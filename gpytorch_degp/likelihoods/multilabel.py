@@ -39,6 +39,7 @@ class MultiLabelLikelihood(ForwardLikelihood):
 @as_observation_model.register(MultiLabelLikelihood)
 class _MultiLabel(ObservationModel):
     learning_rate = 1e-3
+    predicts_values = False
 
     def kind(self, values: Tensor, log_noise: Tensor | None = None) -> Kind:
         return "labels"

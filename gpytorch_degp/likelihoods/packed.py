@@ -38,6 +38,14 @@ class Observed(NamedTuple):
     def take(self, rows: Tensor | slice) -> "Observed":
         return Observed(*(part[rows] for part in self))
 
+    def snapped(self, *limits: float) -> "Observed":
+        """With each limit in place of what it becomes in float32, as 0.1 does."""
+        low, high = self.low, self.high
+        for limit in limits:
+            if (rounded := torch.tensor(limit, dtype=torch.float32).item()) != limit:
+                low, high = low.masked_fill(low == rounded, limit), high.masked_fill(high == rounded, limit)
+        return Observed(low, high, self.exposure)
+
     @property
     def exact(self) -> Tensor:
         return self.low == self.high

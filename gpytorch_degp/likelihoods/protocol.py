@@ -31,11 +31,13 @@ class ObservationModel:
         learning_rate: The default for the likelihood's parameters. A noise has orders of magnitude to travel.
         takes_known_noise: Whether rows bring their own noise variances.
         has_laws: Whether the likelihood gives each target's predictive law itself, as `TargetLikelihood` does.
+        predicts_values: False if it is known to predict classes or labels.
         ignore_index: The label of a row or position that has none.
     """
 
     learning_rate = 0.05
     takes_known_noise = has_laws = False
+    predicts_values = True
 
     def __init__(self, likelihood: Any) -> None:
         self.likelihood = likelihood

@@ -220,7 +220,9 @@ def solve_calibration(
             slopes = torch.autograd.grad(
                 rows.sum(), [*leaves, *free.values()], materialize_grads=True, allow_unused=True
             )
-            parts = [(slope * unit).flatten().cpu() for slope, unit in zip(slopes, [1, 1, *units], strict=True)]
+            parts = [
+                (slope * unit).flatten().cpu() for slope, unit in zip(slopes, [*torch.ones(2), *units], strict=True)
+            ]
             total, gradient = total + rows.sum().item(), gradient + torch.cat(parts).numpy()
         if not np.isfinite([total, *gradient]).all():  # The line search then steps back.
             return 1e10, np.zeros_like(point)

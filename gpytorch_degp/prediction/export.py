@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .._internal.modes import copy_module, device_of, uncompiled
@@ -39,11 +39,12 @@ class Summary(nn.Module):
             self.likelihood.double()
         self.judge = Judge(self.method.record.ordinary_rows) if "familiarity" in self.outputs else None
 
-    def forward(self, x: Inputs) -> Any:
+    def forward(self, x: Inputs, exposure: Tensor | None = None) -> Any:
         with PortableOperations():
             marginals = self.method.scaled_marginals(x)
             others = {} if self.judge is None else {"familiarity": self.judge.read(self.method, x, marginals)}
-            return self.outputs.read(self._prediction(marginals), **others)
+            prediction = self._prediction(marginals)
+            return self.outputs.read(prediction if exposure is None else prediction.with_exposure(exposure), **others)
 
     def _prediction(self, marginals: Marginals) -> Any:
         observations, grid = as_observation_model(self.likelihood), Grid()
@@ -72,7 +73,7 @@ def export(
         model: A trained model.
         likelihood: The one it was trained with.
         example: One or more rows of inputs: a tensor, or a dict or tuple of them. The program takes the same, as
-            its one argument.
+            its one argument. After a fit with exposures, each row's is its second.
         outputs: Names of a prediction's tensors, such as ``"probs"``, ``"stddev"`` or ``"familiarity"``, and
             ``"lower"`` and ``"upper"`` for its interval. The program then returns a dict of them.
         level: The probability that the interval holds.
@@ -94,13 +95,14 @@ def export(
     rows = _rows.as_inputs("example inputs", example)
     rows = _rows.move(_rows.take(rows, torch.arange(EXAMPLE_ROWS) % _rows.count(rows)), device_of(model))
     # An eager pass raises the usual errors, and keeps traced tensors out of the cache of draws.
-    prediction = predict(model, likelihood, rows)
+    exposure = [torch.ones(EXAMPLE_ROWS, device=device_of(model))] if getattr(likelihood, "has_exposure", False) else []
+    prediction = predict(model, likelihood, rows, exposure=exposure[0] if exposure else None)
     expected = tree_leaves(chosen.read(prediction))
     try:
         summary = Summary(model, likelihood, rows, chosen)
-        program = trace(summary, (rows,), chosen.names_for(prediction), free_sizes=True)
+        program = trace(summary, (rows, *exposure), chosen.names_for(prediction), free_sizes=True)
         with torch.no_grad(), seeded(1):
-            found = tree_leaves(program.module()(_rows.take(rows, slice(-1))))
+            found = tree_leaves(program.module()(_rows.take(rows, slice(-1)), *(part[:-1] for part in exposure)))
     except Exception as error:
         cause = (str(error) or type(error).__name__).splitlines()[0]
         raise TypeError(f"Cannot export a {name}: {cause} Save its state_dict instead.") from error

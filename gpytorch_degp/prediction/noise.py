@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..distributions import AdditiveNoise, Marginals
@@ -48,6 +47,6 @@ class AdditiveMixture(Mixture):
         return parts.cdf(y)
 
     def _quantile(self, parts: Normals, probability: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
-        if len(parts.loc) == 1 and not torch.compiler.is_exporting():
+        if len(parts.loc) == 1:
             return mean + stddev * normal_quantile(probability)
         return parts.quantile(probability)

@@ -21,6 +21,7 @@ from ..likelihoods.packed import check_exposure_given
 from ..models import as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
 from .familiar import Evidence
+from .functions import PriorPartFunctions
 from .grid import Grid
 from .inputs import input_chunks
 from .regression import RegressionPrediction, mixture_of
@@ -78,6 +79,7 @@ def predict(
     chunks, device = input_chunks(x, check_count("batch_size", batch_size), method), device_of(model)
     noises = [] if noise is None else [check_rows("noise", noise)]
     evidence = None if (ordinary := method.record.ordinary_rows) is None else Evidence(ordinary)
+    functions = PriorPartFunctions.of(method) if observations.predicts_values else None
 
     def marginals() -> Iterator[Marginals]:
         for chunk, own_noise in chunks:
@@ -92,9 +94,13 @@ def predict(
                 yield part
             if evidence is not None:
                 evidence.note_inputs(method, chunk)
+            if functions is not None:
+                functions.note(chunk)
 
     with torch.no_grad(), evaluating(method, model, likelihood):
         prediction = from_marginals(likelihood, marginals(), num_samples, noises)
+    if functions is not None and isinstance(prediction, RegressionPrediction):
+        prediction.functions = functions
     if evidence is not None:
         evidence.attach(prediction)
     if observations.takes_known_noise and not noises:

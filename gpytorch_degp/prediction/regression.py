@@ -42,6 +42,7 @@ class RegressionPrediction(HasFamiliarity):
         mean: The predictive mean.
         epistemic_variance: The variance that comes from not knowing f. More data would reduce it.
         aleatoric_variance: The variance of the noise.
+        functions: Where `sample` takes its functions from, if not from the members' covariance.
 
     Example:
         >>> prediction = RegressionPrediction(torch.zeros(1, 2, 1), torch.ones(2, 1), degp.CountLikelihood())
@@ -49,7 +50,7 @@ class RegressionPrediction(HasFamiliarity):
         tensor([1., 1.])
     """
 
-    _functions: Functions | None = None
+    functions: Functions | None = None
 
     def __init__(self, loc: Tensor, variance: Tensor, noise: AdditiveNoise | Likelihood) -> None:
         """f is an equal mixture of normals with means ``loc`` (S×n×C) and ``variance`` (n×C)."""
@@ -63,7 +64,7 @@ class RegressionPrediction(HasFamiliarity):
     def from_mixture(cls, mixture: Mixture, grid: Grid | None = None, *, functions: Functions | None = None) -> Self:
         prediction = cls.__new__(cls)
         prediction._describe(mixture, grid)
-        prediction._functions = functions
+        prediction.functions = functions
         return prediction
 
     def _describe(self, mixture: Mixture, grid: Grid | None) -> None:
@@ -133,8 +134,8 @@ class RegressionPrediction(HasFamiliarity):
             raise TypeError("A prediction of dense outputs keeps no covariance. Sample likelihood(model(x).sample()).")
         random = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
         component = torch.from_numpy(random.integers(len(marginals.loc), size=count))
-        if self._functions is not None:
-            values = self._functions(count, random).double()
+        if self.functions is not None:
+            values = self.functions(count, random).double()
         else:
             values = marginals.loc[component].double()
             if marginals.root is not None:

@@ -274,6 +274,8 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         return described(y.shape[1], self.distribution, self.bounds)
 
     def _trainable(self, sample: Sample) -> Sample:
+        if is_exposed(sample.y):  # A small exposure makes a real rate far out, and a large one a real total.
+            return sample
         weight, rows = sample.weight.copy(), np.flatnonzero(sample.weight)
         for (name, label, _), column in zip(self._described(sample.y), values_of(sample.y).T, strict=True):
             if name in ("auto", "symmetric") and len(rows) and len(far := rows[strays(column[rows])]):

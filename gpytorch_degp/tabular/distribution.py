@@ -41,7 +41,11 @@ class TargetDistribution(RegressionPrediction):
 
     def cdf(self, y: Any) -> Tensor:
         """The probability of a target of at most ``y``, which may be one number for all rows."""
-        return super().cdf(np.full(self.mean.shape, _as_numbers([y])[0]) if np.ndim(y) == 0 else y)
+        return super().cdf(
+            torch.full_like(self.mean, _as_numbers([y.item() if isinstance(y, Tensor) else y])[0])
+            if np.ndim(y) == 0
+            else y
+        )
 
     def crps(self, y: Any) -> Tensor:
         """Each row's continuous ranked probability score, ∫ (F(z) − [z ≥ y])² dz, in the target's units."""

@@ -54,6 +54,7 @@ def check_support(observed: Observed, name: str, label: Any, bounds: Bounds | No
             f"{bad[0, 0]}. Use 'auto', or 'zero_inflated' for amounts that are often 0."
         )
     if bounds is not None:
+        observed = observed.snapped(*bounds)
         outside = counted & ((observed.high < bounds[0]) | (observed.low > bounds[1]))
         advice = " Correct it, or if it stands for a value at the limit, clip it."
         refuse(f"{label} within its bounds, {bounds[0]:g} to {bounds[1]:g}", y, outside, advice)

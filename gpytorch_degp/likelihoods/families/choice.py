@@ -27,7 +27,7 @@ def candidates(
     """The families to try for one target, the likeliest first. All of them put mass on the same values."""
     check_support(observed, name, label, bounds)
     check_learnable(observed, name, label)
-    observed = observed.take(observed.informative)
+    observed = observed.take(observed.informative).snapped(*bounds or ())
     y, exact = observed.values.cpu().numpy(), observed.exact.cpu().numpy()
     unit = float(observed.exposure.mean()) if exposed else None
     values = np.unique(y)
@@ -43,7 +43,7 @@ def candidates(
 
 def suits(family: Family, observed: Observed) -> bool:
     """Whether these targets lie in its support, and are not spread far more widely than those it was made for."""
-    observed = observed.take(observed.informative)
+    observed = observed.take(observed.informative).snapped(family.lower, family.upper)
     y = observed.values
     if ((y < family.least) | (y > family.upper) | (family.rounded(y) != y))[observed.exact].any():
         return False
@@ -85,7 +85,7 @@ class _Target:
         if not inflated or (self.whole and not counts and name == "auto" and zeros.mean() < 0.3):
             shapes = self.shapes(blank)
             return shapes + ([self.count()] if counts and _may_be_counts(y) else []) + self.multimodal(shapes)
-        gated = self.shapes(blank._replace(gate=gate, lower=blank.lower or -math.inf))
+        gated = self.shapes(blank._replace(gate=gate))
         # Zeros that cut off a spread of values, and are no group apart, mark a floor.
         cut = floor == 0 and self.unit is None and (blank.lower == 0 or y[~zeros].min() < 0.1 * y.std())
         floored = self.continuous("symmetric", blank._replace(lower=0.0))
@@ -136,7 +136,7 @@ class _Target:
     def count(self) -> Family:
         blank = self.blank(0.0, True)._replace(base="count", may_skew=False, coarse=False)
         center = math.log((self.y.sum() + 0.5) / self.relative.sum())
-        return blank._replace(center=center, lower=blank.lower if blank.lower > 0 else -math.inf)
+        return blank._replace(center=center)
 
     def multimodal(self, shapes: list[Family], at_least: int = 1) -> list[Family]:
         """The shape in which the values fall most clearly into groups, with a mode for each, if there is one."""

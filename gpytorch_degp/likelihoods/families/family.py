@@ -143,8 +143,9 @@ class Family(NamedTuple):
         return relative * gate.sigmoid() / -(-relative * torch.nn.functional.softplus(gate)).expm1()
 
     def interval(self, observed: Observed) -> tuple[Tensor, Tensor]:
-        """Where the value lay before it was limited, though after it was rounded."""
+        """Where the value lay before it was limited, but after it was rounded. Some families have their own zeros."""
+        has_zeros = self.lower == 0 and (self.base == "count" or self.gate is not None)
         return (
-            observed.low.masked_fill(observed.low <= self.lower, -math.inf),
+            observed.low if has_zeros else observed.low.masked_fill(observed.low <= self.lower, -math.inf),
             observed.high.masked_fill(observed.high >= self.upper, math.inf),
         )

@@ -58,13 +58,19 @@ class TargetObservations(ObservationModel):
             label, name = f"y[:, {c}]" if y.dim() > 1 else "y", "count" if family.base == "count" else "auto"
             check_support(observed.column(c), name, label, (family.least, family.upper))
 
-    def _terms(self, y: Any, mean: Tensor, variance: Tensor, log_noise: Tensor | None, **options: bool) -> Tensor:
+    def _terms(
+        self, y: Any, mean: Tensor, variance: Tensor, log_noise: Tensor | None, weighted: bool = False
+    ) -> Tensor:
         """For …×n×O moments, …×n."""
         y = check_rows("targets", y, missing=True).to(mean.device)
         self.observed(y, mean.shape[-2])
         terms, noise = TargetTerms([self.likelihood.families]), self.likelihood.noise(log_noise)
-        parts = (part.expand_as(mean).reshape(-1, *mean.shape[-2:]) for part in (mean, variance, noise))
-        return terms(terms.encode(y, mean.dtype), *parts, **options).sum(-1).view(mean.shape[:-1])
+        center, variance, noise = (
+            part.expand_as(mean).reshape(-1, *mean.shape[-2:]) for part in (mean, variance, noise)
+        )
+        return (
+            terms(terms.encode(y, mean.dtype), center, variance, noise, weighted=weighted).sum(-1).view(mean.shape[:-1])
+        )
 
     def log_prob(self, y: Any, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Tensor:
         self.check_outputs(values.shape[-1])
@@ -87,8 +93,10 @@ class TargetObservations(ObservationModel):
         """The log predictive density or probability of each target, n×C. Missing ones count 0."""
         known = observed.low == observed.low
         observed = Observed(observed.low.where(known, 1), observed.high.where(known, 1), exposure)
-        laws = (self.likelihood.law(marginals, exposure, c) for c in range(exposure.shape[1]))
-        result = torch.stack([law.log_prob(observed.column(c)) for c, law in enumerate(laws)], 1)
+        columns = (observed.column(c).snapped(f.lower, f.upper) for c, f in enumerate(self.likelihood.families))
+        result = torch.stack(
+            [self.likelihood.law(marginals, exposure, c).log_prob(y) for c, y in enumerate(columns)], 1
+        )
         certain = ((observed.low <= 0) & (observed.high >= 0)).to(result).log()
         return result.where(exposure > 0, certain).where(known, 0)
 
@@ -157,7 +165,7 @@ class _Stack(LikelihoodStack):
     def _moments(self, values: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         mean = values.mean(1)
         if log_noise is None:
-            log_noise = torch.stack(self.parameters()).to(mean)[:, None, None].expand_as(values)
+            log_noise = torch.stack([*self.parameters()]).to(mean)[:, None, None].expand_as(values)
         noise = log_noise.mean(1).clamp(-16, 16).exp()
         if self._any_binary:
             noise = torch.stack(

@@ -56,7 +56,7 @@ def _fit_mixture(low: Tensor, high: Tensor, weight: Tensor) -> tuple[Tensor, flo
     share, variance, total = torch.full_like(mean, 1 / 3), least + errors.var().expand(3, 1) / 3, -math.inf
     for _ in range(100):
         stddev = variance.sqrt()
-        log_masses, standard = normal_log_mass(*ends, mean, 1 / stddev), (ends - mean) / stddev
+        log_masses, standard = normal_log_mass(ends[0], ends[1], mean, 1 / stddev), (ends - mean) / stddev
         edges = (-standard.square() / 2 - log_masses).exp() / math.sqrt(2 * math.pi)
         # The first two moments of each standardised error: as it is, or of the normal cut to its interval.
         first = torch.cat([known := (errors - mean) / stddev, edges[0] - edges[1]], 1)

@@ -39,6 +39,7 @@ class Encoded(NamedTuple):
 
     @classmethod
     def of(cls, family: Family, observed: Observed) -> "Encoded":
+        observed = observed.snapped(family.lower, family.upper)
         present, (low, high) = observed.informative, family.interval(observed)
         value, inexact, hidden = observed.values.where(present, 0), present & (low != high), torch.zeros_like(low)
         zero, relative = (observed.low <= 0) & (observed.high >= 0), family.relative(observed.exposure)
@@ -134,6 +135,7 @@ class TargetTerms:
             weight = slot(noise, 0).detach().sqrt()
             result = torch.lerp(result.detach(), result, weight / weight.mean(-2, keepdim=True))
         for k in range(1, self._num_modes):
+            assert result is not None
             shut, opened = (part.mean(0) for part in log_chances(points(2 * k - 1) + self._modes[0][k]))
             result = torch.logaddexp(result + shut, mode(k) + opened)
         if self._any_count:

@@ -51,6 +51,13 @@ def test_a_change_of_unit_leaves_the_working_values(log_unit, y):
         torch.testing.assert_close(second.to_working(torch.tensor(y * 10**log_unit)), first.to_working(torch.tensor(y)))
 
 
+def test_a_limit_is_found_in_float32_too():
+    y = torch.tensor(Z.clip(-0.7, 0.1))
+    likelihood = TargetLikelihood(y.float(), bounds=(-0.7, 0.1)).eval()
+    prediction = RegressionPrediction(torch.zeros(1, 1000, 1), torch.ones(1000, 1), likelihood)
+    torch.testing.assert_close(prediction.log_prob(y.float()), prediction.log_prob(y))
+
+
 def test_a_family_is_outgrown_past_its_limit_or_an_old_cap():
     limited, count = candidates(observed(Z.clip(max=1)), "auto")[0], candidates(observed([1, 5]), "count")[0]
     assert suits(limited, observed([0.5, 1.0])) and not suits(limited, observed([0.5, 1.1]))

@@ -54,6 +54,8 @@ def test_exposure_gives_rates_and_has_to_come_again():
     model, likelihood = fitted(degp.pack_targets(y, exposure=exposure))
     assert likelihood.names == ["count"]
     assert (1e4 * degp.predict(model, likelihood, X[NEW], exposure=1).mean).log().sub(F[NEW]).abs().mean() < 0.1
+    mean = degp.export(model, likelihood, X[:3]).module()(X[:9], exposure[:9].float())[0]
+    torch.testing.assert_close(mean, degp.predict(model, likelihood, X[:9], exposure=exposure[:9]).mean)
     with pytest.raises(ValueError, match="Expected exposure="):
         degp.predict(model, likelihood, X)
     with pytest.raises(ValueError, match="Expected an exposure"):
@@ -110,6 +112,21 @@ def test_draws_share_one_function(kind):
     expected = 50**2 * prediction.epistemic_variance[0] + 50 * prediction.aleatoric_variance[0]
     assert expected > 2 * prediction.variance.sum()
     assert prediction.sample(4000, seed=0).sum(1).var() == pytest.approx(expected.item(), rel=0.15)
+
+
+def test_draws_share_the_prior_s_own_part_too():
+    ensemble, kernel = degp.MLPEnsemble(2, (4,), 1, num_members=3), gpytorch.kernels.RBFKernel()
+    model, likelihood = (
+        degp.DeepEnsembleGP(ensemble, kernel, inducing_points=X[:8]),
+        gpytorch.likelihoods.GaussianLikelihood(),
+    )
+    model.variational_strategy.variance_scale.fill_(2)
+    prediction = degp.predict(model, likelihood, 8 * torch.ones(20, 2), batch_size=7)
+    expected = 20**2 * prediction.epistemic_variance[0] + 20 * prediction.aleatoric_variance[0]
+    assert prediction.sample(3000, seed=0).sum(1).var() == pytest.approx(expected.item(), rel=0.15)
+    model.variational_strategy.variance_scale.fill_(1)
+    with pytest.raises(RuntimeError, match="has changed"):
+        prediction.sample()
 
 
 @pytest.mark.parametrize("loader", [False, True])

@@ -1,0 +1,1 @@
+"""The regressor on targets with an exposure, censoring, limits or a long tail."""
