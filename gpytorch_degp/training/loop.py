@@ -87,7 +87,7 @@ class Trainer:
         objective = self.method.objective(self.likelihood, rows, kl_weight, over_all_members(self.options.regularizers))
         optimization = Optimization(self.options.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
         history, best, stopped = History(kl_weight), None, False
-        average = Average(self.modules) if plan.averaged else None
+        optimization.average = average = Average(self.modules) if plan.averaged else None
         if resume is not None:
             self.restore(resume["weights"])
             optimization.load(resume["optimization"])
@@ -100,7 +100,7 @@ class Trainer:
         def state() -> State:
             parts = dict(weights=self.modules.state_dict(), optimization=optimization.state(), history=vars(history))
             return dict(
-                parts, best=best, stopped=stopped, average=average and average.values, watch=watch and watch.state
+                parts, best=best, stopped=stopped, average=average and average.state(), watch=watch and watch.state
             )
 
         steps = (captured_steps if self.options.capture else eager_steps)(self.modules, objective, optimization)
@@ -118,9 +118,6 @@ class Trainer:
                             self.has_stepped = True
                             monitor.add(*step)
                             bar.update()
-                            done += 1
-                            if average is not None:
-                                average.update(done)
                     self._record(history, monitor)
                 except NonFiniteLossError:
                     # An epoch's first weights count as good only once they have given a finite step.

@@ -18,6 +18,7 @@ from .._internal.storage import plain
 from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
 from . import distributed
+from .stopping import Average
 
 _UNIT_SIZED_LR = 0.05
 
@@ -59,7 +60,13 @@ class OptimizerSettings:
 
 
 class Optimization:
-    """The user's optimiser, if there is one, and an Adam with cosine decay for whatever it leaves out."""
+    """The user's optimiser, if there is one, and an Adam with cosine decay for whatever it leaves out.
+
+    Attributes:
+        average: Follows the weights after each step, if it is set.
+    """
+
+    average: Average | None = None
 
     def __init__(
         self, settings: OptimizerSettings, model: nn.Module, likelihood: Likelihood, epochs: int, steps: int
@@ -133,10 +140,12 @@ class Optimization:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, self.max_norm, norm, foreach=True)
         for optimizer in self.optimizers:
             optimizer.step()
-        self.advance_schedules()
+        self.end_step()
         return norm
 
-    def advance_schedules(self) -> None:
+    def end_step(self) -> None:
+        if self.average is not None:
+            self.average.update()
         for scheduler, interval in self._schedulers:
             if interval == "step":
                 scheduler.step()

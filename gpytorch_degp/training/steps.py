@@ -58,7 +58,7 @@ def captured_steps(modules: nn.Module, objective: Objective, optimization: Optim
     def scheduled(batches: Iterable[Batch]) -> Iterator[tuple[Any, ...]]:
         for batch in batches:
             yield batch.x, batch.y, batch.index, batch.weight, batch.noise
-            optimization.advance_schedules()
+            optimization.end_step()
 
     def steps(batches: Iterable[Batch]) -> Iterator[Step]:
         for batch, values in step.over(scheduled(batches)):

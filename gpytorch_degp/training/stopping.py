@@ -34,14 +34,19 @@ class Average:
         norms = [module for module in modules.modules() if getattr(module, "track_running_stats", False)]
         statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
         self._live = [p for p in modules.parameters() if p.requires_grad] + statistics
-        self.values = [part.detach().clone() for part in self._live]
+        self.values, self._steps = [part.detach().clone() for part in self._live], 0
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        torch._foreach_lerp_(self.values, self._live, max(_AVERAGING, min(1, _WARM_UP / step)))
+    def update(self) -> None:
+        self._steps += 1
+        torch._foreach_lerp_(self.values, self._live, max(_AVERAGING, min(1, _WARM_UP / self._steps)))
+
+    def state(self) -> tuple[list[Tensor], int]:
+        return self.values, self._steps
 
     @torch.no_grad()
-    def load(self, values: list[Tensor]) -> None:
+    def load(self, state: tuple[list[Tensor], int]) -> None:
+        values, self._steps = state
         torch._foreach_copy_(self.values, [part.to(own) for part, own in zip(values, self.values, strict=True)])
 
     @torch.no_grad()

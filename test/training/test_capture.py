@@ -15,8 +15,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.ensembles.last_layer import Trunk
 from gpytorch_degp.training.capture import graphs
 from gpytorch_degp.training.capture.rehearsal import Guards, Rehearsal
+from gpytorch_degp.tuning import job
 from test.helpers import regression_data, small_model
 from test.training.tape import Tape, Tapes
 
@@ -29,6 +31,7 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(graphs, "graphs_for", lambda _: Tapes())
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # With one, the ReLU kernel goes through NumPy.
+        monkeypatch.setattr(Trunk, "cached", lambda trunk, x, **_: trunk(x))  # Only a CPU caches features.
     return request.param
 
 
@@ -84,13 +87,26 @@ STEPS = dict(optimizer=SGD, scheduler=lambda o, _: torch.optim.lr_scheduler.Step
         ("mlp", STEPS),
         ("mlp", dict(loader=True, regularizers=[degp.WeightPenalty(0.1, num_data=37)])),
         ("mlp", dict(sample_weight=torch.linspace(1, 2, 37), validation=0.2)),
+        ("mlp", dict(epochs=None, calibrate=True, validation=0.2)),
+        ("adapters", dict(optimizer=SGD)),
         ("cnn", {}),
         ("cnn", dict(mixed_precision=True, optimizer=SGD)),
         ("text", {}),
     ],
-    ids=["adam", "schedule and clipping", "short last batch", "weights", "batch norm", "bfloat16", "text"],
+    ids=[
+        "adam",
+        "schedule and clipping",
+        "short last batch",
+        "weights",
+        "averaged",
+        "adapters",
+        "batch norm",
+        "bfloat16",
+        "text",
+    ],
 )
-def test_captured_and_eager_steps_give_the_same_weights(name, options, device, replays):
+def test_captured_and_eager_steps_give_the_same_weights(name, options, device, replays, monkeypatch):
+    monkeypatch.setattr(job, "default_epochs", lambda *_: 4)
     captured, eager = (trained(name, device, capture=capture, **options) for capture in (True, False))
     assert replays() >= 6
     tolerance = 1e-2 if "mixed_precision" in options else 1e-4
