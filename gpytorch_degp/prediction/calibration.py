@@ -223,7 +223,7 @@ def solve_calibration(
             parts = [
                 (slope * unit).flatten().cpu() for slope, unit in zip(slopes, [*torch.ones(2), *units], strict=True)
             ]
-            total, gradient = total + rows.sum().item(), gradient + torch.cat(parts).numpy()
+            total, gradient = total + rows.sum().item(), gradient + torch.cat(parts).detach().numpy()
         if not np.isfinite([total, *gradient]).all():  # The line search then steps back.
             return 1e10, np.zeros_like(point)
         baseline.append(total)  # Against the first loss, the stopping rule does not depend on the targets' units.

@@ -28,7 +28,7 @@ from .model import TabularModel
 from .predictor import Predictor
 from .sample import Sample
 from .side_by_side import Pace, Run, train
-from .targets import likelihood_for, num_outputs, signal_of
+from .targets import likelihood_for, num_outputs, signal_of, without_explained_modes
 
 _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn its labels by heart.
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
@@ -132,6 +132,9 @@ class Search:
 
     def pilots(self, plans: Sequence[Plan]) -> Iterator[Tensor]:
         """The first few values of α, and beside them each target's other families, of which it keeps the best."""
+        if self._runs and any(options[-1].modes for options in self._choices):
+            rows = self._runs[0].sample_rows(_PILOT_ROWS)
+            self._choices = without_explained_modes(self._choices, self._runs[0].matrix(rows), self._sample.y[rows])
         width = max(map(len, self._choices), default=1)
         lineups = [[options[min(k, len(options) - 1)] for options in self._choices] for k in range(width)]
         trials = [(each, plans[0]) for each in lineups] + [(lineups[0], plan) for plan in plans[1:_PILOTED_KL_WEIGHTS]]

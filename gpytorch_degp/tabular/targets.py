@@ -6,6 +6,7 @@ import numpy as np
 import scipy.stats
 import torch
 from gpytorch.likelihoods import Likelihood
+from sklearn.ensemble import ExtraTreesClassifier
 
 from ..likelihoods import TargetLikelihood, TemperedSoftmaxLikelihood
 from ..likelihoods.families.family import Family
@@ -13,6 +14,7 @@ from ..likelihoods.families.terms import Encoded
 from ..likelihoods.packed import Observed, values_of
 
 _MAX_SIGNALS = 8
+_EXPLAINED = 0.15  # Of the errors that guessing the commonest group makes.
 
 
 def num_outputs(lineups: Sequence[Sequence[Family]]) -> int:
@@ -35,6 +37,26 @@ def working_values(families: Sequence[Family], y: np.ndarray) -> np.ndarray:
         direct = (encoded.present > encoded.inexact) & (family.base != "count" and family.slots == 1)
         columns.append(encoded.value.where(direct, torch.nan))
     return torch.stack(columns, 1).numpy()
+
+
+def without_explained_modes(choices: list[list[Family]], x: np.ndarray, y: np.ndarray) -> list[list[Family]]:
+    """Without the families that have a mode for each of several groups, where the features tell the groups apart.
+
+    A brief run would favour such a family, as it learns the groups first.
+    """
+    observed = Observed.of(y)
+
+    def is_explained(family: Family, column: int) -> bool:
+        z = Encoded.of(family, observed.column(column)).value.numpy()
+        groups = np.abs(z[:, None] - [center for _, center, _ in family.each_mode]).argmin(1)
+        held_out = np.arange(len(z)) % 4 == 0
+        forest = ExtraTreesClassifier(10, max_features=0.5, random_state=0).fit(x[~held_out], groups[~held_out])
+        return 1 - forest.score(x[held_out], groups[held_out]) <= _EXPLAINED * (1 - np.bincount(groups).max() / len(z))
+
+    return [
+        [first, *(family for family in others if not (family.modes and is_explained(family, column)))]
+        for column, (first, *others) in enumerate(choices)
+    ]
 
 
 def signal_of(y: np.ndarray, classes: int) -> np.ndarray:

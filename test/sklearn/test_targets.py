@@ -8,6 +8,9 @@ import pytest
 import scipy.special
 import torch
 
+from gpytorch_degp.likelihoods.families.choice import candidates
+from gpytorch_degp.likelihoods.packed import Observed
+from gpytorch_degp.tabular.targets import without_explained_modes
 from test.sklearn.helpers import quick
 
 RANDOM = np.random.default_rng(0)
@@ -130,3 +133,10 @@ def test_two_modes_are_noticed():
     estimator = fitted(np.where(E1 < 2 * F, 2, -2) + 0.3 * E2)
     distribution = estimator.predict_distribution(X[NEW])
     assert estimator.distribution_ == "multimodal" and (distribution.cdf(1) - distribution.cdf(-1)).mean() < 0.03
+
+
+def test_groups_that_the_columns_explain_are_not_tried_as_modes():
+    y = np.column_stack([np.where(part > 0, 2, -2) + 0.3 * E2 for part in (F, 2 * F - E1)])
+    choices = [candidates(Observed.of(y).column(c), "auto") for c in range(2)]
+    assert all(options[-1].modes for options in choices)
+    assert [bool(options[-1].modes) for options in without_explained_modes(choices, X, y)] == [False, True]

@@ -89,9 +89,10 @@ class _Target:
         # Zeros that cut off a spread of values, and are no group apart, mark a floor.
         cut = floor == 0 and self.unit is None and (blank.lower == 0 or y[~zeros].min() < 0.1 * y.std())
         floored = self.continuous("symmetric", blank._replace(lower=0.0))
+        amount = min(gated, key=lambda family: family.base != "positive")
         if not counts:
-            return [*gated, floored] if name == "auto" and cut and scipy.stats.skew(y[~zeros]) < 2 else gated
-        gated = [*inflated_count, min(gated, key=lambda family: family.base != "positive")]
+            return [amount, floored] if name == "auto" and cut and scipy.stats.skew(y[~zeros]) < 2 else gated
+        gated = [*inflated_count, amount]
         plain = floored if math.isfinite(self.upper) else self.continuous("symmetric", blank)
         return gated if name == "zero_inflated" else [self.count(), plain, *gated]
 
