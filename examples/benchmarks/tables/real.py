@@ -58,7 +58,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     results = start(args)
     run(results, args)
-    print(report(results.select(development=args.development, smoke=args.smoke)))
+    records = results.select(development=args.development, smoke=args.smoke)
+    print(report([record for record in records if record["table"] in args.tables]))
 
 
 if __name__ == "__main__":
