@@ -48,8 +48,8 @@ class Novelty(Float64State):
 
     @torch.no_grad()
     def fit(self, rows: Tensor) -> Tensor:
-        """Condition on the rows, n×d. Returns the variance at up to 4,096 of them, each given the others alone."""
-        rows = rows[sample_rows(len(rows), _MAX_ROWS)].double()
+        """Condition on the rows, n×d. Returns the variance at those that are `scored`, each given the others alone."""
+        scored, rows = self._scored(len(rows)), rows[sample_rows(len(rows), _MAX_ROWS)].double()
         self.center, spread = rows.mean(0), rows.var(0, correction=0).sum().sqrt()
         self.length = _LENGTH * spread.where(spread > 1e-12 * self.center.norm(), 1.0)
         rows = self._scaled(rows)
@@ -57,7 +57,18 @@ class Novelty(Float64State):
         basis = Basis(_CauchyKernel(), torch.cat([anchors, rows]), self.max_rows, torch.arange(len(anchors)))
         regression = Regression(basis, rows.new_zeros(len(anchors) + len(rows), 1), _NOISE, slice(len(anchors), None))
         self.rows, self.explained = basis.rows, regression.explained().contiguous()
-        return regression.leave_one_out()[1]
+        return regression.leave_one_out()[1][scored.to(rows.device)]
+
+    def scored(self, count: int) -> Tensor:
+        """The positions, among ``count`` rows, of those whose variance `fit` returns."""
+        return sample_rows(count, _MAX_ROWS)[self._scored(count)]
+
+    def _scored(self, count: int) -> Tensor:
+        """A stored row looks too ordinary even when it is left out, so only the others count, if they are enough."""
+        scored = torch.ones(count := min(count, _MAX_ROWS), dtype=torch.bool)
+        if self.keep_rows and count >= 1.5 * self.max_rows:
+            scored[sample_rows(count, self.max_rows)] = False
+        return scored
 
     def forward(self, rows: Tensor) -> Tensor:
         """The variance at each of n rows."""

@@ -78,6 +78,7 @@ class Unfamiliar(nn.Module):
             ordinary += [self._scores(Versions.of(own, chunk)) for chunk in chunks]
         if not ordinary:
             alone = encoder.slots(x[training]).flatten().bincount(minlength=len(encoder.seen)) == 1
+            rows = rows[self.novelty.scored(len(rows))]
             ordinary = [torch.stack([left_out, (alone | ~encoder.seen)[encoder.slots(rows)].sum(1)], 1)]
         self.ranks.fit(scores := torch.cat(ordinary))
         self.usual.copy_(scores[:, 0].quantile(_USUAL))

@@ -48,7 +48,8 @@ def _losses(figure: _Figures, names: list[str]) -> Iterator[str]:
     for other in ("α = 0", "Release", "CatBoost"):
         if len(above := _ratios(figure, names, other, "loss") - 1):
             counts = [f"{np.sum(these)} of {len(above)}" for these in (above <= 0, above > 0.05)]
-            rows.append([other, f"{np.exp(np.log1p(above).mean()) - 1:+.1%}", f"{np.median(above):+.1%}", *counts])
+            middles = np.exp(np.log1p(above).mean()) - 1, np.median(above)
+            rows.append([other, *(_shown(value, "+.1%") for value in middles), *counts])
     yield markdown_table(["DE-GP's loss beside", "Geometric mean", "Median", "No higher", "Over 5% higher"], rows)
 
 
