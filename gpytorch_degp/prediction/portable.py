@@ -66,6 +66,17 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> 
     return squares.clamp_min(0).sqrt()
 
 
+def _squeeze(x: Tensor, dim: Any = None) -> Tensor:
+    """PyTorch leaves a longer dimension alone, where ONNX refuses it."""
+    if dim is None:
+        return torch.squeeze(x)
+    return (
+        x
+        if isinstance(dim, int) and x.dim() and isinstance(x.shape[dim], int) and x.shape[dim] != 1
+        else x.squeeze(dim)
+    )
+
+
 _IN_FLOAT64: dict[str, Callable[..., Tensor]] = {
     "acos": lambda x: 2 * _angle((1 - x).sqrt(), (1 + x).sqrt()),
     "asin": lambda x: _angle(x, ((1 - x) * (1 + x)).sqrt()),
@@ -83,6 +94,7 @@ _IN_FLOAT64: dict[str, Callable[..., Tensor]] = {
 _ALWAYS: dict[str, Callable[..., Any]] = {
     "lgamma": _lgamma,
     "cdist": _cdist,
+    "squeeze": _squeeze,
     # GPyTorch's kernels compare their two inputs to take a shortcut, and a graph cannot branch on data.
     "equal": lambda first, second: first is second,
 }
@@ -95,7 +107,7 @@ class PortableOperations(TorchFunctionMode):
         called = getattr(func, "__name__", "")
         name = called.removeprefix("special_").replace("arc", "a").removesuffix("_")
         double = bool(args) and name in _IN_FLOAT64 and getattr(args[0], "dtype", None) == torch.float64
-        if (formula := _IN_FLOAT64[name] if double else _ALWAYS.get(name)) is None:
+        if called == "squeeze_" or (formula := _IN_FLOAT64[name] if double else _ALWAYS.get(name)) is None:
             return func(*args, **(kwargs or {}))
         result = formula(*args, **(kwargs or {}))
         return args[0].copy_(result) if called.endswith("_") else result

@@ -1,6 +1,7 @@
 """Exported programs under ONNX Runtime."""
 
 import gpytorch
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -8,6 +9,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import nn
 
 import gpytorch_degp as degp
+from gpytorch_degp.sklearn import DEGPRegressor
 from test.helpers import regression_data, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -60,3 +62,20 @@ def test_a_recurrent_network_takes_any_length(tmp_path):
     pair = degp.DeepEnsembleGP(degp.Ensemble(Recurrent, 2), degp.NNGPKernel(1)), GaussianLikelihood()
     session = session_of(degp.export(*pair, torch.randn(3, 4, 2)), tmp_path)
     assert_predicts(session, *pair, ["mean", "variance"], torch.randn(1, 11, 2), torch.randn(6, 1, 2))
+
+
+def test_inducing_points_give_an_interval_and_familiarity(tmp_path):
+    pair = small_model(kernel=gpytorch.kernels.MaternKernel(), extra=0, inducing_points=5), GaussianLikelihood()
+    degp.fit(*pair, regression_data(40), epochs=2, progress=False)
+    session = session_of(degp.export(*pair, X, outputs=["upper", "familiarity"], level=0.8), tmp_path)
+    expected = degp.predict(*pair, 3 * X)
+    found = [torch.from_numpy(part) for part in session.run(["upper", "familiarity"], {"x": 3 * X.numpy()})]
+    wanted = [expected.interval(0.8)[1], expected.familiarity]
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+def test_an_estimator_of_a_skewed_amount_runs_in_float64(tmp_path):
+    x, y = (part.double().numpy() for part in regression_data(40))
+    regressor = DEGPRegressor(epochs=1, kl_weight=0.1, random_state=0).fit(np.exp(3 * x), np.exp(3 * y))
+    mean, deviation = session_of(regressor.export(x, outputs=["mean", "stddev"]), tmp_path).run(None, {"x": np.exp(x)})
+    np.testing.assert_allclose([mean, deviation], regressor.predict(np.exp(x), return_std=True), rtol=1e-5)

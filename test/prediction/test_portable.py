@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from gpytorch_degp.prediction.portable import PortableOperations
@@ -26,6 +27,15 @@ CASES = {
     "lgamma": (torch.lgamma, SIZES),
     "cdist": (lambda x: torch.cdist(x[:20].view(10, 2), x[-20:].view(10, 2)), NEAR),
 }
+
+
+def test_a_graph_squeezes_only_dimensions_of_size_one():
+    def squeezed(x):
+        with PortableOperations():
+            return x.squeeze(-1).squeeze(0)
+
+    graph = make_fx(squeezed)(torch.zeros(1, 3, 2)).graph
+    assert [node.args[1] for node in graph.nodes if node.op == "call_function"] == [0]
 
 
 @pytest.mark.parametrize("name", CASES)
