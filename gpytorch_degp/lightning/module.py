@@ -44,7 +44,8 @@ class DEGPModule(LightningModule):
         regularizers: Penalties, as for `FunctionalELBO`. A checkpoint does not hold them.
         lr: For the model. By default as in `fit`.
         likelihood_lr: For the likelihood. By default as in `fit`.
-        calibrate: Whether to `calibrate` on the first validation loader when training ends. By default it does not.
+        calibrate: Whether to `calibrate` on the first validation loader when training ends. By default, only if the
+            model asks for that or for validation data.
 
     Example:
         >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (16,), 1, num_members=5), degp.NNGPKernel(1))
@@ -84,9 +85,10 @@ class DEGPModule(LightningModule):
         object.__setattr__(self, "_method", as_method(model))
         self.model, self.likelihood = model, likelihood
         self.lr = check_number("lr", chosen.get("lr", default_lr(model)) if lr is None else lr, allow_zero=False)
-        own = as_observation_model(likelihood).learning_rate
+        own = chosen.get("likelihood_lr", as_observation_model(likelihood).learning_rate)
         self.likelihood_lr = own if likelihood_lr is None else check_number("likelihood_lr", likelihood_lr)
-        self.calibrate = bool(chosen.get("calibrate") if calibrate is None else calibrate)
+        wanted = chosen.get("calibrate", "validation" in chosen or chosen.get("needs_validation", False))
+        self.calibrate = bool(wanted if calibrate is None else calibrate)
         self._counts_rows = kl_weight is None and self._method.validates_itself
         rates = {"lr": self.lr, "likelihood_lr": self.likelihood_lr}
         self.save_hyperparameters(
