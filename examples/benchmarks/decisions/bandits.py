@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from gpytorch_degp import MLPEnsemble
+from gpytorch_degp import DeepEnsembleGP, MLPEnsemble, NNGPKernel
 from gpytorch_degp.bandits import ThompsonSampling
 from gpytorch_degp.baselines import AnchoredEnsemble, DeepEnsemble, MCDropout, WeightPrior
 
@@ -31,6 +31,8 @@ CANDIDATES = {
     "DE-GP": [{"kl_weight": value} for value in (0.1, 0.3, 1.0, 3.0, 10.0)],
     "DE-GP, defaults": [{}],
     "DE-GP with the remainder": [{"remainder": True}],
+    "DE-GP with inducing points": [{"inducing_points": 50}],
+    "α = 0": [{"kl_weight": 0.0}],
     "Plain ensemble": [{}],
     "Regularised ensemble": [{"kl_weight": value} for value in (0.01, 0.03, 0.1, 0.3, 1.0)],
     "Anchored ensemble": [{"kl_weight": value} for value in (0.0001, 0.001, 0.01, 0.1, 1.0)],
@@ -38,6 +40,8 @@ CANDIDATES = {
     "Linear Thompson sampling": [{"precision": value} for value in (0.25, 2.5, 7.5, 25.0, 75.0)],
     "Uniform": [{}],
 }
+ABLATIONS = ("DE-GP with inducing points", "α = 0")
+"""Run only when named with --methods."""
 NO_RATE_TO_CHOOSE = ("DE-GP, defaults", "Linear Thompson sampling", "Uniform")
 OTHER_RATES = (0.0003, 0.001, 0.003, 0.03)
 """The learning rates to try beside the agent's default, which is about 0.01."""
@@ -89,7 +93,10 @@ def make_agent(method: str, task: Task, seed: int, options: dict, *, width: int,
     torch.manual_seed(seed)
     members = MLPEnsemble(d, (width, width), actions, num_members=10, activation=nn.SiLU)
     model = None  # The agent's default is DE-GP, with members like these.
-    if method == "Plain ensemble":
+    if method == "DE-GP with inducing points":
+        kernel = NNGPKernel(2, weight_variance=1.5, bias_variance=0.05)
+        model = DeepEnsembleGP(members, kernel, inducing_points=options.pop("inducing_points"))
+    elif method == "Plain ensemble":
         model = DeepEnsemble(members)
     elif method == "Regularised ensemble":
         model = DeepEnsemble(members, prior=WeightPrior())
@@ -105,6 +112,7 @@ def make_agent(method: str, task: Task, seed: int, options: dict, *, width: int,
 
 def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "bandits", data=True, methods=CANDIDATES, seeds=20)
+    parser.set_defaults(methods=[method for method in CANDIDATES if method not in ABLATIONS])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="report only these")
     parser.add_argument("--untuned", action="store_true", help="give each method its middle setting and default rate")
     parser.add_argument("--rounds", type=int, default=2000)

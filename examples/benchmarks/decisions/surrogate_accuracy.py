@@ -72,15 +72,19 @@ TUNING_PROBLEMS = {
 }
 
 
-def fit_degp(X, Y, bounds, steps, remainder=True):
-    return fit_degp_model(DEGPModel(X, Y, bounds=bounds, remainder=remainder), steps=steps)
+def fit_degp(X, Y, bounds, steps, remainder=True, kl_weight=1.0):
+    return fit_degp_model(DEGPModel(X, Y, bounds=bounds, remainder=remainder), steps=steps, kl_weight=kl_weight)
 
 
 METHODS = {
     "DE-GP": fit_degp,
+    "α → 0": partial(fit_degp, kl_weight=1e-9),  # At exactly 0 the exact GP would go too.
+    "Its exact GP alone": lambda X, Y, bounds, steps: fit_degp(X, Y, bounds, 1),  # After one step no member counts.
     "Members alone": partial(fit_degp, remainder=False),
     "SingleTaskGP": lambda X, Y, bounds, steps: fit_exact_gp(X, Y, bounds, None),
 }
+ABLATIONS = ("α → 0", "Its exact GP alone")
+"""Run only when named with --methods."""
 
 
 def measure(problem: Problem, fit_surrogate, seed: int, steps: int | None) -> dict[str, float]:
@@ -108,6 +112,7 @@ def measure(problem: Problem, fit_surrogate, seed: int, steps: int | None) -> di
 
 def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "surrogate_accuracy", methods=METHODS, seeds=3, smoke=True)
+    parser.set_defaults(methods=[method for method in METHODS if method not in ABLATIONS])
     problems = PROBLEMS | TUNING_PROBLEMS
     parser.add_argument("--problems", nargs="+", choices=problems, default=list(PROBLEMS))
     args = parser.parse_args(argv)

@@ -18,6 +18,7 @@ from gpytorch.mlls import VariationalELBO
 
 from ..common import benchmark_parser, markdown_table, start, summarize, timed
 from .bayesian_optimization import fit_ensemble, fit_exact_gp, propose
+from .inducing import InducingSurrogate
 
 NOISE = 0.1
 SUBSET_ROWS = 300
@@ -60,10 +61,13 @@ def fit_variational(X, Y, bounds, steps, inducing_points=128, batch_size=256, lr
 
 METHODS = {
     "DE-GP": fit_degp,
+    "DE-GP with inducing points": InducingSurrogate,
     "SingleTaskVariationalGP": fit_variational,
     "SingleTaskGP, fitted on 300 rows": fit_exact_on_subset,
     "SingleTaskGP": fit_exact,
 }
+ABLATIONS = ("DE-GP with inducing points",)
+"""Run only when named with --methods."""
 COLUMNS = {
     "Fit (s)": ".1f",
     "Propose (s)": ".2f",
@@ -103,6 +107,7 @@ def measure(fit_surrogate, rows: int, steps: int, seed: int) -> dict[str, float]
 
 def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "surrogate_scale", methods=METHODS, seeds=5)
+    parser.set_defaults(methods=[method for method in METHODS if method not in ABLATIONS])
     parser.add_argument("--rows", type=int, nargs="+", default=[500, 5000, 50_000])
     parser.add_argument("--slow-seeds", type=int, default=1, help="for SingleTaskGP's own fit above 1,000 rows")
     parser.add_argument("--steps", type=int, help="for the minibatch methods; by default 600 to 2,400")
