@@ -15,7 +15,7 @@ from ..._internal.settings import PREFIX
 from ...distributions import AdditiveNoise, Marginals
 from ...distributions.outcomes import Support
 from .._base import ForwardLikelihood
-from ..packed import Observed, is_exposed
+from ..packed import Observed, each_target, is_exposed
 from .checks import described
 from .choice import candidates
 from .family import BINARY_NOISE, Family
@@ -41,6 +41,7 @@ class TargetLikelihood(ForwardLikelihood):
         bounds: (low, high), of which either may be None, or a list with a pair for each target. A target at a limit
             stands for one at or beyond it, and predictions are of the limited value. By default ``"auto"`` takes a
             pile of targets at either end for a limit.
+        sample_weight: Those that `fit` will get. Rows of weight 0 then set no scale.
 
     Attributes:
         num_outputs: The function values that one row needs.
@@ -53,8 +54,14 @@ class TargetLikelihood(ForwardLikelihood):
 
     reads_log_noise = True
 
-    def __init__(self, y: Any, distribution: str | Sequence[str] = "auto", *, bounds: Any = None) -> None:
+    def __init__(
+        self, y: Any, distribution: str | Sequence[str] = "auto", *, bounds: Any = None, sample_weight: Any = None
+    ) -> None:
         observed = Observed.of(y := check_rows("targets", y, missing=True))
+        if sample_weight is not None:
+            observed = observed._replace(
+                exposure=observed.exposure * (each_target("sample_weight", sample_weight, observed.low) > 0)
+            )
         about = described(observed.low.shape[1], distribution, bounds)
         self._build(
             [candidates(observed.column(c), *each, exposed=is_exposed(y))[0] for c, each in enumerate(about)], None

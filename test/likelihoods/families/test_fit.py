@@ -82,6 +82,20 @@ def test_fit_finds_the_shape_of_the_noise():
     assert degp.metrics.nll(degp.predict(model, likelihood, X[NEW]), y[NEW]) < -best + 0.5
 
 
+def test_a_unit_a_shift_and_rows_of_weight_zero_leave_the_answer():
+    def interval(unit, shift, extra=0):
+        y, weight = unit * (F + noise())[: 100 + extra] + shift, 1.0 * (torch.arange(100 + extra) < 100)
+        y[100:] = -9999
+        model, likelihood = build(), degp.TargetLikelihood(y, "symmetric", sample_weight=weight)
+        options = OPTIONS | {"epochs": 3, "calibrate": True, "validation": (X[NEW], unit * F[NEW] + shift)}
+        degp.fit(model.double(), likelihood, (X[: len(y)], y), sample_weight=weight, **options)
+        return (torch.stack(degp.predict(model, likelihood, X[:9]).interval()) - shift) / unit
+
+    plain = interval(1, 0)
+    for change in ((1e-9, 0), (1e9, 0), (1, 1e9), (1, 0, 20)):
+        torch.testing.assert_close(interval(*change), plain, atol=1e-3, rtol=0)
+
+
 def test_a_stock_loop_and_a_baseline_take_it():
     y = (5 + 3 * F + noise()).clamp(max=6)
     likelihood = degp.TargetLikelihood(y[TRAIN])
