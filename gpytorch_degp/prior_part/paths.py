@@ -37,7 +37,7 @@ class PathFeatures:
     def __init__(self, anchors: Process, *, waves: bool = True) -> None:
         self._anchors, covariance = anchors, anchors.covariance_with(anchors)
         prior_variance = anchors.prior_std.square().mean(-1, keepdim=True)
-        jitter = 1e-7 * covariance.diagonal(dim1=-2, dim2=-1).abs() + 1e-12 * prior_variance
+        jitter = 1e-7 * covariance.diagonal(dim1=-2, dim2=-1).abs() + 1e-9 * prior_variance
         for factor in (1, 1e3, 1e6, 1e9):  # A kernel in float32 needs more.
             self._upper, failed = torch.linalg.cholesky_ex(covariance + (factor * jitter).diag_embed(), upper=True)
             if not failed.any():
