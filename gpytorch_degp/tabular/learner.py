@@ -14,6 +14,7 @@ from .derived import derive, in_canonical_order, learn_derived, sorted_rows, tex
 from .frames import Table
 from .memory import Evidence, reservoir
 from .metadata import read_each, read_groups, standing_in, weights_of_rows
+from .predictor import Predictor
 from .sample import Sample
 from .search import Outcome, Search, Settings
 from .targets import signal_of
@@ -33,6 +34,7 @@ class TableLearner:
     _texts: dict[float, str]
     _kept: Sample | None
     _evidence: Evidence
+    _predictor: Predictor
 
     def _settings(self) -> Settings:
         raise NotImplementedError
@@ -111,7 +113,7 @@ class TableLearner:
         self._forget_texts()
 
     def _learn_more(self, table: Table, y: Any, sample_weight: Any = None, *metadata: Any, **about: Any) -> None:
-        """Train on the new rows and the kept ones: briefly while the last fresh fit still suits them, else afresh."""
+        """Update the predictor while the last fresh fit still suits the new rows, and else fit all rows afresh."""
         if self._kept is None:
             raise ValueError(
                 "partial_fit trains on earlier rows too, and with keep_rows=False none were kept. Call fit on all rows."
@@ -125,22 +127,26 @@ class TableLearner:
         kinds = [old["kind"] != column["kind"] for old, column in zip(before, self._columns, strict=True)]
         filled = np.repeat(kinds, [width_of(column) for column in before])  # Columns that were empty until now.
         self._kept = self._kept._replace(x=np.where(filled, np.nan, self._kept.x))
-        sample, new = self._remember(new), new.take(np.flatnonzero(new.weight))
+        seen, sample = self.n_samples_seen_, self._remember(new)
+        new = sample.take(np.arange(len(sample.x) - self.n_samples_seen_ + seen, len(sample.x)))
         # Text's scores for the kept rows would have to be cross-fitted anew, under members that know the old ones.
         afresh = filled.any() or any("text" in column for column in before) or self._outgrew(sample)
-        if not afresh:
+        if len(new.x) and not afresh:
             self._evidence = self._evidence.after(*ranks_of(self._predictor, self._derived(new)))
         if afresh or self._evidence.is_stale(self.n_samples_seen_):
             self._train_afresh(sample, None)
-        else:
-            sample, seed = (
-                self._derived(sorted_rows(self._columns, sample)),
-                derive_seed(self._seed, self.n_samples_seen_),
-            )
-            self._adopt(
-                update(self._predictor, sample, self._settings(), self.history_, len(new.x) / len(sample.x), seed)
-            )
+        elif len(new.x):
+            self._update(sample, new)
         self._forget_texts()
+
+    def _update(self, sample: Sample, new: Sample) -> None:
+        rows = self._derived(sorted_rows(self._columns, sample))
+        new = self._derived(new)._replace(weight=new.weight / sample.weight.mean() * len(rows.x) / len(sample.x))
+        remainder, seed = (
+            self._settings().remainder and self.kl_weight_ > 0,
+            derive_seed(self._seed, self.n_samples_seen_),
+        )
+        self._predictor = update(self._predictor, rows, new, remainder, seed)
 
     def _derived(self, sample: Sample) -> Sample:
         return sample._replace(x=derive(self._columns, sample.x, self._texts))

@@ -1,26 +1,29 @@
-"""Training a fitted predictor briefly on more rows."""
+"""Updating a fitted predictor with a few more rows, in closed form.
 
-import math
+Gradient steps would spoil it. Its members are an average that was stopped early and then calibrated, and even a few
+steps shrink their noise or shake their mean.
+"""
+
 from copy import deepcopy
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
 
 from .._internal.random import seeded
-from ..data.folds import Fold
 from ..likelihoods.packed import Observed, is_exposed
-from ..training import History
-from ..training.loop import Plan
+from ..prior_part.regression import sample_rows
 from .conditioning import refresh
 from .distribution import TargetDistribution
 from .features import Encoder
+from .model import run_members
 from .predictor import Predictor
 from .sample import Sample
-from .search import Outcome, Settings
-from .side_by_side import Pace, Run, train
 from .targets import signal_of
 
-_MIN_STEPS = 3
+_ROWS = 2000  # Enough to tell how well the last layer is known.
+_RIDGE = 1e-3  # Of its mean information. Directions that the rows hardly tell about stay as they are.
 
 
 @torch.no_grad()
@@ -36,31 +39,58 @@ def ranks_of(predictor: Predictor, rows: Sample) -> tuple[np.ndarray, np.ndarray
     return below, np.where(high.reshape(below.shape) == np.inf, 1, up_to)
 
 
-def update(
-    predictor: Predictor, sample: Sample, settings: Settings, history: History, share: float, seed: int
-) -> Outcome:
-    """A copy with further trained members. The prior, the families and the calibration stay as they were.
-
-    The new rows are ``share`` of all, and so get that share of the training in ``history``. However many calls bring
-    them, the members are then not trained far past the point at which they were calibrated.
-    """
-    kl_weight = history.kl_weight
-    model, rows = deepcopy(predictor.model).float().to(settings.device), np.arange(len(sample.x))
+def update(predictor: Predictor, sample: Sample, new: Sample, remainder: bool, seed: int) -> Predictor:
+    """A copy that knows the ``new`` rows, which are among those of ``sample``. The calibration stays as it was."""
+    model, before = deepcopy(predictor.model), predictor.encoder.arrays()
     model.variational_strategy.remainder = None
     signal = signal_of(sample.y, 0 if model.regression else model.num_outputs)
-    before = predictor.encoder.arrays()
     encoder, features = Encoder(before).learn(sample.x, signal, sample.weight, sample.units())
     encoder = Encoder(encoder.arrays() | {name: before[name] for name in ("seen", "stand_ins")})
-    run = Run(model, encoder, features.to(settings.device), Fold(rows, rows[:0]), predictor.families, kl_weight)
-    batch_size = settings.batch_size or 128
-    per_epoch = math.ceil(len(rows) / batch_size)
-    steps = max(_MIN_STEPS, math.ceil(share * len(history) * per_epoch))
-    with seeded(seed):
-        pace = Pace(batch_size, steps, settings.lr / 3, "updating" if settings.progress else None)
-        train([run], sample.y, sample.weight, Plan(kl_weight, 1), pace)
     updated = Predictor(encoder, model, predictor.families)
     updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
-    refresh(updated, predictor, sample)
-    if settings.remainder and kl_weight > 0:
-        updated.add_remainder(run.features, sample.y)
-    return Outcome(updated, history)
+    with seeded(seed), torch.no_grad():
+        step = _newton_step(predictor, sample, new)
+        weight, bias = (part[:, : model.num_outputs] for part in model.ensemble.columns()[-2:])
+        weight += step[..., :-1]
+        bias += step[..., -1:]
+        refresh(updated, predictor, sample)
+        if remainder:
+            updated.add_remainder(features.to(weight.device), sample.y)
+    return updated
+
+
+def _newton_step(predictor: Predictor, sample: Sample, new: Sample) -> Tensor:
+    """Each member's change of its last layer, M×O×(h + 1): the new rows' gradient over all rows' information.
+
+    That is a Kalman filter's update. All members get the ensemble's residuals, and so stay as far apart as they were.
+    """
+    some = sample.take(sample_rows(len(sample.x), _ROWS).numpy())
+    hidden, _, information = _linearized(predictor, some)
+    information = information * len(sample.x) / len(some.x)
+    parts = (_linearized(predictor, new.take(rows.numpy())) for rows in torch.arange(len(new.x)).split(_ROWS))
+    gradients = sum(own @ score for own, score, _ in parts)
+    steps = []
+    for output, shares in enumerate(information.T):
+        matrix = (hidden * shares) @ hidden.mT
+        diagonal = matrix.diagonal(dim1=1, dim2=2)
+        diagonal += _RIDGE * diagonal.mean(1, keepdim=True) + 1  # One row's worth, for an output that none informs.
+        steps.append(torch.linalg.solve(matrix, gradients[..., output]))  # type: ignore[index]
+    return torch.stack(steps, 1)
+
+
+def _linearized(predictor: Predictor, rows: Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """The inputs of the members' last layers, M×(h + 1)×n, and the rows' weighted scores and information, n×O."""
+    ensemble, features = predictor.model.ensemble, predictor.encoder(predictor.as_tensor(rows.x))
+    *body, last, _ = ensemble.columns()
+    identity = torch.eye(last.shape[-1]).to(last).expand(len(last), -1, -1)
+    hidden = run_members([*body, identity, 0 * identity[..., :1]], features.T.expand(len(last), -1, -1))
+    loc, *log_noise = ensemble.evaluate_members(features).mean(0).split(predictor.model.num_outputs, -1)
+    if predictor.families:
+        score, information = predictor.likelihood.linearized(rows.y, loc, *log_noise)
+    else:
+        temperature, classes = predictor.likelihood.temperature, loc.shape[-1]
+        chances = (loc / temperature).softmax(1)
+        score = (one_hot(predictor.as_tensor(rows.y).long(), classes) - chances) / temperature
+        information = chances * (1 - chances) * classes / (classes - 1) / temperature**2
+    weight = loc.new_tensor(rows.weight).unsqueeze(1)
+    return pad(hidden, (0, 0, 0, 1), value=1), weight * score, weight * information

@@ -30,15 +30,25 @@ def test_a_few_rows_that_contradict_the_calibration_renew_it():
     assert coverage(estimator.partial_fit(*far(60, 1)), *far(500, 2)) > 0.8
 
 
-def test_many_small_updates_learn_and_stay_calibrated():
-    estimator = quick(calibrate=True).fit(*line(300, 0))
-    (x, y), history = line(1000, 99), estimator.history_
-    before, covered = estimator.predict(x), coverage(estimator, x, y)
-    for seed in range(1, 11):
-        estimator.partial_fit(*line(5, seed))
+def test_small_updates_leave_the_noise_and_the_coverage_as_they_were():
+    estimator = quick(calibrate=True).fit(*line(300, 0, 0.05))
+    (x, y), history = line(1000, 99, 0.05), estimator.history_
+    noise, covered = estimator.predict_std(x)[1], coverage(estimator, x, y)
+    for seed in range(1, 6):
+        estimator.partial_fit(*line(10, seed, 0.05))
     assert estimator.history_ is history, "Rows like the others call for no fresh fit."
-    assert not np.array_equal(estimator.predict(x), before)
-    assert coverage(estimator, x, y) == pytest.approx(covered, abs=0.04)
+    np.testing.assert_allclose(estimator.predict_std(x)[1], noise, rtol=1e-3)
+    assert coverage(estimator, x, y) == pytest.approx(covered, abs=0.02)
+
+
+def test_a_small_update_moves_the_mean_about_as_far_as_least_squares_would():
+    (x, y), (new, _) = line(300, 0), line(30, 1)
+    estimator = quick(calibrate=True).fit(x, y)
+    before, history = estimator.predict(x), estimator.history_
+    mean, std = estimator.predict(new, return_std=True)
+    errors = std * (0.4 + np.tile([-0.9, 0.9], 15))
+    moved = np.mean(estimator.partial_fit(new, mean + errors).predict(x) - before)
+    assert estimator.history_ is history and moved == pytest.approx(errors.sum() / 330, rel=0.4)
 
 
 def test_exposure_and_censoring_are_no_surprise():
