@@ -49,37 +49,47 @@ def update(predictor: Predictor, sample: Sample, new: Sample, remainder: bool, s
     updated = Predictor(encoder, model, predictor.families)
     updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
     with seeded(seed), torch.no_grad():
-        step = _newton_step(predictor, sample, new)
+        members, linear = _newton_steps(predictor, sample, new)
         weight, bias = (part[:, : model.num_outputs] for part in model.ensemble.columns()[-2:])
-        weight += step[..., :-1]
-        bias += step[..., -1:]
+        weight += members[..., :-1]
+        bias += members[..., -1:]
+        model.ensemble.linear[:, : model.num_outputs] += linear[0].T
         refresh(updated, predictor, sample)
         if remainder:
             updated.add_remainder(features.to(weight.device), sample.y)
     return updated
 
 
-def _newton_step(predictor: Predictor, sample: Sample, new: Sample) -> Tensor:
-    """Each member's change of its last layer, M×O×(h + 1): the new rows' gradient over all rows' information.
-
-    That is a Kalman filter's update. All members get the ensemble's residuals, and so stay as far apart as they were.
+def _newton_steps(predictor: Predictor, sample: Sample, new: Sample) -> tuple[Tensor, Tensor]:
+    """The changes of the members' last layers and of the linear model: the new rows' gradient over all rows'
+    information, as in a Kalman filter. All members get the ensemble's residuals, and so stay as far apart as they were.
     """
     some = sample.take(sample_rows(len(sample.x), _ROWS).numpy())
-    hidden, _, information = _linearized(predictor, some)
-    information = information * len(sample.x) / len(some.x)
-    parts = (_linearized(predictor, new.take(rows.numpy())) for rows in torch.arange(len(new.x)).split(_ROWS))
-    gradients = sum(own @ score for own, score, _ in parts)
+    (hidden, features), _, information = _linearized(predictor, some)
+    information, gradients = information * len(sample.x) / len(some.x), [hidden.new_zeros(())] * 2
+    for rows in torch.arange(len(new.x)).split(_ROWS):
+        inputs, score, _ = _linearized(predictor, new.take(rows.numpy()))
+        gradients = [total + own @ score for total, own in zip(gradients, inputs, strict=True)]
+    members = _solve(hidden, information, gradients[0], _RIDGE)
+    if not predictor.model.ensemble.linear_share.any():
+        return members, torch.zeros_like(gradients[1].mT)
+    # A ridge of one row for each feature keeps a wide table's linear model from chasing the new rows.
+    return members, _solve(features, information, gradients[1], features.shape[1] / len(sample.x))
+
+
+def _solve(inputs: Tensor, information: Tensor, gradients: Tensor, ridge: float) -> Tensor:
+    """For M linear layers with inputs M×h×n and gradients M×h×O, their steps, M×O×h."""
     steps = []
-    for output, shares in enumerate(information.T):
-        matrix = (hidden * shares) @ hidden.mT
+    for shares, gradient in zip(information.T, gradients.unbind(-1), strict=True):
+        matrix = (inputs * shares) @ inputs.mT
         diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal += _RIDGE * diagonal.mean(1, keepdim=True) + 1  # One row's worth, for an output that none informs.
-        steps.append(torch.linalg.solve(matrix, gradients[..., output]))  # type: ignore[index]
+        diagonal += ridge * diagonal.mean(1, keepdim=True) + 1  # One row's worth, for an output that none informs.
+        steps.append(torch.linalg.solve(matrix, gradient))
     return torch.stack(steps, 1)
 
 
-def _linearized(predictor: Predictor, rows: Sample) -> tuple[Tensor, Tensor, Tensor]:
-    """The inputs of the members' last layers, M×(h + 1)×n, and the rows' weighted scores and information, n×O."""
+def _linearized(predictor: Predictor, rows: Sample) -> tuple[list[Tensor], Tensor, Tensor]:
+    """The inputs of the last layers and of the linear model, each with a 1, and weighted scores and information."""
     ensemble, features = predictor.model.ensemble, predictor.encoder(predictor.as_tensor(rows.x))
     *body, last, _ = ensemble.columns()
     identity = torch.eye(last.shape[-1]).to(last).expand(len(last), -1, -1)
@@ -93,4 +103,8 @@ def _linearized(predictor: Predictor, rows: Sample) -> tuple[Tensor, Tensor, Ten
         score = (one_hot(predictor.as_tensor(rows.y).long(), classes) - chances) / temperature
         information = chances * (1 - chances) * classes / (classes - 1) / temperature**2
     weight = loc.new_tensor(rows.weight).unsqueeze(1)
-    return pad(hidden, (0, 0, 0, 1), value=1), weight * score, weight * information
+    return (
+        [pad(inputs, (0, 0, 0, 1), value=1) for inputs in (hidden, features.T[None])],
+        weight * score,
+        weight * information,
+    )
