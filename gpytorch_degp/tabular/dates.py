@@ -51,7 +51,7 @@ class Moments(NamedTuple):
         cells = Cells(column)
         dates = _are_objects(cells) | (cells.match(_CLEAR) & ~cells.match(_UNCLEAR_ZONE)) | cells.match(_PERIOD)
         values = np.where(cells.typed, np.array([key.upper() for key in cells.keys], object), cells.values)
-        stamps = [_stamp(value) if is_date else None for value, is_date in zip(values, dates, strict=True)]
+        stamps: list[Any] = [_stamp(value) if is_date else None for value, is_date in zip(values, dates, strict=True)]
         if (bad := np.array([stamp is None for stamp in stamps], bool)).any():
             cells.refuse("dates such as 2024-01-31", "other values", bad, _FIX)
         seconds = np.array([stamp.asm8 for stamp in stamps], "M8[us]").astype(float) / 1e6
@@ -130,7 +130,7 @@ def _offsets(seconds: np.ndarray, zone: str) -> np.ndarray:
 def _warn(column: Values, rows: np.ndarray, problem: str, reading: str) -> None:
     if rows.any():
         warnings.warn(
-            f"Column {column.name!r} {problem}, first at position {column.position(rows.argmax())}. Such times are "
+            f"Column {column.name!r} {problem}, first at position {column.position(int(rows.argmax()))}. Such times are "
             f"read {reading}. To be sure, give the column one named time zone, in fit and afterwards.",
             stacklevel=2,
         )

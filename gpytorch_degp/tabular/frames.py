@@ -94,7 +94,7 @@ def as_frame(table: Any) -> Any:
 def as_array(values: Any) -> np.ndarray:
     """As `numpy.asarray`, which would drop a mask, and turn the numbers and gaps in a list with text into text."""
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
-        return values.astype(float if values.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
     array = np.asarray(values)
     return np.array(values, dtype=object) if array.dtype.kind in "US" and isinstance(values, list | tuple) else array
 

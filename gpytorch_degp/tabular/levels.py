@@ -24,7 +24,8 @@ def levels_of(cells: Cells) -> list[str]:
 def codes_of(cells: Cells, levels: list[str], *, number_new: bool = False) -> np.ndarray:
     """Each row's position in ``levels``. Others are `UNSEEN`, or with ``number_new`` count on from the last level."""
     _check_digits(cells)
-    spelt, by_value = {level: position for position, level in enumerate(levels)}, defaultdict(list)
+    spelt = {level: position for position, level in enumerate(levels)}
+    by_value = defaultdict[Decimal | None, list[int]](list)
     for position, level in enumerate(levels):
         if (value := _value(level)) is not None:
             by_value[value].append(position)

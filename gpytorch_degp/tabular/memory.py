@@ -28,26 +28,26 @@ class Evidence(NamedTuple):
 
     Attributes:
         fitted: The rows that had been seen at that fit.
-        count: The targets since.
+        targets: How many came since.
         shift: The sum of their z.
         spread: The sum of their z² − 1.
     """
 
     fitted: int
-    count: int = 0
+    targets: int = 0
     shift: float = 0.0
     spread: float = 0.0
 
     def after(self, below: np.ndarray, up_to: np.ndarray) -> "Evidence":
         """With more targets, given the chance of a value below each and of one up to it. Ties are broken at random."""
         order = np.lexsort([below.ravel(), up_to.ravel()])
-        ranks = np.random.default_rng(self.count).random(len(order)) * (up_to - below).ravel()[order]
+        ranks = np.random.default_rng(self.targets).random(len(order)) * (up_to - below).ravel()[order]
         z = scipy.stats.norm.ppf((below.ravel()[order] + ranks).clip(1e-5, 1 - 1e-5))
         return Evidence(
-            self.fitted, self.count + len(z), self.shift + z.sum().item(), self.spread + (z @ z).item() - len(z)
+            self.fitted, self.targets + len(z), self.shift + z.sum().item(), self.spread + (z @ z).item() - len(z)
         )
 
     def is_stale(self, seen: int) -> bool:
         """Whether the fit's calibration cannot be trusted any longer."""
-        surprise = (self.shift**2 + self.spread**2 / 2) / max(self.count, 1)
+        surprise = (self.shift**2 + self.spread**2 / 2) / max(self.targets, 1)
         return seen >= _MAX_GROWTH * self.fitted or bool(surprise > scipy.stats.chi2.isf(_FALSE_ALARMS, 2))

@@ -79,7 +79,7 @@ def read_validation_mask(validation: Any, count: int) -> np.ndarray:
 
 def weights_of_rows(table: Table, y: Any, sample_weight: Any) -> np.ndarray:
     """Each row's weight. It is 0 where there is no target and no cell, as a spreadsheet leaves rows below the rest."""
-    count, blank = table.shape[0], _missing(y, blank=True).all(1)
+    count, blank = table.shape[0], np.asarray(_missing(y, blank=True).all(1))
     if len(blank) != count:
         return read_weights(sample_weight, count)
     if blank.any():
@@ -96,7 +96,7 @@ def standing_in(values: Any, present: np.ndarray) -> Any:
 
 def missing_labels(y: Any) -> np.ndarray:
     """Which rows lack a target. Text such as "NA" is a label like any other."""
-    return _missing(y).any(1)
+    return np.asarray(_missing(y).any(1))
 
 
 def check_target_rows(missing: np.ndarray, count: int) -> None:

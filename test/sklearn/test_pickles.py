@@ -18,3 +18,12 @@ def test_format_2_reads_its_columns_as_it_did_when_stored_again_and_updated():
     regressor.partial_fit(x[:2], [0.0, 1.0]).partial_fit(x.assign(weight="9 kg"), np.arange(40.0))
     np.testing.assert_allclose(regressor.encode(later), stored["encoded"], rtol=1e-12, atol=1e-6)
     assert regressor.categories_["weight"][-1] == "9 kg"
+
+
+def test_format_3_still_opens():
+    stored, x = pickle.loads(gzip.decompress((FIXTURES / "estimators_v3.pkl.gz").read_bytes())), typed()
+    regressor, classifier, later = stored["regressor"], stored["classifier"], x.assign(rooms=np.arange(40) % 3)
+    np.testing.assert_allclose(regressor.predict_interval(later, exposure=2), stored["interval"], rtol=1e-5)
+    np.testing.assert_allclose(classifier.predict_proba(later), stored["probabilities"], atol=1e-3)
+    np.testing.assert_allclose(classifier.familiarity(later), stored["familiarity"], atol=0.03)
+    assert classifier.partial_fit(x[:2], ["a", "b"]).n_samples_seen_ == 42
