@@ -49,6 +49,7 @@ nav:
   - Benchmarks:
       - benchmarks/gpytorch.md
       - benchmarks/tables.md
+      - benchmarks/text.md
       - benchmarks/uci.md
       - benchmarks/shift.md
       - benchmarks/methods.md

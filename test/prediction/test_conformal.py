@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpytorch_degp as degp
+from gpytorch_degp.prediction.classification import MultiLabelPrediction
 from test.helpers import regression_data, small_model
 
 
@@ -30,3 +31,15 @@ def test_sets_cover():
         conformal.interval(second)
     with pytest.raises(ValueError, match="at least 9999 calibration rows"):
         conformal.sets(second, 0.9999)
+
+
+def test_sets_by_class_hold_the_level_among_the_present_and_the_absent_of_each_label():
+    generator = torch.Generator().manual_seed(0)
+    chances = torch.rand(300, 2, generator=generator) / 3
+    y = (torch.rand(300, 2, generator=generator) < chances).float()
+    y[:5, 0] = torch.nan
+    prediction = MultiLabelPrediction(chances.log(), torch.zeros(300, 2))
+    sets = degp.SplitConformal(prediction, y).sets(prediction, 0.8, by_class=True)
+    for label, outcome in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        held = sets[y[:, label] == outcome, label, outcome]
+        assert held.sum() == -(-4 * (len(held) + 1) // 5)
