@@ -130,7 +130,7 @@ def _offsets(seconds: np.ndarray, zone: str) -> np.ndarray:
 def _warn(column: Values, rows: np.ndarray, problem: str, reading: str) -> None:
     if rows.any():
         warnings.warn(
-            f"Column {column.name!r} {problem}, first at position {column.position(int(rows.argmax()))}. Such times are "
-            f"read {reading}. To be sure, give the column one named time zone, in fit and afterwards.",
+            f"Column {column.name!r} {problem}, first at position {column.position(int(rows.argmax()))}. Such times "
+            f"are read {reading}. To be sure, give the column one named time zone, in fit and afterwards.",
             stacklevel=2,
         )

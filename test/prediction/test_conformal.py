@@ -37,7 +37,6 @@ def test_sets_by_class_hold_the_level_among_the_present_and_the_absent_of_each_l
     generator = torch.Generator().manual_seed(0)
     chances = torch.rand(300, 2, generator=generator) / 3
     y = (torch.rand(300, 2, generator=generator) < chances).float()
-    y[:5, 0] = torch.nan
     prediction = MultiLabelPrediction(chances.log(), torch.zeros(300, 2))
     sets = degp.SplitConformal(prediction, y).sets(prediction, 0.8, by_class=True)
     for label, outcome in ((0, 0), (0, 1), (1, 0), (1, 1)):

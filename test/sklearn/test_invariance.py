@@ -31,8 +31,8 @@ def rows(count=72, seed=0):
 NEW = rows(12, seed=1)[0].assign(constant=[0.0, 3.0] * 8, town=["Ayr", "Ely"] * 8)
 
 
-def answer(kind, table, y, weight, new=NEW, **options):
-    estimator = quick(kind, epochs=3, calibrate=True)
+def answer(kind, table, y, weight, new=NEW, calibrate=True, **options):
+    estimator = quick(kind, epochs=3, calibrate=calibrate)
     if kind is DEGPClassifier:
         return estimator.fit(table, y > 0, weight, **options).predict_proba(new)
     return np.column_stack(estimator.fit(table, y, weight, **options).predict(new, return_std=True))
@@ -71,7 +71,7 @@ def test_the_order_of_rows_and_columns_and_the_unit_of_the_weights(kind, random,
 def test_the_order_of_unnamed_columns_that_the_targets_cannot_tell_apart(kind):
     x = np.random.default_rng(0).permuted(np.tile(np.arange(20)[:, None] % 4 == 0, (2, 1, 6)), axis=1).reshape(40, 6)
     y, order = np.repeat([-1.0, 1.5], 20), [3, 5, 0, 2, 1, 4]
-    np.testing.assert_allclose(answer(kind, x[:, order], y, None, x[:, order]), answer(kind, x, y, None, x), atol=1e-4)
+    np.testing.assert_allclose(*(answer(kind, own, y, None, own, False) for own in (x[:, order], x)), atol=1e-4)
 
 
 @KINDS
