@@ -35,7 +35,8 @@ def test_the_lengthscale_factor_is_the_worst_column_either_way_and_ignores_flat_
 def test_the_benchmark_of_inducing_points_scores_every_method(tmp_path, capsys):
     (tmp_path / "uci").mkdir()
     np.savez(tmp_path / "uci/kin8nm.npz", x=torch.randn(60, 3), y=torch.randn(60))
-    options = ["--parts", "small", "large", "--tasks", "linear", "kin8nm", "--steps", "1", "--seconds", "0.001"]
+    options = ["--parts", "small", "large", "ablations", "--tasks", "linear", "kin8nm"]
+    options += ["--steps", "1", "--seconds", "0.001"]
     inducing_points.main(["--out", str(tmp_path), "--data-dir", str(tmp_path), "--seeds", "1", *options])
     printed = capsys.readouterr().out
     assert printed.count("| linear |") == 3 and printed.count("| kin8nm |") == 4 and "nan" not in printed

@@ -14,7 +14,6 @@ from ..common import Results, benchmark_parser, markdown_table, start, summarize
 from .runs import DEGP, EXACT, MEMBERS, NO_KL, SVGP, Run
 from .tasks import LARGE_TASKS, TASKS
 
-PARTS = ("small", "large", "steps")
 MAX_EXACT_ROWS, EXACT_STEPS = 800, 100
 SVGP_POINTS = (128, 256, 512)
 LARGE = {"lr": 0.03, "batch_size": 256}
@@ -49,7 +48,7 @@ def mean(runs: list[dict], score: str, spec: str = ".2f") -> str:
 
 
 def small_tables(args: argparse.Namespace, results: Results) -> Iterator[str]:
-    errors, bands, ablations = [], [], []
+    errors, bands = [], []
     for name in (name for name in TASKS if name in args.tasks):
         runs = [[small_run(args, results, name, m, seed) for seed in range(args.seeds)] for m in (DEGP, SVGP, EXACT)]
         pairs = list(zip(*runs[:2], strict=True))
@@ -58,14 +57,19 @@ def small_tables(args: argparse.Namespace, results: Results) -> Iterator[str]:
         rmse, nll = [mean(each, "rmse", ".3f") for each in runs], [mean(each, "nll") for each in runs]
         errors.append([name, *rmse, f"{worst_ratio:.2f}", *nll, f"{worst_gap:+.2f}", mean(runs[0], "weight")])
         bands.append([name, *(mean(each, score) for score in ("coverage", "far", "correlation") for each in runs)])
-        first = [runs[0][0], *(small_run(args, results, name, method, 0) for method in (NO_KL, MEMBERS))]
-        ablations.append([name, *(f"{run['rmse']:.3f}, {run['nll']:.2f}" for run in first)])
     yield markdown_table(
         ["Problem", "RMSE", "SVGP", "Exact", "Worst ratio", "NLL", "SVGP", "Exact", "Worst gap", "w"], errors
     )
     columns = [column for score in ("Coverage", "Far", "Correlation") for column in (score, "SVGP", "Exact")]
     yield markdown_table(["Problem", *columns], bands)
-    yield markdown_table(["Problem", DEGP, NO_KL, MEMBERS], ablations)
+
+
+def ablation_table(args: argparse.Namespace, results: Results) -> Iterator[str]:
+    rows, methods = [], (DEGP, NO_KL, MEMBERS)
+    for name in (name for name in TASKS if name in args.tasks):
+        runs = [small_run(args, results, name, method, 0) for method in methods]
+        rows.append([name, *(f"{run['rmse']:.3f}, {run['nll']:.2f}" for run in runs)])
+    yield markdown_table(["Problem", *methods], rows)
 
 
 def large_table(args: argparse.Namespace, results: Results) -> Iterator[str]:
@@ -98,9 +102,12 @@ def step_table(args: argparse.Namespace, results: Results) -> Iterator[str]:
     yield markdown_table(["Points", "Batch", "DE-GP (ms)", "SVGP (ms)", "Ratio"], rows)
 
 
+PARTS = {"small": small_tables, "large": large_table, "steps": step_table, "ablations": ablation_table}
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "inducing_points", data=True, seeds=3)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *LARGE_TASKS], default=[*TASKS, *LARGE_TASKS])
     parser.add_argument("--steps", type=int, default=200, help="on the small problems")
     parser.add_argument("--seconds", type=float, default=10.0, help="of processor time, on the large tables")
@@ -109,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", degp.TrainingWarning)  # The members alone lose the kernel's structure.
         for part in args.parts:
-            for table in {"small": small_tables, "large": large_table, "steps": step_table}[part](args, results):
+            for table in PARTS[part](args, results):
                 print(table, end="\n\n", flush=True)
 
 
