@@ -18,7 +18,12 @@ def revert(model: Any) -> None:
     """Change a model in place. Its members keep their parameters, so an optimiser that holds those stays valid."""
     plan, ensemble, training_mode = model.plan, model.ensemble, model.training
     plan.released, plan.seen = True, plan.fitted
-    if plan.route == "single" and not plan.new_layer and (plan.fitted or plan.task != "regression"):
+    if (
+        plan.route == "single"
+        and not plan.new_layer
+        and plan.last_layer is not None
+        and (plan.fitted or plan.task != "regression")
+    ):
         own = ensemble.trunk.network.get_submodule(plan.last_layer)
         ensemble.last_layer = as_linear(own, ensemble.centre).requires_grad_(False)
     if plan.route == "single" and plan.adapter_rank is None:
@@ -40,7 +45,8 @@ def revert(model: Any) -> None:
 def _without_inducing_points(model: Any) -> None:
     """Heads on the last layer, with the remoteness factor and a prior of a fixed scale."""
     plan, ensemble, choices = model.plan, model.ensemble, model.choices
-    ensemble.remoteness = Remoteness(torch.eye(2, len(ensemble.centre)).to(ensemble.centre))
+    features = model.mean_module.space.features(model.variational_strategy.inducing_points.detach(), capped=False)
+    ensemble.remoteness = Remoteness(features if len(features) > 1 else features.repeat(2, 1))
     unknown = torch.zeros(1, 1), torch.full((1, plan.num_outputs), torch.nan), (torch.ones(plan.num_outputs),) * 2
     prior = assembly.prior_for(plan, 1, model.first_rows or unknown)
     old = assembly.against_the_kl(DeepEnsembleGP, ensemble, plan, prior, prior_inputs=ensemble.prior_inputs)

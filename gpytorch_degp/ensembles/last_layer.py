@@ -90,7 +90,7 @@ class Trunk(nn.Module):
         return features.to(torch.promote_types(features.dtype, torch.float32))
 
     def _run(self, x: Inputs) -> Tensor:
-        dtype, calls = _float_dtype(self.network), []  # type: ignore[var-annotated]
+        dtype, calls = _float_dtype(self.network) or torch.get_default_dtype(), []  # type: ignore[var-annotated]
         x = _rows.apply(lambda part: part.to(dtype) if part.is_floating_point() else part, x)
         token = _FEATURES.set(calls)
         try:

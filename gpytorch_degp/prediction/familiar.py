@@ -144,14 +144,15 @@ def learn_familiarity(method: Method, likelihood: Likelihood, training: Any, hel
         return torch.cat(found).cpu()
 
     with seeded(0), evaluating(method, likelihood):
-        if (left_out := getattr(method, "left_out", None)) is not None:
+        held = [] if held_out is None else list(_sample(held_out))
+        enough = sum(map(_rows.count, held)) >= _FEWEST_HELD_OUT
+        if (left_out := getattr(method, "left_out", None)) is not None and not enough:
             ordinary["scores"] = doubts(left_out[rows] for rows in torch.arange(left_out.loc.shape[1]).split(256))
         else:
-            held = [] if held_out is None else list(_sample(held_out))
             rows = _summaries(method, _sample(training), ordinary)
             if rows is not None:
                 ordinary["rows"] = rows
-            if rows is None or sum(map(_rows.count, held)) >= _FEWEST_HELD_OUT:
+            if rows is None or enough:
                 held_rows = None if rows is None else _summaries(method, held, ordinary)
                 # The doubt about dense outputs would change with a row's padding.
                 if rows is None or (held_rows is not None and method.marginals(held[0]).output_shape is None):

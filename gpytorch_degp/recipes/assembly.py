@@ -134,9 +134,9 @@ def _likelihood(plan: Plan, ensemble: BaseEnsemble, sample: Sample, noise: Tenso
 
 def _finished(model: Any, likelihood: Likelihood, members: str, prior: str, scale: Any, points: str = "none") -> Pair:
     plan, strategy, device = model.plan, model.variational_strategy, device_of(model.ensemble)
-    as_method(model).record.trained = plan.seen
+    as_method(model).record.trained, white = plan.seen, strategy.diagonal_factor * (not strategy.has_inducing_points)
     model.choices = Choices(
-        plan.kind, plan.task, members, type(likelihood).__name__, prior, float(scale), strategy.diagonal_factor, points,
+        plan.kind, plan.task, members, type(likelihood).__name__, prior, float(scale), white, points,
         model.fit_defaults,
     )  # fmt: skip
     return model.to(device).train(), likelihood.to(device)

@@ -64,8 +64,8 @@ class ClosedForm(nn.Module):
         noise_factor: float = 1.0,
     ) -> None:
         """``noise_factor`` is α over the usual one: the KL's weight has the same effect as the noise's variance."""
-        weight = sample.weight / sample.weight.mean()
-        key = int(row_keys((sample.features, sample.y, weight.half() + noise_factor)).sum())
+        y, weight = sample.y.double(), sample.weight / sample.weight.mean()
+        key = int(row_keys((sample.features, y, y - y.float(), weight.half() + noise_factor)).sum())
         self.heads_learn = len(sample.y) >= 2 * max_points(model.plan)
         if everything is not None or not key == self.key == self._solved[0]:
             self._solved = (

@@ -66,6 +66,14 @@ class PretrainedGP(NetworksGP):
         """The members as networks: the frozen one with a head each, and without the prior's own part."""
         return self.variational_strategy.ensemble.shared
 
+    def suits(self, likelihood: Likelihood) -> bool:
+        return type(likelihood).__name__ == self.choices.likelihood
+
+    def adapt_to(self, likelihood: Likelihood) -> None:
+        """The closed form is for the likelihood that `from_networks` made. With any other, the heads do the work."""
+        if not self.suits(likelihood):
+            self.as_released()
+
     def _points(self, *positional: Tensor, **keywords: Tensor) -> Tensor:
         return self.mean_module.space(self.ensemble.frozen(from_arguments(positional, keywords)))
 
@@ -113,6 +121,11 @@ class PretrainedMethod(EnsembleGPMethod):
             elbo.likelihood,
             self.model.fit_defaults.get("kl_weight"),
         )
+        if not self.model.suits(likelihood):
+            raise TypeError(
+                f"Expected the {self.model.choices.likelihood} that from_networks made, got a "
+                f"{type(likelihood).__name__}. Train with fit, or call model.adapt_to(likelihood) first."
+            )
         closed_form.fit_rows(self.model, likelihood, data, elbo.kl_weight / usual if isinstance(usual, float) else 1.0)
 
         def terms(batch: Batch) -> dict[str, Tensor]:

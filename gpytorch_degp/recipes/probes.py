@@ -1,7 +1,7 @@
 """What a few rows show about a user's networks."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import torch
@@ -44,7 +44,7 @@ def final_activation(outputs: Tensor) -> str:
 
 
 @torch.no_grad()
-def ignores_padding(trunk: Trunk, batches: list[Inputs], precision: torch.dtype) -> bool:
+def ignores_padding(trunk: Trunk, batches: Iterable[Inputs], precision: torch.dtype) -> bool:
     """Whether the first batch with any padding has a shortest row whose features are the same without it."""
     for x in batches:
         if (real := trunk.real_positions(x)) is None:
@@ -53,7 +53,7 @@ def ignores_padding(trunk: Trunk, batches: list[Inputs], precision: torch.dtype)
         row = min(range(len(spans)), key=lambda row: spans[row].stop - spans[row].start)
         if spans[row] == slice(0, real.shape[-1]):
             continue
-        x = _rows.move(_rows.take(x, slice(row, row + 1)), next(trunk.parameters()).device)
+        x = _rows.take(x, slice(row, row + 1))
         with suppress(RuntimeError, IndexError, ValueError):  # The network may insist on one length.
             whole, bare = trunk(x), trunk(padding.cropped(x, real, spans[row]))
             whole = whole[:, spans[row]] if trunk.reads == "tokens" else whole

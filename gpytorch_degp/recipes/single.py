@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internal.modes import copy_module, device_of, uncompiled
+from .._internal.modes import copy_module, device_of, reads_integers, uncompiled
 from ..data import rows as _rows
 from ..data.rows import Batch
 from ..ensembles import Ensemble
@@ -42,9 +42,7 @@ class Labelled:
 
     @classmethod
     def of(cls, trunk: Trunk, batch: Batch, first_group: int = 0) -> "Labelled":
-        x = _rows.move(batch.x, device_of(trunk))
-        if isinstance(x, Tensor) and not x.is_floating_point():
-            x = Ensemble.from_modules([trunk]).cast(x)
+        x = _cast(trunk, batch.x)
         check_arguments(trunk.network, x)
         features = trunk.cached(x)
         if not features.isfinite().all():
@@ -72,6 +70,18 @@ class Labelled:
         return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
+def _precision(network: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in network.parameters() if p.is_floating_point()), torch.get_default_dtype())
+
+
+def _cast(trunk: Trunk, x: _rows.Inputs) -> _rows.Inputs:
+    """As the ensemble will, so that it finds the same rows in the cache."""
+    dtype, x = torch.promote_types(_precision(trunk), torch.float32), _rows.move(x, device_of(trunk))
+    if isinstance(x, Tensor) and not reads_integers(trunk):
+        return x.to(dtype)
+    return _rows.apply(lambda part: part.to(dtype) if part.is_floating_point() else part, x)
+
+
 def frozen_copy(network: nn.Module, device: Any) -> nn.Module:
     return copy_module(uncompiled(network)).to(device)
 
@@ -86,9 +96,8 @@ def plan_for_single(
     check_arguments(network, x)
     split = _split(network, x, sample, num_outputs)
     trunk = Trunk(network, split.name, split.reads, padding_index(network))
-    trunk.ignores_padding = ignores_padding(trunk, sample.batches, probe.dtype)
-    x = _rows.move(sample.batches[0], device_of(network))
-    x = probe.cast(x) if isinstance(x, Tensor) and not x.is_floating_point() else x
+    trunk.ignores_padding = ignores_padding(trunk, (_cast(trunk, x) for x in sample.batches), probe.dtype)
+    x = _cast(trunk, sample.batches[0])
     first = trunk.cached(x)
     warn_if_rows_mix(trunk, x, first, probe.dtype)
 
@@ -141,7 +150,7 @@ def _split(network: nn.Module, x: _rows.Inputs, sample: Sample, num_outputs: int
 def shared_ensemble(trunk: Trunk, plan: Plan, sample: Sample, labelled: Labelled | None) -> SharedEnsemble:
     """Without ``labelled`` rows, its numbers are left to a state dict."""
     inputs, outputs = plan.layer_shape
-    dtype = torch.promote_types(Ensemble.from_modules([trunk]).dtype, torch.float32)
+    dtype = torch.promote_types(_precision(trunk), torch.float32)
     features = torch.eye(2, inputs, dtype=dtype, device=device_of(trunk)) if labelled is None else labelled.features
     if plan.new_layer or plan.last_layer is None:
         layer = nn.Linear(inputs, outputs).to(features)

@@ -23,7 +23,7 @@ def fit_defaults(plan: Plan, model: nn.Module, network: nn.Module) -> FitDefault
     if plan.task == "regression":  # An ordinary minibatch ELBO's, as a larger one passes signal off as noise.
         kl_weight = min(1.0, plan.batch_size / plan.num_rows)
     # Adam moves every weight by about its rate, so a large network needs a smaller one to stay near what it knows.
-    reach = sum(parameter.numel() for parameter in network.parameters()) ** -0.5
+    reach = max(1, sum(parameter.numel() for parameter in network.parameters())) ** -0.5
     epochs, lr = plan.epochs, min(default_lr(model), 3 * reach)
     if shared:
         epochs, lr = max(3, math.ceil(_HEAD_STEPS / steps)), min(_HEAD_LR, 3 * reach) if plan.adapter_rank else _HEAD_LR

@@ -132,6 +132,8 @@ def fit(
     ):
         if file.version < VERSION and hasattr(model, "as_released"):
             model.as_released(file.version)  # type: ignore[operator]
+        if hasattr(model, "adapt_to"):
+            model.adapt_to(likelihood)  # type: ignore[operator]
         own = fit_defaults_of(model)
         lr = own.get("lr") if lr is None and optimizer is None else lr
         likelihood_lr = own.get("likelihood_lr") if likelihood_lr is None else likelihood_lr

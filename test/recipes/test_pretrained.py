@@ -127,3 +127,30 @@ def test_it_is_a_gp_with_fantasies_and_functions():
     ).all()
     samples = model.variational_strategy.sample_functions(2000)(new)[..., 0]
     torch.testing.assert_close(samples.var(0), model(new).variance, rtol=0.15, atol=0)
+
+
+def test_another_likelihood_is_left_to_the_heads():
+    x, new = torch.randn(2, 150, 4)
+    data, likelihood = (x, x[:, 0] + 0.2 * torch.randn(150)), gpytorch.likelihoods.StudentTLikelihood()
+    model = build(nn.Identity(), data, num_outputs=1, num_members=3)[0]
+    degp.fit(model, likelihood, data, epochs=30, seed=0, progress=False)
+    assert metrics.rmse(degp.predict(model, likelihood, new), new[:, 0]) < 0.3
+
+
+def test_features_in_float64_fit_a_network_in_float32(tmp_path):
+    y = torch.arange(50) % 5
+    x = clusters(y, 1.0).double()
+    degp.save(tmp_path / "model.pt", *fitted(nn.Identity(), (x.numpy(), y.numpy()), num_outputs=5))
+    assert metrics.accuracy(degp.predict(*degp.load(tmp_path / "model.pt", nn.Identity()), x), y) == 1
+
+
+def test_lightning_gives_what_fit_does():
+    lightning = pytest.importorskip("lightning")
+    y = torch.arange(50) % 5
+    x, new = clusters(y), clusters(y)
+    pair = build(nn.Identity(), (x[:20], y[:20]), num_outputs=5)
+    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet)
+    trainer.fit(degp.lightning.DEGPModule(*pair), DataLoader(TensorDataset(x, y), 16))
+    expected = degp.predict(*probe((x, y)), new).probs
+    torch.testing.assert_close(degp.predict(*pair, new).probs, expected, atol=1e-3, rtol=0)
