@@ -18,7 +18,7 @@ def _digest(x: Inputs) -> bytes:
     hasher = hashlib.sha256()
     for key, part in sorted(_rows.items(x), key=lambda pair: str(pair[0])):
         hasher.update(f"{key}{part.dtype}{part.shape}".encode())
-        hasher.update(part.detach().reshape(-1).contiguous().view(torch.uint8).numpy())
+        hasher.update(part.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return hasher.digest()
 
 

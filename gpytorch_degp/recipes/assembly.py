@@ -53,10 +53,11 @@ def around_adapters(ensemble: SharedEnsemble, plan: Plan, sample: Sample, labell
 
 
 def around_heads(ensemble: SharedEnsemble, plan: Plan, sample: Sample, labelled: Labelled | None) -> Pair:
-    model = (PositionsGP if plan.reads in ("tokens", "choices") else PretrainedGP)(ensemble, plan)
+    by_position = plan.reads in ("tokens", "choices")
+    model = (PositionsGP if by_position else PretrainedGP)(ensemble, plan)
     likelihood = _likelihood(plan, ensemble, sample, None).to(device_of(ensemble))
     model.to(device_of(ensemble))
-    if isinstance(model, PositionsGP):
+    if by_position:
         model.variational_strategy.row_summary = ensemble.row_summary
     else:  # The posterior's own variance says all that a distance would.
         model.variational_strategy.row_summary = _no_summary
@@ -80,7 +81,8 @@ def prior_for(plan: Plan, depth: int, first_rows: Any) -> priors.Prior:
     if plan.task != "regression":
         return priors.logit_prior(depth, plan.num_outputs, softmax=plan.task == "classes")
     with seeded(0):
-        return priors.regression_prior(depth, *first_rows, dtype=plan.output_dtype or torch.float32)
+        rows, y, moments = first_rows
+        return priors.regression_prior(depth, rows, y, moments, plan.output_dtype or torch.float32)
 
 
 def against_the_kl(kind: Any, ensemble: BaseEnsemble, plan: Plan, prior: priors.Prior, **options: Any) -> Any:

@@ -84,7 +84,7 @@ def from_networks(
     else:
         ensemble = members.whole_networks(given or networks, count, device, sharded)  # type: ignore[arg-type]
         plan, sample, mean = members.plan_for_whole(ensemble, sample, task, new=given is None)
-        plan.seen, noise = seen and plan.fitted, None
+        plan.seen, plan.sharded, noise = seen and plan.fitted, sharded, None
         if plan.fitted and plan.task == "regression":
             noise = (mean.double() - sample.y[: len(mean)].reshape(mean.shape)).square().nanmean(0)
         description = members.prepare(ensemble, plan, sample)

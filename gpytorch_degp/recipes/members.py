@@ -63,7 +63,7 @@ def plan_for_whole(ensemble: Ensemble, sample: Sample, task: Task | None, *, new
     task = checked_task(task, sample.all_targets, values)
     network = ensemble.members[0]
     plan = first_plan("factory" if new else "list", ensemble.num_members, network, sample, task, values.shape[-1])
-    plan.reads, plan.sharded = "tokens" if by_token else "rows", isinstance(ensemble, ShardedEnsemble)
+    plan.reads = "tokens" if by_token else "rows"
     if values.min() >= -1:
         with evaluating(network), seeded(0), torch.enable_grad():
             x = ensemble.cast(_rows.move(_rows.take(sample.batches[0], slice(2)), device_of(network)))

@@ -88,7 +88,7 @@ class PositionsGP(PretrainedGP):
     def __call__(self, inputs: Any = None, prior: Any = False, *more: Tensor, **kwargs: Any) -> MultivariateNormal:
         if isinstance(prior, Tensor) and prior.dim():
             inputs, prior = (inputs, prior, *more), False
-        x = inputs if not kwargs else kwargs if inputs is None else {0: inputs, **kwargs}
+        x: Any = inputs if not kwargs else kwargs if inputs is None else from_arguments((inputs,), kwargs)
         features = self.ensemble.frozen(self.ensemble.cast(dict(x) if hasattr(x, "keys") else x))
         rows, strategy = {FEATURES: features.flatten(0, 1)}, self.variational_strategy
         if prior:

@@ -42,7 +42,7 @@ class _Units(nn.Module):
         self.keys = [key for key in real_keys(plan) if plan.kinds[key] != "images" or key in plan.odd_inputs]
         self.readers = nn.ModuleList(Standardise([x[key] for x in columns]) for key in self.keys)
         for reader in self.readers:
-            reader.scale /= _SPREAD
+            reader.get_buffer("scale").div_(_SPREAD)
         scaled = plan.task == "regression" and plan.ending == "none"
         mean, variance = sample.moments() if scaled else (torch.zeros(()), torch.ones(()))
         self.register_buffer("centre", mean.to(plan.output_dtype or torch.float32))
