@@ -19,7 +19,7 @@ from .single import SAMPLE_ROWS, Labelled
 from .targets import set_noise
 
 MAX_POINTS = 2048
-_LEAST_SPREAD = 1e-3
+_LEAST_SPREAD, _ENOUGH_ROWS = 1e-3, 100
 _MAX_COPIES = 10  # A more common input is likely to come again in use.
 
 
@@ -95,6 +95,9 @@ class ClosedForm(nn.Module):
             problem, sharpness * problem.offset + gain * solution.correction, scale * solution.variance
         )
         self.loss = solution.loss / len(problem.points)
+        # An inducing point is a little better explained than a new row, even when it is left out.
+        ordinary = (solution.basis.left_out > 1e-6).view(left_out.loc.shape[1], -1).any(1)
+        left_out = left_out[ordinary] if ordinary.sum() >= _ENOUGH_ROWS else left_out
         self.left_out = None if plan.reads == "tokens" else left_out
 
         def pseudo_observations(parts: Iterable[Labelled]) -> Iterator[tuple[Any, Tensor, Tensor]]:
