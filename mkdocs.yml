@@ -33,7 +33,6 @@ nav:
       - targets.md
       - tables.md
       - networks.md
-      - images.md
       - scaling.md
       - kernels.md
       - methods.md

@@ -96,7 +96,7 @@ def _table(results: dict[tuple[str, int], dict[str, list[Scores]]], key: str) ->
         found = {name: mean_and_error(values) for name in names if (values := column(methods[name], key))}
         cells = [f"{found[name][0]:.3f}" if name in found else "–" for name in names]
         rows.append([task, labels, *cells, f"{found[names[0]][1]:.3f}"])
-        for name in found:
+        for name in found if len(found) == len(names) else ():  # So that the means are over the same tasks.
             totals[name].append(found[name][0])
     rows.append(["mean", "", *(f"{statistics.fmean(totals[name]):.3f}" for name in names), ""])
     return markdown_table(["Task", "Labels", *names, "Standard error"], rows) if names else ""
