@@ -94,10 +94,13 @@ def test_awkward_tables_still_learn(change):
     assert 0.1 < np.median(std) < 0.7
 
 
+def test_a_pickled_model_of_an_earlier_release_finds_its_classes():
+    assert pickle.loads(b"cgpytorch_degp.sklearn._model\nTabularModel\n.") is TabularModel
+
+
 def test_copied_rows_do_not_narrow_the_intervals_for_new_rows():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(480, 6)), random.normal(size=480)
-    y[:80] /= y[:80].std()  # By chance it is 0.87, with which even the right model would cover only 82%.
     estimator = DEGPRegressor(kl_weight=0.01, epochs=60, random_state=0).fit(
         np.tile(x[:80], (3, 1)), np.tile(y[:80], 3)
     )
