@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ def finish(runs: Sequence[Run], sample: Sample, calibrate: bool, keep_rows: bool
     seen = view_of(predictor, sample, final.sample_rows(MAX_SEEN)) if refines else None
     later = calibrate and sample.times is not None and bool(final.families)
     # A calm period would scale down the members' doubt about later ones.
-    options = {"least_scale": 1.0} if later else {}
+    options: dict[str, Any] = {"least_scale": 1.0} if later else {}
     _share(predictor, calibrate_on(as_method(predictor.model), predictor.likelihood, folds, seen=seen, **options))
     if later:
         predictor.likelihood.families = with_drift(predictor.families, final, sample)

@@ -62,12 +62,14 @@ class Predictor(nn.Module):
     def marginals(self, x: Tensor) -> Marginals:
         """The posterior at rows of a read table."""
         members, shift, variance = self.terms(x)
+        assert members.diag is not None
         return replace(members, loc=members.loc + shift, diag=members.diag + variance)
 
     def terms(self, x: Tensor) -> tuple[Marginals, Tensor, Tensor]:
         """The members' posterior, and what the prior's own part adds to its mean and to its variance."""
         versions = Versions.of(self.encoder, x)
         members, spread = self._members(versions)
+        assert members.diag is not None
         shift = variance = torch.zeros_like(spread)
         if self.own_part is not None:
             shift, variance = self.own_part(self.encoder, x, versions.mean(versions.features))
@@ -79,7 +81,7 @@ class Predictor(nn.Module):
         """The mean of each row's versions, and the variance that their spread about it stands for."""
         each = as_method(self.model).scaled_marginals(versions.features)
         assert each.root is not None
-        novel, index = versions.novel, versions.index
+        novel, index = versions.novel, versions.places
         if not torch.compiler.is_exporting() and not novel.any():
             return each, torch.zeros_like(each.loc[0])
         merged = each.map_rows(lambda values, dim: versions.mean(values.movedim(dim, 0)).movedim(0, dim))

@@ -22,12 +22,12 @@ class Versions(NamedTuple):
 
     Attributes:
         features: Of the distinct versions.
-        index: The position among them of each row with each set of stand-ins, n×V.
+        places: The position among them of each row with each set of stand-ins, n×V.
         novel: The novel cells.
     """
 
     features: Tensor
-    index: Tensor
+    places: Tensor
     novel: Tensor
 
     @classmethod
@@ -42,7 +42,7 @@ class Versions(NamedTuple):
         return cls(encoder(rows), needed.flatten().cumsum(0).view(needed.shape) - 1, novel)
 
     def mean(self, values: Tensor) -> Tensor:
-        return values[self.index].mean(1)
+        return values[self.places].mean(1)
 
 
 class Unfamiliar(nn.Module):
@@ -94,5 +94,5 @@ class Unfamiliar(nn.Module):
         return self.novelty.waves(features * self.weights)
 
     def _scores(self, versions: Versions) -> Tensor:
-        variance = self.novelty(versions.features * self.weights)[versions.index].amin(1)
+        variance = self.novelty(versions.features * self.weights)[versions.places].amin(1)
         return torch.stack([variance, versions.novel.sum(1).to(variance)], 1)
