@@ -79,11 +79,11 @@ def fit_degp(X, Y, bounds, steps, remainder=True, kl_weight=1.0):
 METHODS = {
     "DE-GP": fit_degp,
     "α → 0": partial(fit_degp, kl_weight=1e-9),  # At exactly 0 the exact GP would go too.
-    "Its exact GP alone": lambda X, Y, bounds, steps: fit_degp(X, Y, bounds, 1),  # After one step no member counts.
+    "Members untrained": lambda X, Y, bounds, steps: fit_degp(X, Y, bounds, 1),  # Little but its exact GP is left.
     "Members alone": partial(fit_degp, remainder=False),
     "SingleTaskGP": lambda X, Y, bounds, steps: fit_exact_gp(X, Y, bounds, None),
 }
-ABLATIONS = ("α → 0", "Its exact GP alone")
+ABLATIONS = ("α → 0", "Members untrained")
 """Run only when named with --methods."""
 
 
