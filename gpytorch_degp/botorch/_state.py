@@ -59,7 +59,8 @@ class KeepsItsData(nn.Module):
         self.models = deepcopy(self.models)  # A posterior that was made earlier is computed from them on demand.
         self._loaded = self._training = None
         if rows is not None and numbers is not None:
-            steps, size, kl_weight, lr, _, prior_rows, seed = (None if n == math.inf else n for n in numbers.tolist())
+            stored: list[Any] = [None if number == math.inf else number for number in numbers.tolist()]
+            steps, size, kl_weight, lr, _, prior_rows, seed = stored
             self._training = steps and int(steps), int(size), kl_weight, lr, False, int(prior_rows), int(seed)
             if not torch.equal(rows := rows.cpu(), own := self._row_keys()):
                 self._loaded = Loaded(rows, None if torch.isin(rows, own).all() else members)

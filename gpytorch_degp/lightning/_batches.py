@@ -101,7 +101,8 @@ def training_rows(module: LightningModule) -> TrainerRows:
 
 def validation_rows(module: LightningModule) -> TrainerRows | None:
     """Those of the first validation loader, if there is one that can be read again."""
-    loaders, counts = module.trainer.val_dataloaders, module.trainer.num_val_batches
+    loaders: Any = module.trainer.val_dataloaders
+    counts = module.trainer.num_val_batches
     loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
     loader = loaders[0] if _holds_loaders(loaders) else loaders
     return TrainerRows(module, loader, counts[0]) if counts and counts[0] and _is_rereadable(loader) else None
