@@ -57,7 +57,12 @@ def _row(curves: dict[str, np.ndarray]) -> list[str]:
     leads = [mean_and_error(lead) for lead in (own - random).T[1:]]
     needed = np.interp(wanted, np.maximum.accumulate(own.mean(0)), labels, right=np.nan) / labels[-1]
     finals = (f"{statistics.fmean(curve[:, -1, 1]):.3f}" for curve in curves.values())
-    return [f"{labels[-1]:.0f}", *finals, "{:+.3f} ± {:.3f}".format(*min(leads)), f"{needed:.0%}"]
+    return [
+        f"{labels[-1]:.0f}",
+        *finals,
+        "{:+.3f} ± {:.3f}".format(*min(leads)),
+        "more" if np.isnan(needed) else f"{needed:.0%}",
+    ]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
