@@ -46,6 +46,7 @@ nav:
   - Notebooks:
       - notebooks/index.md
   - Benchmarks:
+      - benchmarks/inducing-points.md
       - benchmarks/gpytorch.md
       - benchmarks/tables.md
       - benchmarks/text.md
