@@ -13,6 +13,7 @@ from .._internal.settings import StoresSettings
 from .protocol import as_observation_model
 
 _LOG_RANGE = 30.0
+_WITHIN_REACH = 2.5 * math.log(10)
 
 
 def bounded_exp(values: Tensor) -> Tensor:
@@ -73,6 +74,12 @@ class DispersedLikelihood(HasUnit, ForwardLikelihood):
     def __init__(self, dispersion: float) -> None:
         super().__init__()
         self.log_dispersion = torch.nn.Parameter(torch.tensor([math.log(dispersion)]))
+
+    def adapt(self, y: Tensor) -> None:
+        """Take the unit from the training targets, unless members reach their logarithm without one."""
+        super().adapt(y)
+        if abs(self.log_unit) < _WITHIN_REACH:  # Then f stays the logarithm itself, which callers may rely on.
+            self.log_unit = 0.0
 
     def mean_of(self, values: Tensor) -> Tensor:
         return bounded_exp(values) * math.exp(self.log_unit)

@@ -12,8 +12,8 @@ class CountLikelihood(DispersedLikelihood):
     """Counts with mean μ = exp f: negative binomial with variance μ + φμ², for the dispersion φ, or else Poisson.
 
     GPyTorch's `PoissonLikelihood` and `NegativeBinomialLikelihood` work too. Their mean is softplus f, so f has to
-    be as large as the counts. Here it stays of unit size, as networks and priors prefer: `fit` adds to it the
-    logarithm of the counts' order of magnitude, ``log_unit``.
+    be as large as the counts. Here it stays small, as networks and priors prefer. If a typical count is 500 or more,
+    `fit` sets ``log_unit`` to their order of magnitude, and μ = exp(f + log_unit).
 
     Args:
         overdispersed: Whether to learn φ. Without it, the counts are Poisson.

@@ -136,8 +136,8 @@ class Stack(Method):
     def _objective(self, batch: Batch) -> dict[str, Tensor]:
         (x, prior), size = batch.x, batch.y.shape[1]
         values, log_noise = self._outputs(self.weights, x)
-        scored = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
-        log_probs = self._terms.expected_log_prob(batch.y, *scored, self._white) * batch.weight
+        f, noise = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
+        log_probs = self._terms.expected_log_prob(batch.y, f, noise, self._white) * batch.weight
         kl = self._latest_kl
         if prior is not None:  # Its value stands for the steps without one, and its gradient makes up for them.
             kl = self.kl_divergence(values, prior) @ self._kl_weights

@@ -157,6 +157,13 @@ def test_the_unit_of_an_amount_changes_the_answer_by_that_unit(kind, loader):
         torch.testing.assert_close(mean(unit), mean(1), rtol=1e-2, atol=0)
 
 
+@pytest.mark.parametrize("typical", [0.02, 30.0, 400.0])
+def test_f_is_the_logarithm_itself_for_targets_of_an_ordinary_size(typical):
+    likelihood = degp.GammaLikelihood()
+    likelihood.adapt(torch.tensor([typical]))
+    assert likelihood(torch.tensor([typical]).log()).mean.item() == pytest.approx(typical)
+
+
 def test_a_state_without_a_unit_has_none():
     likelihood, old = degp.CountLikelihood(), {"log_dispersion": torch.zeros(1)}
     likelihood.adapt(torch.tensor([0, 2e5]))
