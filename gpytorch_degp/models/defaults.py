@@ -48,7 +48,7 @@ class FitDefaults(TypedDict, total=False):
 
 
 def fit_defaults_of(model: nn.Module) -> FitDefaults:
-    defaults: FitDefaults = getattr(uncompiled(model), "fit_defaults", {})
+    defaults: FitDefaults = getattr(uncompiled(model), "fit_defaults", FitDefaults())
     if unknown := sorted(defaults.keys() - FitDefaults.__optional_keys__):
         warnings.warn(
             f"Expected fit_defaults to have keys from {sorted(FitDefaults.__optional_keys__)}, got {unknown}, which "

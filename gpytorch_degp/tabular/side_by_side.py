@@ -134,6 +134,7 @@ class Stack(Method):
         return self._objective
 
     def _objective(self, batch: Batch) -> dict[str, Tensor]:
+        assert batch.weight is not None
         (x, prior), size = batch.x, batch.y.shape[1]
         values, log_noise = self._outputs(self.weights, x)
         f, noise = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))

@@ -256,7 +256,8 @@ class Job:
         self.searching = self.tunes or stop_early or refit
         runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates, self.on_trust)
         trials = self._search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
-        return replace(runs.finish(), trials=trials), *((rows, None) if refit else folds[0])
+        training, held_out = (rows, None) if refit else folds[0]
+        return replace(runs.finish(), trials=trials), training, held_out
 
     def _first_kl_weight(self, rows: Rows) -> float:
         if self.options.kl_weight != "auto":

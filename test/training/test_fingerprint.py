@@ -132,6 +132,24 @@ def test_an_unwritable_place_is_found_before_the_first_step(tmp_path):
         run(tmp_path / "file" / "run.pt", regularizers=[lambda *_: pytest.fail("A step was taken.")])
 
 
+def with_inducing_points():
+    model = degp.DeepEnsembleGP(degp.MLPEnsemble(1, (4,), 1, num_members=4), degp.NNGPKernel(1), inducing_points=3)
+    return torch.nn.ModuleList([model, GaussianLikelihood()])
+
+
+def test_checkpoints_and_state_dicts_of_format_3_open(tmp_path):
+    """The checkpoint is `train(kl_weight="auto")`, stopped at its 13th step."""
+    stored = torch.load(ROOT / "test/fixtures/state_dict_v3.pt", weights_only=True)
+    modules, _, steps = train(shutil.copy(ROOT / "test/fixtures/checkpoint_v3.pt", tmp_path), kl_weight="auto")
+    assert steps == stored["remaining steps"]
+    torch.testing.assert_close(degp.predict(*modules, FIXTURE_X).mean, stored["resumed mean"], atol=0.02, rtol=0)
+
+    (modules := with_inducing_points()).load_state_dict(stored["state_dict"])
+    prediction = degp.predict(*modules, 2 * FIXTURE_X + 0.01)
+    found = {name: getattr(prediction, name) for name in stored["prediction"]}
+    torch.testing.assert_close(found, stored["prediction"], atol=1e-4, rtol=1e-4)
+
+
 def test_checkpoints_and_state_dicts_of_format_2_open(tmp_path):
     """The fixtures are `train(kl_weight="auto")`, stopped at its 13th step and finished."""
     stored = torch.load(ROOT / "test/fixtures/state_dict_v2.pt", weights_only=True)
