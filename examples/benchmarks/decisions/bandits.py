@@ -31,8 +31,6 @@ CANDIDATES = {
     "DE-GP": [{"kl_weight": value} for value in (0.1, 0.3, 1.0, 3.0, 10.0)],
     "DE-GP, defaults": [{}],
     "DE-GP with the remainder": [{"remainder": True}],
-    "DE-GP with inducing points": [{"inducing_points": 50}],
-    "α = 0": [{"kl_weight": 0.0}],
     "Plain ensemble": [{}],
     "Regularised ensemble": [{"kl_weight": value} for value in (0.01, 0.03, 0.1, 0.3, 1.0)],
     "Anchored ensemble": [{"kl_weight": value} for value in (0.0001, 0.001, 0.01, 0.1, 1.0)],
@@ -40,7 +38,7 @@ CANDIDATES = {
     "Linear Thompson sampling": [{"precision": value} for value in (0.25, 2.5, 7.5, 25.0, 75.0)],
     "Uniform": [{}],
 }
-ABLATIONS = ("DE-GP with inducing points", "α = 0")
+ABLATIONS = {"DE-GP with inducing points": [{"inducing_points": 50}], "α = 0": [{"kl_weight": 0.0}]}
 """Run only when named with --methods."""
 NO_RATE_TO_CHOOSE = ("DE-GP, defaults", "Linear Thompson sampling", "Uniform")
 OTHER_RATES = (0.0003, 0.001, 0.003, 0.03)
@@ -111,8 +109,8 @@ def make_agent(method: str, task: Task, seed: int, options: dict, *, width: int,
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = benchmark_parser(__doc__, "bandits", data=True, methods=CANDIDATES, seeds=20)
-    parser.set_defaults(methods=[method for method in CANDIDATES if method not in ABLATIONS])
+    parser = benchmark_parser(__doc__, "bandits", data=True, methods=CANDIDATES | ABLATIONS, seeds=20)
+    parser.set_defaults(methods=list(CANDIDATES))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="report only these")
     parser.add_argument("--untuned", action="store_true", help="give each method its middle setting and default rate")
     parser.add_argument("--rounds", type=int, default=2000)
@@ -146,10 +144,11 @@ def main(argv: list[str] | None = None) -> None:
         return np.mean([record["relative_regret"] for record in records])
 
     def choose(method: str) -> dict:
+        candidates = (CANDIDATES | ABLATIONS)[method]
         if args.untuned:
-            return CANDIDATES[method][len(CANDIDATES[method]) // 2]
+            return candidates[len(candidates) // 2]
         regret = partial(tuning_regret, method)
-        best = min(CANDIDATES[method], key=regret)
+        best = min(candidates, key=regret)
         rates = () if method in NO_RATE_TO_CHOOSE else OTHER_RATES
         return min([best, *({**best, "lr": rate} for rate in rates)], key=regret)
 
