@@ -25,22 +25,27 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Guide:
+  - worth-it.md
+  - Start from what you have:
       - svgp.md
-      - concepts.md
-      - training.md
-      - prediction.md
-      - targets.md
       - tables.md
       - networks.md
-      - scaling.md
-      - kernels.md
-      - methods.md
+  - Train and predict:
+      - training.md
+      - targets.md
+      - prediction.md
       - metrics.md
+  - Make decisions:
       - bandits.md
       - bayesian-optimization.md
+  - Understand the model:
+      - concepts.md
       - remainder.md
+      - kernels.md
+      - methods.md
+  - Ship and maintain:
       - integrations.md
+      - scaling.md
       - formats.md
       - troubleshooting.md
   - Notebooks:
