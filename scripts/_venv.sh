@@ -10,7 +10,7 @@ use_venv() {
     fi
     if ! cmp -s pyproject.toml ".venv/.installed-$1"; then
         echo "Installing gpytorch-degp[$1] into .venv. The first time takes a few minutes."
-        .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$1]"
+        .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$1]"
         cp pyproject.toml ".venv/.installed-$1"
     fi
     export PATH="$PWD/.venv/bin:$PATH"

@@ -37,7 +37,8 @@ def run(num_rows: int = 1000, epochs: int = 40) -> dict[str, dict[str, float]]:
     for name, create in LIKELIHOODS.items():
         members = degp.MLPEnsemble(3, (32,), 1, num_members=8)
         model, likelihood = degp.DeepEnsembleGP(members, degp.NNGPKernel(depth=1, bias_variance=1.0)), create()
-        degp.fit(model, likelihood, (x, y), epochs=epochs, lr=0.03, kl_weight=0.05, validation=0.2, progress=False)
+        options = {"epochs": epochs, "batch_size": 32, "lr": 0.03, "kl_weight": 0.05, "validation": 0.2}
+        degp.fit(model, likelihood, (x, y), progress=False, **options)
         prediction = degp.predict(model, likelihood, new_x)
         scores[name] = {
             "NLL": metrics.nll(prediction, new_y),

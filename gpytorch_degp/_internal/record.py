@@ -10,7 +10,6 @@ from ..data.rows import Inputs, row_keys
 from .settings import PREFIX, StoresSettings
 
 _MAX_FIRST_BYTES = 2**28
-_ORDINARY = "familiarity_"
 
 
 class _FirstWeights(dict[str, Tensor]):
@@ -97,9 +96,9 @@ class RemembersTraining(StoresSettings):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.ordinary_rows is not None and not keep_vars:
-            destination.update({prefix + _ORDINARY + name: values for name, values in self.ordinary_rows.items()})
-        # Beside the entries, as their number varies. A format that drops them loses only the knowledge of which rows.
+        # Beside the entries, which are the same however a model was trained. Without these it predicts the same.
+        if self.ordinary_rows is not None and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["ordinary_rows"] = dict(self.ordinary_rows)
         if self.seen_rows is not None and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["seen_rows"] = self.seen_rows
 
@@ -108,8 +107,7 @@ class RemembersTraining(StoresSettings):
             self._keep_first_weights()
             if f"{prefix}{PREFIX}trained" not in state_dict:  # Version 1 did not say.
                 self.trained, self.calibrated = True, bool(scale != 1)
-            names = [key.removeprefix(prefix + _ORDINARY) for key in state_dict if key.startswith(prefix + _ORDINARY)]
-            stored = {name: state_dict.pop(prefix + _ORDINARY + name).detach().to("cpu", copy=True) for name in names}
+            stored = {name: values.to("cpu", copy=True) for name, values in args[0].get("ordinary_rows", {}).items()}
             self.ordinary_rows = OrdinaryRows(stored) if stored else None
             seen = args[0].get("seen_rows")
             self.seen_rows = None if seen is None else seen.cpu()

@@ -28,7 +28,7 @@ class FitDefaults(TypedDict, total=False):
             then holds a summary of up to 1,024 training rows.
 
     Example:
-        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (8,), 1), degp.NNGPKernel(2))
+        >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (8,), 1, num_members=4), degp.NNGPKernel(2))
         >>> model.fit_defaults = degp.FitDefaults(kl_weight=0.1, epochs=2)
         >>> data = torch.randn(20, 2), torch.randn(20)
         >>> len(degp.fit(model, gpytorch.likelihoods.GaussianLikelihood(), data, progress=False))

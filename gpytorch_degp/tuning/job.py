@@ -140,7 +140,7 @@ class Job:
     def _undone_on_failure(self) -> Iterator[None]:
         """A search stops at weights that nobody asked for. One plain run keeps its steps, if it has taken any."""
         record, modes = self.method.record, [(module, module.training) for module in self.modules.modules()]
-        found, seen_rows = self.trainer.snapshot(), record.seen_rows
+        found, known = self.trainer.snapshot(), (record.seen_rows, record.ordinary_rows)
         self.searching = False
         try:
             yield
@@ -149,7 +149,7 @@ class Job:
                 self.trainer.restore(found)
                 self.options.optimizer.rewind()
                 self.modules.zero_grad()
-                record.seen_rows = seen_rows
+                record.seen_rows, record.ordinary_rows = known
                 for module, training in modes:
                     module.training = training
             raise

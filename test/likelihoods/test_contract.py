@@ -81,6 +81,13 @@ class TestHeavyTails(LikelihoodContract):
         assert (found < expected + 0.01).all() and (found > expected - 0.3).all()
 
 
+class TestTargets(TestHeavyTails):
+    noise_outputs = False
+
+    def create_likelihood(self):
+        return degp.TargetLikelihood(torch.linspace(-2, 2, 50), "symmetric")
+
+
 # Those that the package has never heard of.
 class Weibull(likelihoods.Likelihood):
     def __init__(self):

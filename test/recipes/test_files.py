@@ -66,7 +66,7 @@ def with_tanh():
         (mlp, mlp(), "made from a function"),
         ([mlp(), mlp()], [mlp() for _ in range(3)], r"list of networks \(2\)"),
         (mlp, lambda: mlp(width=8), "size mismatch"),
-        (mlp(), mlp(width=8), "size mismatch"),
+        (mlp(), mlp(width=8), r"size .*24.*8"),
         (mlp(), nn.Linear(4, 3), "other networks"),
         (mlp, with_tanh, "compute something else"),
         (mlp(), with_tanh(), "compute something else"),
