@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._internal import processes as _processes
 from .._internal.processes import agree, join
+from ..data.rows import Batch, digest
 from ..ensembles import ShardedEnsemble
 
 __all__ = ["agree", "join"]
@@ -60,6 +61,18 @@ def gather(value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def agreeing(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """With the members divided, each process has to score them on the same targets. The ensemble checks the inputs."""
+    for batch in batches:
+        parts = (part for part in (batch.y, batch.weight, batch.noise) if part is not None)
+        if divides_members() and len(set(gather(digest(*parts)))) > 1:
+            raise ValueError(
+                "Expected every process of a ShardedEnsemble to get the same rows, but their targets, weights or noise "
+                "differ. Give each process the same data in the same order, and use no DistributedSampler."
+            )
+        yield batch
 
 
 def share_gradients(module: nn.Module) -> nn.Module:

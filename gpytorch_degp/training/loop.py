@@ -114,7 +114,7 @@ class Trainer:
                 monitor, start = LossMonitor(len(history)), self.snapshot()
                 try:
                     with self._autocast(), _blame_divergence(monitor):
-                        for step in steps(rows.epoch(seed, len(history))):
+                        for step in steps(distributed.agreeing(rows.epoch(seed, len(history)))):
                             self.has_stepped = True
                             monitor.add(*step)
                             bar.update()

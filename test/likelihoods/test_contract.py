@@ -85,7 +85,8 @@ class TestTargets(TestHeavyTails):
     noise_outputs = False
 
     def create_likelihood(self):
-        return degp.TargetLikelihood(torch.linspace(-2, 2, 50), "symmetric")
+        targets = torch.linspace(-2, 2, 50)  # Its objective is in units of their spread, so that is made 1.
+        return degp.TargetLikelihood(targets / targets.std(correction=0), "symmetric")
 
 
 # Those that the package has never heard of.

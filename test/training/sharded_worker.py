@@ -73,6 +73,12 @@ def main(folder, rank):
         degp.ShardedEnsemble(network, 2)(torch.full((3, 2), float(rank)))
     except ValueError as error:
         results["other rows"] = str(error)
+    try:
+        model, (x, y) = degp.DeepEnsembleGP(degp.ShardedEnsemble(network, 2), degp.NNGPKernel(1)), regression_data()
+        loader = torch.utils.data.DataLoader(list(zip(x, y + rank, strict=True)), 20)
+        degp.fit(model, GaussianLikelihood(), loader, epochs=1, kl_weight=0.1, progress=False)
+    except ValueError as error:
+        results["other targets"] = str(error)
     torch.save(results, folder / f"results-{rank}.pt")
 
 

@@ -17,6 +17,7 @@ def test_members_on_two_processes_equal_those_on_one(tmp_path):
     stored = torch.load(ROOT / "test/fixtures/sharded_v2.pt.1-of-2")["progress"]["current"]["history"]["loss"]
     assert first["version 2"][1][-1][:-1].tolist() == pytest.approx(stored)
     torch.testing.assert_close(first["version 2"][1], second["version 2"][1])
+    assert "targets" in first["other targets"] and "targets" in second["other targets"]
     assert "same rows" in first["other rows"] and "same rows" in second["other rows"]
 
     # With the rows divided instead, the captured step averages gradients as DistributedDataParallel does.
