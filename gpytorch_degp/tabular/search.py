@@ -33,7 +33,7 @@ from .targets import likelihood_for, num_outputs, signal_of, without_explained_m
 _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn its labels by heart.
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
 _TRIAL_MEMBERS, _PILOTED_KL_WEIGHTS = 4, 3
-_PILOT_STEPS, _PILOT_ROWS = 260, 1000  # At most. On a large table the pilots would cost as much as the rest.
+_PILOT_STEPS, _PILOT_ROWS = 160, 1000  # At most. On a large table the pilots would cost as much as the rest.
 # A label says less than a number does, and so does a censored value or a count at a small exposure.
 _HELD_OUT_TARGETS, _HELD_OUT_LABELS = 150, 1500
 
