@@ -3,9 +3,7 @@
 import importlib
 from types import ModuleType
 
-from ._legacy.paths import keep_released_paths as _keep_released_paths
 from ._version import __version__
-from .blending import BlendSampler, ShuffleSampler, TokenBlendSampler
 from .distributions import Marginals
 from .ensembles import BaseEnsemble, Ensemble, FourierEnsemble, MLPEnsemble, MultiHeadEnsemble, ShardedEnsemble
 from .kernels import (
@@ -30,7 +28,8 @@ from .likelihoods import (
     ZeroInflatedLikelihood,
     pack_targets,
 )
-from .measurement import DatasetSampler, UniformSampler
+from .measurement.blending import BlendSampler, ShuffleSampler, TokenBlendSampler
+from .measurement.samplers import DatasetSampler, UniformSampler
 from .mlls import FunctionalELBO, PosteriorConstraint, WeightPenalty
 from .models import DeepEnsembleGP, FitDefaults, Method
 from .prediction import (
@@ -46,7 +45,7 @@ from .prediction import (
 )
 from .recipes import from_networks, load, save
 from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError
-from .tuning import fit
+from .training import fitting as fit
 from .variational import EnsembleVariationalStrategy, Remainder, TrainingWarning
 
 __all__ = [
@@ -110,7 +109,6 @@ __all__ = [
     "select_batch",
 ]
 
-_keep_released_paths()
 
 # Imported on first use, as most of them need an optional dependency.
 _SUBMODULES = ("bandits", "baselines", "botorch", "lightning", "metrics", "plotting", "sklearn")

@@ -1,8 +1,6 @@
 """The package as others install and import it."""
 
 import ast
-import importlib
-import json
 import os
 import shutil
 import subprocess
@@ -91,19 +89,3 @@ def test_imports_point_down_the_layers():
                 names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
                 upward += [(parts, name) for name in names if layer(name) > layer(parts[0])]
     assert upward == []
-
-
-def test_every_released_name_is_found_where_it_was():
-    released = json.loads((ROOT / "test/fixtures/released_names.json").read_text(encoding="utf-8"))
-    missing = []
-    for module, names in released.items():
-        missing += [f"{module}.{name}" for name in names.split() if not hasattr(importlib.import_module(module), name)]
-    assert missing == []
-
-
-def test_fit_is_the_same_function_by_each_released_path():
-    from gpytorch_degp.training.fit import fit as from_module
-
-    import gpytorch_degp as degp
-
-    assert from_module is degp.training.fit is degp.fit

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..prior_part.regression import Basis
+from ..gp.regression import Basis
 
 
 def warn_of_other_rows(outputs: Iterable[Any], own_inputs: Callable[[], Tensor]) -> None:

@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from ..ensembles import FourierEnsemble
 from ..training.data import Rows, as_rows
+from ..training.job import Job
 from ..training.loop import Plan, State
+from ..training.runs import RunsInTurn
 from ..training.stopping import clearly_lower
-from ..tuning.job import Job
-from ..tuning.runs import RunsInTurn
 from .splits import make_folds, split
 
 _MAX_KL_CUTS = 4

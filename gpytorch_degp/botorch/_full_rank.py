@@ -13,7 +13,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..distributions import ensemble_normal
-from ..prior_part.process import dense_normal
+from ..gp.process import dense_normal
 from ..variational import EnsembleVariationalStrategy
 from ._posterior import check_base_samples, normal_by_outcome, scalarizing_weights
 

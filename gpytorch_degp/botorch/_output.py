@@ -10,9 +10,9 @@ from gpytorch.means import ConstantMean
 from torch import Tensor, nn
 
 from ..ensembles import BaseEnsemble
+from ..gp.adaptive_kernel import AdaptiveKernel
 from ..models import DeepEnsembleGP
-from ..prior_part.remainder_correction import CorrectingRemainder
-from ..prior_part.remainder_kernel import AdaptiveKernel
+from ._remainder import CorrectingRemainder
 
 _CHUNK_ROWS = 512
 _STORED_ROWS = 512

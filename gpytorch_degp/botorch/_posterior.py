@@ -9,7 +9,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 
 from ..distributions import ensemble_normal
-from ..operators import EnsembleCovariance
+from ..distributions.operators import EnsembleCovariance
 
 
 def check_base_samples(posterior: GPyTorchPosterior, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._legacy.botorch_v2 import warn_of_other_rows
 from ..data.rows import row_hashes
-from ..tuning.surrogate import Training
+from ._surrogate import Training
 from ._training import train, transformed_data
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._internal.checks import check_finite
 from .._internal.random import seeded
-from ..measurement import NearDataSampler
-from ..tuning.surrogate import Training, fit_surrogate, recondition
+from ..measurement.samplers import NearDataSampler
 from . import _transforms
+from ._surrogate import Training, fit_surrogate, recondition
 
 _EXTRA_POINTS = 32
 

@@ -3,7 +3,7 @@
 import torch
 
 from .._internal.checks import check_count, check_number
-from ..tuning.surrogate import Training
+from ._surrogate import Training
 from ._training import train
 from .model import DEGPModel
 

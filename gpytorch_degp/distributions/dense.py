@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..operators import EnsembleCovariance
 from .normal import EnsembleNormal, ensemble_normal
+from .operators import EnsembleCovariance
 
 
 @dataclass(frozen=True)

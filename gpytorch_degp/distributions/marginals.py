@@ -10,8 +10,8 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from ..operators import EnsembleCovariance
 from .dense import DenseEnsembleNormal, Layout
+from .operators import EnsembleCovariance
 
 _ROW_DIMS = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1}
 

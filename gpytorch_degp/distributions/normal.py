@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributions.kl import register_kl
 
 from .._internal.modes import SETTINGS
-from ..operators import EnsembleCovariance
 from .kl import FactoredPrior
+from .operators import EnsembleCovariance
 
 
 class EnsembleNormal(MultivariateNormal):

@@ -23,7 +23,7 @@ from ..prediction import predict
 from ..prediction.calibration import calibrate_on, held_out_losses, hold_out
 from ..prediction.familiar import learn_familiarity
 from ..training.optimization import default_lr
-from ..tuning.search import default_kl_weight
+from ..training.search import default_kl_weight
 from ._batches import TrainerRows, present_rows, training_rows, validation_rows
 from ._conventions import WeightedMean, members_alone_in_half_precision
 

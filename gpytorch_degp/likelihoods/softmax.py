@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from .._internal.checks import as_tensor, check_count, check_finite, check_number
 from .._internal.settings import StoresSettings
 from ..distributions import DenseEnsembleNormal, Layout
-from ..operators import EnsembleCovariance
+from ..distributions.operators import EnsembleCovariance
 from . import targets
 from .classes import ClassObservations
 from .protocol import ObservationModel, as_observation_model

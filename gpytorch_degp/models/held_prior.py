@@ -9,7 +9,7 @@ from gpytorch.means import Mean
 from torch import Tensor, nn
 
 from ..data.rows import Batch
-from .prior_fitting import fit_prior
+from ..gp.prior_fitting import fit_prior
 
 MAX_ROWS = 500
 _PROBE_ROWS = 8

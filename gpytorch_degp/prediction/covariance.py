@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..data.rows import Inputs
 from ..distributions import Marginals
+from ..gp.process import Process
 from ..models import Method
-from ..prior_part.process import Process
 from .unusualness import sketch, summary_of
 
 

@@ -15,8 +15,8 @@ from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..models import Method
-from ..prior_part.novelty import Novelty
 from .familiarity import Familiarity
+from .novelty import Novelty
 from .unusualness import WIDTH, doubt, sketch, summary_of
 
 _MAX_ROWS, _FEWEST_HELD_OUT = 1024, 100

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..prior_part.regression import sample_rows
+from ..data.sampling import sample_rows
 
 _MAX_ROWS = 2000  # Enough to place the 5% threshold within half a point.
 _ROUNDING = 1e-6  # Scores this close are ties, so that a row's result does not depend on the batch that it came in.

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
-from ..prior_part.regression import Basis, Regression
+from ..gp.regression import Basis, Regression
 from .targets import Task
 
 _SEARCH_ROWS = 768

@@ -17,7 +17,7 @@ from ..mlls import FunctionalELBO
 from ..models import as_method
 from ..models.ensemble_gp import EnsembleGPMethod
 from ..models.method import Objective, TrainingSet
-from ..prior_part.inducing import InducingPart
+from ..variational.inducing import InducingPart
 from .closed_form import ClosedForm
 from .feature_space import LastLayerMean
 from .plan import NetworksGP, Plan

@@ -7,10 +7,10 @@ from gpytorch.kernels import Kernel, MultitaskKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor, nn
 
-from ..blending import BlendSampler, ShuffleSampler, TokenBlendSampler
 from ..data.padding import Key
+from ..gp.prior_fitting import fit_prior
 from ..kernels import LogitKernel, NNGPKernel
-from ..models.prior_fitting import fit_prior
+from ..measurement.blending import BlendSampler, ShuffleSampler, TokenBlendSampler
 from .inputs import Kind
 
 LOGIT_SCALE, LABEL_SCALE = 500.0, 100.0

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._internal.random import seeded
 from ..data.rows import Batch, Inputs
 from ..training.data import as_rows
-from ..tuning.search import default_epochs
+from ..training.search import default_epochs
 
 BATCH_SIZE = 64
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .._internal.random import seeded
-from .._legacy import estimator_v1, estimator_v2
+from ..formats import estimator_v1, estimator_v2
+from ..gp.adaptive_kernel import AdaptiveKernel
 from ..likelihoods.families.family import Family
-from ..prior_part.remainder_kernel import AdaptiveKernel
 from ..tabular.features import Encoder
 from ..tabular.memory import Evidence
 from ..tabular.model import TabularModel

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from ..data.sampling import sample_rows
 from ..distributions import Marginals
-from ..prior_part.regression import sample_rows
 from .evidence import Linearized
 from .features import Encoder
 from .own_part import OwnPart

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.sampling import sample_rows
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..models import as_method
@@ -20,7 +21,6 @@ from ..prediction.calibration import (
     held_out_from,
     solve_calibration,
 )
-from ..prior_part.regression import sample_rows
 from .conditioning import own_part_of, unfamiliar_of
 from .drift import with_drift
 from .linear import fit_linear

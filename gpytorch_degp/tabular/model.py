@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from ..ensembles import MLPEnsemble
 from ..ensembles.mlp import BatchedLinear
-from ..measurement import NearDataSampler
+from ..measurement.samplers import NearDataSampler
 from ..models import DeepEnsembleGP
 from .prior import RelevanceKernel, forest_relevance
 

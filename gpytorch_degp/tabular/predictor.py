@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.sampling import sample_rows
 from ..distributions import Marginals
+from ..gp.adaptive_kernel import AdaptiveKernel
+from ..gp.prior_fitting import fit_prior
 from ..likelihoods import as_observation_model
 from ..likelihoods.families.family import Family
 from ..models import as_method
-from ..models.prior_fitting import fit_prior
 from ..prediction.classification import ClassificationPrediction, integrate_classes, rows_at_once
-from ..prior_part.regression import sample_rows
-from ..prior_part.remainder_kernel import AdaptiveKernel
 from ..variational import Remainder
 from .features import Encoder
 from .model import TabularModel

@@ -9,8 +9,8 @@ from gpytorch.priors import NormalPrior
 from sklearn.ensemble import ExtraTreesRegressor
 from torch import Tensor, nn
 
+from ..gp.prior_fitting import fit_prior
 from ..kernels import NNGPKernel
-from ..models.prior_fitting import fit_prior
 
 _ROWS, _STEPS = 256, 12
 _HYPERPRIOR_SPREAD = 2.0

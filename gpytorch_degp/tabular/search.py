@@ -13,14 +13,14 @@ from torch import Tensor
 from .._internal.checks import check_count, check_number
 from .._internal.random import seeded
 from ..data.folds import MIN_ROWS, Fold, Splitter
+from ..data.sampling import sample_rows
 from ..likelihoods.families.family import Family
 from ..likelihoods.packed import is_packed
 from ..prediction.calibration import solve_calibration
-from ..prior_part.regression import sample_rows
 from ..training import History
 from ..training.loop import Plan
 from ..training.rows import default_batch_size
-from ..tuning.search import default_epochs, default_kl_weight, search
+from ..training.search import default_epochs, default_kl_weight, search
 from .columns import Column
 from .features import Encoder
 from .finish import finish, held_out_of

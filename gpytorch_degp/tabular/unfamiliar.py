@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.sampling import sample_rows
 from ..prediction.familiarity import Familiarity
-from ..prior_part.novelty import Novelty
-from ..prior_part.regression import sample_rows
+from ..prediction.novelty import Novelty
 from .features import STAND_INS, Encoder
 
 _INDICATOR_WEIGHT = 0.6  # Another level is then about as far as one standard deviation of a number.

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from .._internal.random import seeded
+from ..data.sampling import sample_rows
 from ..likelihoods.packed import Observed, is_exposed
-from ..prior_part.regression import sample_rows
 from .conditioning import refresh
 from .distribution import TargetDistribution
 from .features import Encoder

@@ -15,9 +15,9 @@ from .._internal import processes as _processes
 from .._internal.modes import evaluating
 from .._internal.random import derive_seed, reseed
 from ..ensembles import BaseEnsemble
-from ..guidance.diagnosis import interim
 from ..models import Method
 from ..prediction.calibration import held_out_losses, hold_out
+from ..variational.diagnosis import interim
 from . import distributed
 from .data import Rows
 from .history import History

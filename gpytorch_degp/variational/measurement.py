@@ -16,8 +16,8 @@ from ..data.rows import Inputs
 from ..distributions import FactoredPrior, Layout
 from ..distributions.kl import Jitter, check_factor_size
 from ..distributions.moments import Moments
-from ..guidance import Feedback
 from .batches import OutputBatch
+from .feedback import Feedback
 
 KL_POSITIONS = 16
 """The most pixels or tokens of a dense output at which the KL is taken."""

@@ -20,11 +20,11 @@ from ..distributions import Layout
 from ..distributions.dense_moments import dense_training_moments
 from ..distributions.moments import Moments, centring_basis, white_variance
 from ..ensembles import BaseEnsemble
-from ..prior_part.fitting import FitsPriorPart
-from ..prior_part.inducing import InducingPart, Prior
-from ..prior_part.observations import Observations
-from ..prior_part.remainder import Remainder
+from ..gp.observations import Observations
 from .conditioning import WeightPosterior, condition, frozen, noisy_targets
+from .fitting import FitsPriorPart
+from .inducing import InducingPart, Prior
+from .remainder import Remainder
 
 # Layers that read several positions of a row, or indices. Without them, n×T×d inputs can be a batch of n data sets.
 _ROW_READERS = (

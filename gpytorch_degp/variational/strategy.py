@@ -21,16 +21,16 @@ from ..distributions import FactoredPrior
 from ..distributions.kl import MAX_FACTOR_SIZE, Jitter
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
-from ..guidance import Guidance
-from ..measurement import MeasurementSampler
-from ..prior_part.inducing import InducingPart
-from ..prior_part.normal import ProcessNormal
-from ..prior_part.remainder import Remainder
+from ..gp.normal import ProcessNormal
+from ..measurement.samplers import MeasurementSampler
 from . import pyro, refusals
 from .batches import OutputBatch
+from .guidance import Guidance
+from .inducing import InducingPart
 from .keywords import routed
 from .measurement import Measurement, factored_prior
 from .posterior import EnsemblePosterior
+from .remainder import Remainder
 from .training_calls import MeasuresBatches
 
 _DEFAULT_JITTER, _LEAST_JITTER = 1e-4, 1e-8

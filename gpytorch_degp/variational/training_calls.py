@@ -9,11 +9,11 @@ from torch import Tensor
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions.moments import Moments
-from ..measurement import MeasurementSampler, NearDataSampler
-from ..prior_part.inducing import Prior
-from ..prior_part.step import LEARNING_ROWS, sampled_outputs, training_call
+from ..measurement.samplers import MeasurementSampler, NearDataSampler
+from .inducing import Prior
 from .measurement import Measurement
 from .posterior import EnsemblePosterior
+from .step import LEARNING_ROWS, sampled_outputs, training_call
 
 _DEFAULT_EXTRA_POINTS = 16
 

@@ -4,7 +4,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.settings import fast_computations
 
 from gpytorch_degp.distributions import Marginals, ensemble_normal
-from gpytorch_degp.operators import EnsembleCovariance
+from gpytorch_degp.distributions.operators import EnsembleCovariance
 
 
 def make(n, outputs):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
-from gpytorch_degp.prior_part.regression import Basis, Regression
+from gpytorch_degp.gp.regression import Basis, Regression
 from gpytorch_degp.recipes import closed_form
 from test.recipes.helpers import build, clusters, fitted, mlp, train
 

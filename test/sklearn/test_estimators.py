@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import scipy.integrate
 import torch
-from gpytorch_degp.sklearn._scaling import Scaling
 from sklearn.datasets import load_iris
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from gpytorch_degp._internal.scaling import Scaling
 from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor
 from gpytorch_degp.tabular.model import TabularModel
 

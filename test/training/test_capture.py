@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp.ensembles.last_layer import Trunk
+from gpytorch_degp.training import job
 from gpytorch_degp.training.capture import graphs
 from gpytorch_degp.training.capture.rehearsal import Guards, Rehearsal
-from gpytorch_degp.tuning import job
 from test.helpers import regression_data, small_model
 from test.training.tape import Tape, Tapes
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
-from gpytorch_degp.tuning import job
+from gpytorch_degp.training import job
 from test.helpers import ROOT, assert_same_state
 
 X = torch.arange(-20, 20).unsqueeze(-1) / 16  # Exact in any arithmetic, as a checkpoint holds the data's hash.

@@ -12,7 +12,7 @@ from torch.utils import data as td
 
 import gpytorch_degp as degp
 from gpytorch_degp.training.data import as_rows
-from gpytorch_degp.tuning.splits import make_folds
+from gpytorch_degp.training.splits import make_folds
 from test.helpers import regression_data, small_model
 
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import gpytorch_degp as degp
-from gpytorch_degp.models.prior_fitting import fit_prior
+from gpytorch_degp.gp.prior_fitting import fit_prior
 
 from ..common import benchmark_parser, markdown_table, start, timed
 from .problems import PROBLEMS, Sample

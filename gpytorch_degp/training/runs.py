@@ -1,0 +1,151 @@
+"""The runs of one call to `fit`, one after another, with their progress in a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._internal.modes import copy_module
+from ..likelihoods import as_observation_model
+from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_losses, hold_out, solve_calibration
+from ..variational.diagnosis import interim
+from .checkpoint import Checkpoint
+from .data import Rows
+from .history import History
+from .loop import Plan, State, Trainer
+from .stopping import Watch, clearly_lower
+
+_ROUGH_STEPS = 8
+
+
+@dataclass
+class Journal:
+    """A sequence of runs from the same first weights.
+
+    The code that asks for runs is deterministic, so resuming is replaying it: a run that has
+    finished returns its saved result.
+
+    Attributes:
+        progress: ``seed``, the ``initial`` weights, the ``finished`` runs' results, the state of the
+            ``current`` one, the ``seen_rows`` of the first weights, and any rows alone ``eligible`` to be held out.
+    """
+
+    trainer: Trainer
+    checkpoint: Checkpoint
+    checkpoint_every: int
+    progress: dict[str, Any]
+    _count: int = 0
+
+    def run(
+        self, rows: Rows, plan: Plan, label: str, held_out: Rows | None = None, watch: Watch | None = None
+    ) -> State:
+        finished, trainer = self.progress["finished"], self.trainer
+        self._count += 1
+        if self._count <= len(finished):
+            return finished[self._count - 1]
+
+        def save(epoch: int, state: Any) -> None:
+            if self.checkpoint.path is not None and epoch % self.checkpoint_every == 0:
+                self.checkpoint.save({**self.progress, "current": state()})
+
+        resume, self.progress["current"] = self.progress["current"], None
+        trainer.restore(self.progress["initial"])
+        history = trainer.run(
+            rows, plan, seed=self.progress["seed"], label=label, watch=watch, resume=resume, save=save
+        )
+        seen = None if held_out is None else hold_out(trainer.method, trainer.likelihood, held_out)
+        finished.append({"history": vars(history), "weights": trainer.snapshot(), "held_out": seen})
+        self.checkpoint.save(self.progress)
+        return finished[-1]
+
+
+@dataclass
+class RunsInTurn:
+    """The search's `Runs` for any model. The first fold finds the length, and the others only serve calibration.
+
+    Attributes:
+        folds: Pairs of training and held-out rows.
+        all_rows: Those of the final run, if the first fold's is not final.
+        on_trust: Whether the runs aim at the prior's own posterior, which stands unless held-out rows refute it.
+        results: Of each fold's run, and then of the final one.
+    """
+
+    journal: Journal
+    folds: list[tuple[Rows, Rows]]
+    all_rows: Rows | None
+    calibrates: bool
+    on_trust: bool
+    results: list[State] = field(default_factory=list)
+    _pilots: dict[Plan, State] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._trainer = self.journal.trainer
+        self.steps, self.refits = self.folds[0][0].steps, self.all_rows is not None
+
+    def pilots(self, plans: Sequence[Plan]) -> Iterator[Tensor]:
+        training, held_out = self.folds[0]
+        for plan in plans if len(plans) > 1 else ():
+            with interim():
+                result = self.journal.run(training, plan, f"trying α={plan.kl_weight:.2g}", held_out)
+            self._pilots[plan] = result
+            if self.refits or plan.epochs != self._trainer.options.epochs:  # It cannot become the final run.
+                result["weights"] = None
+            yield self.losses(result["held_out"])
+
+    def cross_fit(self, plan: Plan, *, stop_early: bool) -> int:
+        (training, held_out), trainer = self.folds[0], self._trainer
+        watch = Watch(lambda: self.losses(hold_out(trainer.method, trainer.likelihood, held_out)), prefers_last=True)
+        label = "cross-fitting" if self.refits else "training"
+        first = self._pilots.get(plan) or self.journal.run(
+            training, plan, label, held_out, watch if stop_early else None
+        )
+        epochs = first["history"]["best_epoch"] + 1 if stop_early else plan.epochs
+        plan = replace(plan, stop_at=epochs)
+        if self.on_trust and trainer.options.calibrate is None and not self._refutes(first["held_out"]):
+            self.calibrates = False
+        others = self.folds[1:] if self.calibrates else []
+        self.results = [first, *(self.journal.run(training, plan, label, held_out) for training, held_out in others)]
+        for result in self.results if self.refits else self.results[1:]:
+            result["weights"] = None
+        return epochs
+
+    def refit(self, plan: Plan) -> None:
+        assert self.all_rows is not None
+        self.results.append(self.journal.run(self.all_rows, plan, "training"))
+
+    def finish(self) -> History:
+        """Put the final weights in place, and calibrate them on all folds' held-out rows."""
+        final, trainer = self.results[-1 if self.refits else 0], self._trainer
+        trainer.restore(final["weights"])
+        if self.calibrates:
+            folds = [result["held_out"] for result in self.results if result["held_out"] is not None]
+            # Noisy targets hardly show the variance of f, and are no reason to narrow the prior's own posterior.
+            options: dict[str, Any] = {"least_scale": 1.0} if self.on_trust else {}
+            options |= {"seen": self._seen(), "spread": trainer.options.spread}
+            calibrate_on(trainer.method, trainer.likelihood, folds, **options)
+        return History(**final["history"])
+
+    def _refutes(self, held_out: HeldOut) -> bool:
+        """Whether calibrating gains on these rows. A sound posterior is better than a few rows could make it."""
+        likelihood = copy_module(self._trainer.likelihood)
+        likelihood.load_state_dict(held_out["likelihood"], strict=False)
+        refines = as_observation_model(likelihood).refines
+        return refines or clearly_lower(self.losses(held_out), held_out_losses(likelihood, held_out), errors=1.0)
+
+    def _seen(self) -> HeldOut | None:
+        """The final model's view of some of its training rows, if the likelihood has a use for it."""
+        rows, trainer = self.all_rows or self.folds[0][0], self._trainer
+        if not as_observation_model(trainer.likelihood).refines:
+            return None
+        if rows.splittable and rows.num_rows > MAX_SEEN:
+            rows = rows.subset(torch.linspace(0, rows.num_rows - 1, MAX_SEEN).long())
+        return hold_out(trainer.method, trainer.likelihood, islice(rows, 1 + MAX_SEEN // rows.batch_size))
+
+    def losses(self, held_out: HeldOut, steps: int | None = _ROUGH_STEPS) -> Tensor:
+        """Each held-out row's loss, after a rough calibration on these rows alone."""
+        return solve_calibration(
+            self._trainer.likelihood, [held_out], spread=self._trainer.options.spread, steps=steps
+        )[1]

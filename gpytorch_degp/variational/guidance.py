@@ -1,0 +1,97 @@
+"""What a strategy does with the sites of each step, and the state that it keeps from one step to the next."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..distributions.moments import Moments
+from ..ensembles import BaseEnsemble
+from ..gp.reader import Forward
+from ..gp.sites import SitePosterior, Sites
+from .diagnosis import INTERVAL, Diagnosis
+from .feedback import Feedback
+from .structure import MAX_COLUMNS, lost_structure
+
+_FORGETTING = 0.2
+
+
+class Guidance(nn.Module):
+    """Steers the prior's hyperparameters, completes q's variance and watches for failure.
+
+    Where the prior is frozen and the variance is left as it is, a training step does none of this work.
+
+    Attributes:
+        missing_variance: One value for each output, or one for all if the ensemble does not say how many it has.
+            None if the variance is not completed.
+    """
+
+    missing_variance: Tensor | None
+
+    def __init__(
+        self, ensemble: BaseEnsemble, prior_gradient: str = "sites", complete_variance: bool | None = None
+    ) -> None:
+        super().__init__()
+        if prior_gradient not in ("sites", "kl"):
+            raise ValueError(f"Expected prior_gradient to be 'sites' or 'kl', got {prior_gradient!r}.")
+        fourier = getattr(ensemble, "follows_the_kernel", False)
+        completes = fourier if complete_variance is None else complete_variance
+        self.register_buffer(
+            "missing_variance", torch.zeros(getattr(ensemble, "out_features", 1)) if completes else None
+        )
+        self.prior_gradient = prior_gradient
+        self._advice = (
+            "Pass inducing_points=, lower the learning rate, standardise the targets, or give the FourierEnsemble a "
+            "larger width."
+            if fourier
+            else "Pass inducing_points=. For a few continuous inputs, use a FourierEnsemble, which trains at rates "
+            "from 0.01 to 0.1. With other networks, standardise the inputs and lower the learning rate."
+        )
+        self._diagnosis, self._steps = Diagnosis(), 0
+
+    def attend(
+        self, measured: Moments, scored: Moments, inputs: Any, hyperparameters: Callable[[], Sequence[Tensor]]
+    ) -> Feedback | None:
+        """What reads the backward pass of a training call, if there is a use for that."""
+        if not scored.root.requires_grad or scored.output_shape is not None:
+            return None
+        steered = hyperparameters() if self.prior_gradient == "sites" else ()
+        if not steered and self.missing_variance is None:
+            return None
+        return Feedback(measured, scored, steered, inputs, self._observe)
+
+    def check_structure(self, forward: Forward, members: Callable[[Tensor], Tensor], x: Any) -> None:
+        """Warn, at most once, if the members lose what the kernel knows beyond the last batch ``x``."""
+        if (
+            isinstance(x, Tensor)
+            and x.is_floating_point()
+            and x.dim() == 2
+            and x.shape[1] <= MAX_COLUMNS
+            and len(x) > 2
+        ):
+            self._diagnosis.report_structure(lambda: lost_structure(forward, members, x.detach()))
+
+    @torch.no_grad()
+    def _observe(self, sites: Sites, condition: Callable[[], SitePosterior | None]) -> None:
+        self._steps += 1
+        if self._steps % INTERVAL == 0:
+            self._diagnosis.look(sites, condition)
+        if (kept := self.missing_variance) is None or (posterior := condition()) is None:
+            return
+        missing = posterior.missing_variance().flatten() * sites.are_reliable
+        missing = missing.mean() if len(missing) % len(kept) else missing.view(-1, len(kept)).mean(0)
+        kept.lerp_(missing.to(kept).where(missing.isfinite(), kept), _FORGETTING)
+
+    def completed(self, q: Moments, scale: Tensor) -> Moments:
+        """``q`` with ``scale`` times the missing variance on its diagonal."""
+        if (missing := self.missing_variance) is None or q.output_shape is not None:
+            return q
+        missing = missing[: q.mean.shape[-1]]  # Noise outputs come last.
+        return replace(q, diag=q.diag + (scale * missing).to(q.diag.dtype))
+
+    def train(self, mode: bool = True) -> "Guidance":
+        if self.training and not mode:
+            self._diagnosis.report(self._advice)
+        return super().train(mode)
