@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..data.sampling import sample_rows
+from .solver import WeightSolver
 
 _PIVOT_TOLERANCE, _MIN_NOISE = 1e-11, 1e-9
 """Both are relative to the prior's mean variance."""
@@ -128,35 +129,33 @@ class Regression:
         self._features, self._left_out = basis.features[rows], basis.left_out[rows]
         self._variance = self._left_out + noise.clamp_min(_MIN_NOISE * basis.variance)
         weighted = self._features.T / self._variance
-        self._precision = torch.addmm(torch.eye(len(weighted)).to(weighted), weighted, self._features)
-        self._cholesky = torch.linalg.cholesky(self._precision)
-        self._mean = torch.cholesky_solve(weighted @ self._targets, self._cholesky)
+        self._solver = WeightSolver(weighted @ self._features, weighted @ self._targets)
 
     def weights(self) -> Tensor:
         """Z×T, such that the posterior mean is k(x, Z)·weights."""
-        return torch.linalg.solve_triangular(self._upper, self._mean, upper=True)
+        return torch.linalg.solve_triangular(self._upper, self._solver.mean, upper=True)
 
     def mean_at(self, rows: Tensor) -> Tensor:
         """The posterior mean at these of the basis's inputs."""
-        return self._basis.features[rows] @ self._mean
+        return self._basis.features[rows] @ self._solver.mean
 
     def at(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean (n×T) and variance (n) at any rows."""
         features, left_out = self._basis.at(x)
-        whitened = torch.linalg.solve_triangular(self._cholesky.T, features, upper=True, left=False)
-        return features @ self._mean, left_out + whitened.square().sum(-1)
+        whitened = self._solver.whiten(features.T).T
+        return features @ self._solver.mean, left_out + whitened.square().sum(-1)
 
     def explained(self) -> Tensor:
         """U (Z×Z), such that the posterior covariance is k(x, x′) − k(x, Z)UUᵀk(Z, x′)."""
-        values, vectors = torch.linalg.eigh(self._precision)
+        values, vectors = torch.linalg.eigh(self._solver.precision)
         return torch.linalg.solve_triangular(self._upper, vectors * (1 - 1 / values.clamp_min(1)).sqrt(), upper=True)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each row's residuals (n×T) and the variance of f there (n), had the other rows alone been seen."""
-        whitened = torch.linalg.solve_triangular(self._cholesky.T, self._features, upper=True, left=False)
+        whitened = self._solver.whiten(self._features.T).T
         leverage = whitened.square().sum(-1) / self._variance
         rest = (1 - leverage).clamp_min(1e-12)
-        residuals = (self._targets - self._features @ self._mean) / rest.unsqueeze(-1)
+        residuals = (self._targets - self._features @ self._solver.mean) / rest.unsqueeze(-1)
         return residuals, self._left_out + self._variance * leverage / rest
 
     def leave_groups_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,8 +164,11 @@ class Regression:
         if counts.max() == 1:
             return self.leave_one_out()
         spread = self._variance.sqrt().unsqueeze(-1)
-        whitened = torch.linalg.solve_triangular(self._cholesky.T, self._features, upper=True, left=False) / spread
-        residuals, growth = (self._targets - self._features @ self._mean) / spread, torch.empty_like(self._variance)
+        whitened = self._solver.whiten(self._features.T).T / spread
+        residuals, growth = (
+            (self._targets - self._features @ self._solver.mean) / spread,
+            torch.empty_like(self._variance),
+        )
         order = groups.argsort(stable=True)
         for size in counts[counts > 0].unique().tolist():
             rows = order[counts[groups[order]] == size].view(-1, size)
