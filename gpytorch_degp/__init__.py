@@ -44,8 +44,7 @@ from .prediction import (
     select_batch,
 )
 from .recipes import from_networks, load, save
-from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError
-from .training import fitting as fit
+from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError, fit
 from .variational import EnsembleVariationalStrategy, Remainder, TrainingWarning
 
 __all__ = [
