@@ -48,6 +48,7 @@ class RemembersTraining(StoresSettings):
     calibrated = False
     seen_rows: Tensor | None = None
     ordinary_rows: OrdinaryRows | None = None
+    familiarity: dict[str, Tensor] | None = None
     _first_weights: _FirstWeights | None = None
 
     def _learner(self) -> nn.Module:
@@ -76,6 +77,7 @@ class RemembersTraining(StoresSettings):
         if self.calibrated:
             self.variance_scale.fill_(1)
         self.trained, self.calibrated, self.seen_rows, self.ordinary_rows = True, False, None, None
+        self.familiarity = None
 
     @property
     def has_first_weights(self) -> bool:
@@ -96,6 +98,8 @@ class RemembersTraining(StoresSettings):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.familiarity is not None and not keep_vars:
+            destination.update({f"{prefix}familiarity.{name}": values for name, values in self.familiarity.items()})
         # Beside the entries, which are the same however a model was trained. Without these it predicts the same.
         if self.ordinary_rows is not None and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["ordinary_rows"] = dict(self.ordinary_rows)
@@ -109,6 +113,9 @@ class RemembersTraining(StoresSettings):
                 self.trained, self.calibrated = True, bool(scale != 1)
             stored = {name: values.to("cpu", copy=True) for name, values in args[0].get("ordinary_rows", {}).items()}
             self.ordinary_rows = OrdinaryRows(stored) if stored else None
+            start = f"{prefix}familiarity."
+            names = [key.removeprefix(start) for key in state_dict if key.startswith(start)]
+            self.familiarity = {name: state_dict.pop(start + name).to("cpu", copy=True) for name in names} or None
             seen = args[0].get("seen_rows")
             self.seen_rows = None if seen is None else seen.cpu()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._internal.checks import match_labels
+from .._internal.modes import without_autocast
 from .dense import DenseEnsembleNormal
 from .normal import EnsembleNormal, ensemble_normal
 
@@ -49,6 +50,41 @@ class Moments:
     diag: Tensor
     log_noise: Tensor | None
     output_shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def of_members(
+        cls,
+        outputs: Tensor,
+        basis: Tensor,
+        diagonal_factor: float,
+        *,
+        shared_dims: tuple[int, ...] = (-2, -1),
+        variance_scale: Tensor | None = None,
+        units: Tensor | None = None,
+    ) -> "Moments":
+        """q from the members' ``outputs``, M×…×n×C, and their `centring_basis`.
+
+        Args:
+            outputs: Each member's values of f.
+            basis: M×(M − 1).
+            diagonal_factor: λ over the members' variance.
+            shared_dims: The dimensions of …×n×C over which that variance is averaged. A λ that the rows share, as in
+                training, carries no gradient.
+            variance_scale: Multiplies the covariance.
+            units: Each output's typical size. The outputs then share λ in their own units.
+        """
+        mean = outputs.mean(0)
+        with without_autocast(outputs.device):
+            root = ((outputs - mean).flatten(1).T @ basis.to(outputs)).view(*mean.shape, -1)
+        if variance_scale is not None:
+            root = root * variance_scale.sqrt().to(root.dtype)
+        variance, size = (root.detach() if -2 in shared_dims else root).square().sum(-1), mean.detach().abs()
+        if units is not None:
+            variance, size = variance / units.square(), size / units
+        if shared_dims:
+            variance, size = variance.mean(shared_dims, keepdim=True), size.mean(shared_dims, keepdim=True)
+        diag = white_variance(variance, size, diagonal_factor)
+        return cls(mean, root, diag if units is None else diag * units.square(), None)
 
     def first_rows(self, count: int) -> "Moments":
         if count == self.mean.shape[-2]:

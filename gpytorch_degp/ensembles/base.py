@@ -65,6 +65,11 @@ class BaseEnsemble(StoresSettings):
     def dtype(self) -> torch.dtype:
         return _float_dtype(self) or torch.get_default_dtype()
 
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        """The layer whose input is a member's learned features, if there is one."""
+        return None
+
     def row_dim(self, x: Tensor) -> int:
         """The dimension of ``x`` that counts its rows. Those before it are GPyTorch's batch dimensions."""
         return 0

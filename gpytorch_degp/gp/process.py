@@ -149,6 +149,22 @@ class Process:
             )
         return self.covariance_with(self).diagonal_scatter(self.variance().flatten(-2), dim1=-2, dim2=-1)
 
+    def mean_covariance(self) -> Tensor:
+        """n×n: the covariance between the rows, averaged over the outputs, before ``scale``."""
+        count = len(self.rows)
+
+        def gram(factor: Tensor) -> Tensor:
+            """Of G×nT×Z, averaged over the G and the T."""
+            rows = factor.unflatten(1, (count, -1)).movedim(1, 0).flatten(1, 2)
+            return rows.flatten(1) @ rows.flatten(1).T / rows.shape[1]
+
+        prior, gate = self.shared(self.kernel(self.rows, self.rows), count), self.gate.square().mean(-1).sqrt()
+        covariance = gate.outer(gate) * (prior - gram(self.explained))
+        covariance += prior / self.prior_std.outer(self.prior_std) * gram(self.root.flatten(0, 1)[None].double())
+        if self.carried is not None:
+            covariance += gram(self.carried)
+        return covariance if self.observed is None else covariance - gram(self.observed.unsqueeze(0))
+
     def moments(self, like: Moments) -> Moments:
         """Each value's exact mean and variance, in the form of ``like``. The remainder is on the diagonal."""
         root, diag = self.root, self.own_variance + JITTER * (self.root.square().sum(-1) + self.own_variance)

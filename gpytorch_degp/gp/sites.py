@@ -1,168 +1,77 @@
-"""What a batch's likelihood says about f, as one Gaussian observation of each value: its site.
+"""What a likelihood says about f, as one Gaussian observation of each value: its site.
 
-The gradients of E_q log p(y | f) in q's mean and variance define the sites. For Gaussian noise they are the
-targets and the noise themselves. The prior, conditioned on them, is the best Gaussian q on the batch, with no limit
-on its rank. Its marginal likelihood is therefore a guide to the prior's hyperparameters, and its variance shows
-how much the members leave out.
+The gradients of E_q log p(y | f) in q's mean and variance define the sites (Khan and Lin, arXiv:1703.04265). For
+Gaussian noise they are the targets and the noise themselves.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..distributions import FactoredPrior
-
-_MAX_WORK = 512**3
-"""Rows are left out until the factorisations of a step cost no more than one of 512 rows."""
-_MIN_ROWS = 16
 _MAX_RESIDUAL = 5.0
 _MAX_NEGATIVE_SHARE = 0.1
-_MIN_ALIGNMENT = 0.99
-_USUAL_SHARE = 0.95
 
 
 @dataclass(frozen=True)
 class Sites:
-    """Each field is …×n×C in float64, and the likelihood's weight in them is relative to the KL's.
+    """Each tensor is …×n×C.
 
     Attributes:
         mean: q's mean.
         variance: q's variance.
-        slope: The gradient of the expected log likelihood in ``mean``.
-        precision: Minus twice its gradient in ``variance``. A site observes mean + slope/precision.
-        are_reliable: Whether the gradients were exact, and those of a likelihood that reads each value alone.
-            Otherwise, as under a softmax or from samples, the sites are only a rough guide.
+        gradient: That of the expected log likelihood in ``mean``.
+        precision: Minus twice its gradient in ``variance``, and 0 for a value that the likelihood does not read.
+        noisy: …×1×C. Whether the precisions were too often negative to be used, and were replaced by their mean size.
+            That happens with sampled gradients, and with objectives other than the ELBO.
     """
 
     mean: Tensor
     variance: Tensor
-    slope: Tensor
+    gradient: Tensor
     precision: Tensor
-    are_reliable: Tensor
+    noisy: Tensor
 
     @classmethod
-    def from_gradients(cls, mean: Tensor, root: Tensor, diag: Tensor, by_mean: Tensor, by_root: Tensor) -> "Sites":
-        """From q's moments, and the gradients in them of minus the expected log likelihood."""
-        root, slope = root.double(), -by_mean.double()
-        spread = root.square().sum(-1)
+    def of(cls, expected_log_prob: Callable[[Tensor, Tensor], Tensor], mean: Tensor, variance: Tensor) -> "Sites":
+        """From a function of q's ``mean`` and ``variance`` that gives the terms of E_q log p(y | f)."""
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [part.detach().expand(mean.shape).clone().requires_grad_() for part in (mean, variance)]
+            by_mean, by_variance = torch.autograd.grad(-expected_log_prob(*leaves).sum(), leaves)
+        return cls.from_gradients(leaves[0].detach(), leaves[1].detach(), by_mean, by_variance)
+
+    @classmethod
+    def from_gradients(cls, mean: Tensor, variance: Tensor, by_mean: Tensor, by_variance: Tensor | None) -> "Sites":
+        """From q's moments, and a loss's gradients in them."""
+        # A loss that reads only the mean is taken to be off by about q's standard deviation.
+        curvature = by_mean / variance.sqrt() if by_variance is None else 2 * by_variance
+        size = curvature.abs()
+        read = (size + by_mean.abs()).sign()
+        count = read.sum(-2, keepdim=True).clamp_min(1)
+        noisy = (curvature < 0).sum(-2, keepdim=True) > _MAX_NEGATIVE_SHARE * count
+        precision = torch.where(noisy, read * (size.sum(-2, keepdim=True) / count), size)
+        return cls(mean, variance, -by_mean, precision, noisy)
+
+    def bounded(self) -> "Sites":
+        """With positive precisions. Under a heavy tail an outlier has almost none, which would put its site far off."""
         tiny = torch.finfo(torch.float32).tiny
-        precision = (by_root * root).sum(-1) / spread.clamp_min(tiny)
-        # Sampled gradients, and objectives other than the ELBO, give many negative values, of about the right size.
-        unreliable = (precision < 0).double().mean(-2, keepdim=True) > _MAX_NEGATIVE_SHARE
-        typical = precision.abs().mean(-2, keepdim=True).clamp_min(tiny)
-        precision = torch.where(unreliable, typical, precision.abs())
-        # An outlier under a heavy tail has almost no precision, which would put its observation far away.
-        dispersion = (slope.square().mean(-2, keepdim=True) / typical).clamp_min(tiny)
-        least = (slope.square() / (_MAX_RESIDUAL**2 * dispersion)).maximum(1e-9 * typical)
-        # A likelihood that reads only a value's own variance pushes its root along itself.
-        along = (by_root * root).sum(-1).square() / spread.clamp_min(tiny)
-        separate = along.sum() >= _MIN_ALIGNMENT * by_root.square().sum()
-        return cls(mean.double(), spread + diag, slope, precision.maximum(least), separate & ~unreliable.any())
+        typical, squares = self.precision.mean(-2, keepdim=True).clamp_min(tiny), self.gradient.square()
+        dispersion = (squares.mean(-2, keepdim=True) / typical).clamp_min(tiny)
+        least = (squares / (_MAX_RESIDUAL**2 * dispersion)).maximum(1e-9 * typical)
+        return Sites(self.mean, self.variance, self.gradient, self.precision.maximum(least), self.noisy)
+
+    @property
+    def observed(self) -> Tensor:
+        """The value that each site observes. It needs `bounded` precisions."""
+        return self.mean + self.gradient / self.precision
 
     def misfit(self) -> Tensor:
-        """The mean squared distance from q's mean to the sites' observations, weighted by their precisions."""
-        return (self.slope.square() / self.precision).sum() / self.precision.sum()
+        """The mean squared distance from q's mean to the observed values, weighted by their precisions."""
+        return (self.gradient.square() / self.precision).sum() / self.precision.sum()
 
     def spread(self) -> Tensor:
         """As `misfit`, for a constant in place of q's mean."""
-        observed = self.mean + self.slope / self.precision
+        observed = self.observed
         center = (self.precision * observed).sum(-2, keepdim=True) / self.precision.sum(-2, keepdim=True)
         return (self.precision * (observed - center).square()).sum() / self.precision.sum()
-
-
-class SitePosterior:
-    """A prior conditioned on sites, as G independent blocks of r values. Use `of` to build one.
-
-    With s the square root of the precisions, the scaled observations z have covariance sKs + φI. The dispersion φ
-    is 1 for an ELBO on all rows. A minibatch's likelihood is weighted by N/B, and its noise is no smaller for
-    that, so φ is estimated. That also keeps the kernel from following members that overfit.
-    """
-
-    def __init__(self, prior: FactoredPrior, sites: Sites, rows: Tensor, joint: bool) -> None:
-        n, outputs = sites.mean.shape[-2:]
-        self._joint, self._outputs, self._thinning = joint, outputs, n / len(rows)
-
-        def blocks(values: Tensor) -> Tensor:
-            chosen = values[..., rows, :]
-            return chosen.flatten(-2).unsqueeze(-2) if joint else chosen.mT
-
-        self._prior_mean = blocks(prior.mean.expand(*prior.mean.shape[:-2], -1, outputs))
-        self._covariance = _covariance_at(prior, rows, outputs if joint else 1).unsqueeze(-3)
-        self._variance, self._precision = blocks(sites.variance), blocks(sites.precision)
-        self._scale = self._precision.sqrt()
-        self._residual = blocks(sites.slope) / self._scale
-        self._observed = self._scale * (blocks(sites.mean) - self._prior_mean.detach()) + self._residual
-        self._scales = self._scale.unsqueeze(-1) * self._scale.unsqueeze(-2)
-        self._signal = self._covariance.detach() * self._scales
-
-        # From the members' own residuals, one step of MacKay's iteration lands near the maximum in φ.
-        start = (self._residual.square() + self._precision * self._variance).mean(-1, keepdim=True).clamp_min(1.0)
-        inverse, weights = self._solve(start)
-        ratio = weights.square().sum(-1, keepdim=True) / _diagonal(inverse).sum(-1, keepdim=True)
-        self._dispersion = (start * ratio).clamp_min(1.0)
-        self._inverse, self._weights = self._solve(self._dispersion)
-
-    @classmethod
-    def of(cls, prior: FactoredPrior, num_points: int, sites: Sites) -> "SitePosterior | None":
-        """For a prior on ``num_points`` points, the batch first. None if there are too many outputs to afford it."""
-        *batch_shape, n, outputs = sites.mean.shape
-        joint = prior.output_covariance is not None or prior.covariance.shape[-1] != num_points
-        work = torch.Size(batch_shape).numel() * (outputs**3 if joint else outputs)
-        count = min(n, round((_MAX_WORK / work) ** (1 / 3)))
-        if count < min(n, _MIN_ROWS):
-            return None
-        return cls(prior, sites, torch.arange(count, device=sites.mean.device) * n // count, joint)
-
-    def _solve(self, dispersion: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = self._signal.clone()
-        _diagonal(matrix).add_(dispersion)
-        # Non-finite gradients have to pass through, as a loss scaler relies on seeing them.
-        cholesky = torch.linalg.cholesky_ex(matrix).L
-        _diagonal(cholesky).clamp_(min=torch.finfo(torch.float32).tiny)
-        inverse = torch.cholesky_inverse(cholesky)
-        return inverse, (inverse @ self._observed.unsqueeze(-1)).squeeze(-1)
-
-    def loss(self) -> Tensor:
-        """For each batch entry, a value whose gradient in the prior is that of minus the log marginal likelihood."""
-        slope = (self._inverse - self._weights.unsqueeze(-1) * self._weights.unsqueeze(-2)) * self._scales / 2
-        by_mean = self._scale * self._weights * self._prior_mean
-        return self._thinning * ((slope * self._covariance).sum((-3, -2, -1)) - by_mean.sum((-2, -1)))
-
-    def missing_variance(self) -> Tensor:
-        """…×1×C: by how much q's variance falls short of this posterior's, at a new row like the batch's."""
-        noise = 1 / self._thinning  # The rows that were kept stand in for the others.
-        inverse, _ = self._solve(self._dispersion.new_tensor(noise))
-        share = noise * (1 - noise * _diagonal(inverse))  # The variance, over that of a site.
-        left_out = share / (1 - share / self._dispersion).clamp_min(1e-3)
-        shortfall = left_out / self._precision - self._variance
-        by_output = shortfall.squeeze(-2).unflatten(-1, (-1, self._outputs)) if self._joint else shortfall.mT
-        usual = by_output.quantile(_USUAL_SHARE, -2, keepdim=True)  # An isolated row has the prior's whole variance.
-        return by_output.minimum(usual).mean(-2, keepdim=True).clamp_min(0)
-
-    def misfit(self) -> Tensor:
-        """As `Sites.misfit`, for this posterior's mean, with each site left out in turn."""
-        return (self._weights / _diagonal(self._inverse)).square().sum() / self._precision.sum()
-
-    def correlation(self) -> Tensor:
-        """The median, over values, of the largest prior correlation with another value."""
-        covariance = self._covariance.detach()
-        scale = _diagonal(covariance).sqrt()
-        correlation = covariance / (scale.unsqueeze(-1) * scale.unsqueeze(-2))
-        _diagonal(correlation).zero_()
-        return correlation.abs().amax(-1).median()
-
-
-def _diagonal(matrix: Tensor) -> Tensor:
-    return matrix.diagonal(dim1=-2, dim2=-1)
-
-
-def _covariance_at(prior: FactoredPrior, rows: Tensor, outputs: int) -> Tensor:
-    """The prior's covariance of ``outputs`` interleaved values at each of ``rows``."""
-    if prior.output_covariance is None:
-        rows = (rows.unsqueeze(-1) * outputs + torch.arange(outputs, device=rows.device)).flatten()
-    covariance = prior.covariance.index_select(-2, rows).index_select(-1, rows)
-    if prior.output_covariance is None:
-        return covariance
-    product = covariance[..., :, None, :, None] * prior.output_covariance[..., None, :, None, :]
-    return product.flatten(-4, -3).flatten(-2)

@@ -1,6 +1,6 @@
 """A model with an `EnsembleVariationalStrategy`, seen as a `Method`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gpytorch.distributions import MultivariateNormal
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._internal.record import RemembersTraining
 from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
+from ..gp.process import Process
 from ..likelihoods.protocol import AdditiveObservations, as_observation_model
 from ..mlls import FunctionalELBO, Regularizer
 from ..variational import EnsembleVariationalStrategy
@@ -54,6 +55,25 @@ class EnsembleGPMethod(Method):
     @property
     def variance_scale(self) -> Tensor:  # type: ignore[override]
         return self.record.variance_scale
+
+    @property
+    def row_summary(self) -> Callable[[Any], Tensor | None] | None:
+        return self.model.variational_strategy.row_summary
+
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        return self.model.variational_strategy.ensemble.feature_layer
+
+    @property
+    def has_prior_part(self) -> bool:
+        return self.model.variational_strategy.has_prior_part and not self._has_own_call
+
+    def process(self, x: Inputs) -> Process:
+        strategy = self.model.variational_strategy
+        return strategy.process(strategy.ensemble.cast(x))
+
+    def sample_functions(self, num_samples: int) -> Callable[[Inputs], Tensor]:
+        return self.model.variational_strategy.sample_functions(num_samples)
 
     def posterior(self, x: Inputs) -> MultivariateNormal:
         """q at the rows of ``x``."""

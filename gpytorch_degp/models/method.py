@@ -12,6 +12,7 @@ from .._internal.modes import uncompiled
 from .._internal.record import RemembersTraining
 from ..data.rows import Batch
 from ..distributions import Marginals
+from ..gp.process import Process
 from ..mlls import Regularizer
 
 
@@ -37,6 +38,7 @@ class Method(RemembersTraining):
         validates_itself: Whether training guards against overfitting without held-out rows. ``kl_weight="auto"`` then
             means one run on all rows, at α = B/N.
         takes_sample_weight: Whether `objective` honours a batch's ``weight``. If not, `fit` refuses weights.
+        export_advice: If the model cannot be exported, what to do instead.
         variance_scale: Multiplies the variance of `marginals` in predictions. `calibrate` sets it.
 
     Example:
@@ -58,6 +60,7 @@ class Method(RemembersTraining):
     reaches_posterior = False
     validates_itself = False
     takes_sample_weight = False
+    export_advice: str | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,6 +70,9 @@ class Method(RemembersTraining):
     def record(self) -> RemembersTraining:
         """The module that holds the calibration, and knows whether the weights have been trained."""
         return self
+
+    def adapt_to(self, likelihood: Likelihood) -> None:
+        """Called before `fit` reads the data. The place to prepare for this likelihood, or to refuse it."""
 
     def objective(
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
@@ -83,6 +89,34 @@ class Method(RemembersTraining):
 
     def scaled_marginals(self, x: Any) -> Marginals:
         return self.marginals(x).scale_variance(self.variance_scale)
+
+    @property
+    def left_out(self) -> Marginals | None:
+        """Each training row's posterior had it been left out, if the method knows that."""
+        return None
+
+    @property
+    def row_summary(self) -> Callable[[Any], Tensor | None] | None:
+        """From inputs to a vector for each row, if familiarity should read other values than the inputs."""
+        return None
+
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        """The layer whose input is a network's learned features, if there is one."""
+        return None
+
+    @property
+    def has_prior_part(self) -> bool:
+        """Whether the covariance between rows has full rank. `process` and `sample_functions` then give it."""
+        return False
+
+    def process(self, x: Any) -> Process:
+        """The terms of the joint covariance at ``x``."""
+        raise NotImplementedError
+
+    def sample_functions(self, num_samples: int) -> Callable[[Any], Tensor]:
+        """Functions drawn from the posterior, as a map from n inputs to ``num_samples``×n×C values."""
+        raise NotImplementedError
 
 
 @singledispatch

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gp.sites import SitePosterior, Sites
+from ..gp.site_posterior import SitePosterior
+from ..gp.sites import Sites
 
 INTERVAL = 10
 """Steps from one look at the sites to the next."""
@@ -90,7 +91,7 @@ class Diagnosis:
 
 
 def _cause(sites: Sites, condition: Callable[[], SitePosterior | None], stalled: bool, advice: str) -> str | None:
-    if not sites.are_reliable or (posterior := condition()) is None:
+    if sites.noisy.any() or (posterior := condition()) is None:
         return None
     misfit, exact = sites.misfit(), posterior.misfit()
     if posterior.correlation() < _UNRELATED:

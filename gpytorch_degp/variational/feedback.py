@@ -13,7 +13,11 @@ from torch import Tensor
 
 from ..distributions import FactoredPrior
 from ..distributions.moments import Moments
-from ..gp.sites import SitePosterior, Sites
+from ..distributions.surrogates import with_site_gradients
+from ..gp.site_posterior import SitePosterior
+from ..gp.sites import Sites
+
+_MIN_ALIGNMENT = 0.99
 
 Observer = Callable[[Sites, Callable[[], SitePosterior | None]], None]
 """Gets a step's sites, and a function that conditions the prior on them."""
@@ -37,11 +41,9 @@ class Feedback:
         # cut off from them, so that a parameter that lies on both paths is not counted twice.
         steered = [inputs] if hyperparameters and isinstance(inputs, Tensor) and inputs.requires_grad else []
         self._copies = [part.detach().requires_grad_() for part in steered]
-        constant = measured.mean.detach(), measured.root.detach(), measured.diag.detach()
-        self._step = _Step(constant, [*hyperparameters, *self._copies], observer)
-        mean, root, self._zero = _Listen.apply(
-            self._step, scored.mean, scored.root, scored.diag, *hyperparameters, *steered
-        )
+        self._step = _Step(_detached(measured), _detached(scored), [*hyperparameters, *self._copies], observer)
+        watched = scored.mean, scored.root, scored.mean.new_zeros(scored.mean.shape[:-2])
+        mean, root, self._zero = with_site_gradients(self._step.gradients, watched, [*hyperparameters, *steered])
         self.scored = replace(scored, mean=mean, root=root)
 
     def for_the_prior(self, inputs: Any) -> Any:
@@ -60,25 +62,37 @@ class _Step:
     """What the backward pass needs. It holds none of that pass's outputs, which would make a cycle."""
 
     measured: tuple[Tensor, Tensor, Tensor]
+    scored: tuple[Tensor, Tensor, Tensor]
     leaves: list[Tensor]
     observer: Observer
     prior: FactoredPrior | None = None
 
     @torch.enable_grad()
-    def gradients(self, sites: Sites | None, kl_slope: Tensor) -> Sequence[Tensor | None]:
+    def gradients(
+        self, by_mean: Tensor | None, by_root: Tensor | None, by_kl: Tensor | None
+    ) -> Sequence[Tensor | None]:
+        """The leaves' gradients, from the loss's in q's mean, in its root and in the KL."""
+        if by_kl is None:
+            return [None] * len(self.leaves)
         prior, posterior, num_points = self.prior, None, self.measured[0].shape[-2]
         assert prior is not None
-        if sites is not None:
+        if by_mean is not None and by_root is not None:
+            weight = torch.where(by_kl == 0, 1.0, by_kl).double()[..., None, None]
+            sites = _sites(self.scored, by_mean / weight, by_root / weight.unsqueeze(-1))
             condition = cache(lambda: SitePosterior.of(prior, num_points, sites))
             posterior = condition() if self.leaves else None
             self.observer(sites, condition)
         if not self.leaves:
             return ()
         loss = prior.kl_from(*self.measured) if posterior is None else posterior.loss()
-        loss = (loss * kl_slope.detach()).sum()
+        loss = (loss * by_kl).sum()
         if not loss.requires_grad:
             return [None] * len(self.leaves)
         return torch.autograd.grad(loss, self.leaves, allow_unused=True, retain_graph=True)
+
+
+def _detached(q: Moments) -> tuple[Tensor, Tensor, Tensor]:
+    return q.mean.detach(), q.root.detach(), q.diag.detach()
 
 
 def _constant(prior: FactoredPrior) -> FactoredPrior:
@@ -86,27 +100,13 @@ def _constant(prior: FactoredPrior) -> FactoredPrior:
     return FactoredPrior(prior.mean.detach(), prior.covariance.detach(), between_outputs)
 
 
-class _Listen(torch.autograd.Function):
-    """Passes q on. Its backward pass has the gradients from the likelihood and the weight of the KL at one time."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, step: _Step, mean: Tensor, root: Tensor, diag: Tensor, *hyperparameters: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        ctx.step, ctx.q = step, (mean.detach(), root.detach(), diag.detach())
-        return mean.clone(), root.clone(), mean.new_zeros(mean.shape[:-2])
-
-    @staticmethod
-    def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
-        by_mean, by_root, kl_slope = slopes
-        if kl_slope is None:
-            return None, by_mean, by_root, *[None] * (len(ctx.needs_input_grad) - 3)
-        sites = None
-        if by_mean is not None and by_root is not None:
-            weight = torch.where(kl_slope == 0, 1.0, kl_slope.detach()).double()[..., None, None]
-            mean, root, diag = ctx.q
-            sites = Sites.from_gradients(
-                mean, root, diag, by_mean.detach() / weight, by_root.detach() / weight.unsqueeze(-1)
-            )
-        return None, by_mean, by_root, None, *ctx.step.gradients(sites, kl_slope)
+def _sites(q: tuple[Tensor, Tensor, Tensor], by_mean: Tensor, by_root: Tensor) -> Sites:
+    """From q's mean, root and diagonal, and a loss's gradients in the first two."""
+    mean, root, diag = (part.double() for part in q)
+    spread = root.square().sum(-1)
+    along = (by_root * root).sum(-1)
+    by_variance = along / (2 * spread.clamp_min(torch.finfo(torch.float32).tiny))
+    sites = Sites.from_gradients(mean, spread + diag, by_mean, by_variance).bounded()
+    # A likelihood that reads only a value's own variance pushes its root along itself. A softmax does not.
+    separate = (2 * along * by_variance).sum() >= _MIN_ALIGNMENT * by_root.square().sum()
+    return replace(sites, noisy=sites.noisy | ~separate)

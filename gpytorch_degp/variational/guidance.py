@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
 from ..gp.reader import Forward
-from ..gp.sites import SitePosterior, Sites
+from ..gp.site_posterior import SitePosterior
+from ..gp.sites import Sites
 from .diagnosis import INTERVAL, Diagnosis
 from .feedback import Feedback
 from .structure import MAX_COLUMNS, lost_structure
@@ -80,7 +81,7 @@ class Guidance(nn.Module):
             self._diagnosis.look(sites, condition)
         if (kept := self.missing_variance) is None or (posterior := condition()) is None:
             return
-        missing = posterior.missing_variance().flatten() * sites.are_reliable
+        missing = posterior.missing_variance().flatten() * ~sites.noisy.any()
         missing = missing.mean() if len(missing) % len(kept) else missing.view(-1, len(kept)).mean(0)
         kept.lerp_(missing.to(kept).where(missing.isfinite(), kept), _FORGETTING)
 

@@ -99,6 +99,7 @@ class EnsembleVariationalStrategy(MeasuresBatches):
 
     _adopted_settings = (*EnsemblePosterior._adopted_settings, "prior_jitter")
     output_batch: OutputBatch | None = None
+    row_summary: Callable[[Inputs], Tensor | None] | None = None
     _jitter_limit: Tensor | None = None
     _last: Measurement | None = None
     _last_evaluated: Measurement | None = None
