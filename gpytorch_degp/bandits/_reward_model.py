@@ -15,7 +15,7 @@ from ..data.order import order_by_value
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
-from ..training import fitting as fit
+from ..training import fit
 from ..variational import Remainder
 from ._likelihood import ChosenActionLikelihood
 
