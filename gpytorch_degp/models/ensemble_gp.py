@@ -30,6 +30,7 @@ class EnsembleGPMethod(Method):
 
     tunes_kl_weight = True
     takes_sample_weight = True
+    plain_calls: tuple[Callable[..., Any], ...] = (ApproximateGP.__call__, DeepEnsembleGP.__call__)
     _fits_remainder = False
     _tempering = 0.0
 
@@ -44,7 +45,7 @@ class EnsembleGPMethod(Method):
             raise TypeError("Expected one GP, got a strategy with a batch_shape. Train it in a loop of your own.")
         self.model = model
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
-        self._has_own_call = type(model).__call__ not in (ApproximateGP.__call__, DeepEnsembleGP.__call__)
+        self._has_own_call = type(model).__call__ not in self.plain_calls
         self.validates_itself = model.variational_strategy.has_inducing_points
         self.reaches_posterior = getattr(model.variational_strategy.ensemble, "follows_the_kernel", False)
 

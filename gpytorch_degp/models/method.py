@@ -71,8 +71,8 @@ class Method(RemembersTraining):
         """The module that holds the calibration, and knows whether the weights have been trained."""
         return self
 
-    def adapt_to(self, likelihood: Likelihood) -> None:
-        """Called before `fit` reads the data. The place to prepare for this likelihood, or to refuse it."""
+    def prepare(self, likelihood: Likelihood, data: TrainingSet) -> None:
+        """Called once on all training rows, before they are checked or split."""
 
     def objective(
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
