@@ -1,12 +1,14 @@
 """Fitting a prior's hyperparameters by the exact marginal likelihood of a few rows."""
 
 import math
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
 import torch
+from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean, ZeroMean
 from gpytorch.priors import Prior
@@ -14,8 +16,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from .._internal.checks import as_tensor, check_count, check_finite, check_number, check_rows
+from ..data.sampling import sample_rows
+from .solver import DenseSolver
 
 _JITTER = 1e-9  # Relative to the prior's variance, so that repeated rows without noise can be factored.
+_PATIENCE, _TOLERANCE = 3, 0.02
+"""The search stops when so many iterations together gain less than so many nats."""
+_MAX_LOG = 30.0
 
 
 class PriorFit(NamedTuple):
@@ -58,7 +65,7 @@ def fit_prior(
         noise: Known noise variances: a number, or one for each row. By default one level is fitted.
         noise_prior: A GPyTorch prior on the fitted noise variance.
         min_noise: The least noise variance, as a fraction of the targets' variance.
-        max_rows: The cost is cubic, so of more rows than this a random sample is used.
+        max_rows: The cost is cubic, so of more rows than this a fixed sample is used.
         steps: The most iterations of L-BFGS.
 
     Example:
@@ -77,33 +84,26 @@ def fit_prior(
     given = nn.ModuleList([covar_module, ZeroMean() if mean_module is None else mean_module])
     modules: Any = deepcopy(given).double()
     kernel, mean = modules
+    if kernel.batch_shape or kernel.num_outputs_per_input(x, x) != 1:
+        raise ValueError(f"Expected a kernel with one output and no batch, which this {type(kernel).__name__} is not.")
     log_noise = x.new_tensor(math.log(max(0.02 * spread, floor)), requires_grad=known is None)
-    free = [(p, bounds) for module in modules for p, bounds in _bounded_parameters(module)]
+    free = [_Free.of(p, c) for m in modules for _, p, c in m.named_parameters_and_constraints() if p.requires_grad]
     if known is None:
-        free.append((log_noise, [(math.log(floor), math.log(max(floor, 100 * y.square().mean().item())))]))
-    parameters = [parameter for parameter, _ in free]
+        free.append(_Free(log_noise, math.log(floor), math.log(max(floor, 100 * y.square().mean().item()))))
+    priors = [(prior, closure, owner) for m in modules for _, owner, prior, closure, _ in m.named_priors()]
 
     def evidence() -> Tensor:
+        covariance = kernel(x).to_dense()
         variance = log_noise.exp() if known is None else known.clamp_min(floor)
-        value = _log_marginal_likelihood(kernel(x).to_dense(), variance, y - mean(x).unsqueeze(-1))
-        for _, owner, prior, closure, _ in (*kernel.named_priors(), *mean.named_priors()):
+        diagonal = variance + _JITTER * covariance.diagonal().detach()
+        solver = DenseSolver(covariance, y - mean(x).unsqueeze(-1), diagonal, check_errors=False)
+        value = solver.log_marginal_likelihood()
+        for prior, closure, owner in priors:
             value = value + prior.log_prob(closure(owner)).sum()
         return value if known is not None or noise_prior is None else value + noise_prior.log_prob(variance).sum()
 
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        vector_to_parameters(x.new_tensor(point), parameters)
-        value = -evidence() / y.numel()
-        slope = parameters_to_vector(torch.autograd.grad(value, parameters, materialize_grads=True))
-        if not (value + slope.sum()).isfinite():  # The line search then steps back.
-            return 1e10, np.zeros_like(point)
-        return value.item(), slope.cpu().numpy()
-
-    if parameters:
-        start = parameters_to_vector(parameters).detach().cpu().numpy()
-        bounds = [pair for _, pairs in free for pair in pairs]
-        options = {"maxiter": steps, "maxfun": 2 * steps, "ftol": 1e-7}
-        best = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        vector_to_parameters(x.new_tensor(best.x), parameters)
+    if free:
+        _maximize(evidence, free, steps)
     with torch.no_grad():
         if not math.isfinite(log_evidence := evidence().item()):
             raise ValueError("Expected a kernel that is finite and positive definite on these rows. Rescale them.")
@@ -112,12 +112,77 @@ def fit_prior(
     return PriorFit((log_noise.exp() if known is None else known.mean()).item(), log_evidence)
 
 
+class _Free(NamedTuple):
+    """A parameter to fit, the limits of its raw value, and whether softplus makes that positive."""
+
+    parameter: Tensor
+    low: Tensor | float = -math.inf
+    high: Tensor | float = math.inf
+    softplus: bool = False
+
+    @classmethod
+    def of(cls, parameter: Tensor, constraint: Interval | None) -> "_Free":
+        if constraint is None:
+            return cls(parameter)
+        if not constraint.enforced:  # It has no transform, so the optimiser has to keep to it.
+            return cls(parameter, constraint.lower_bound, constraint.upper_bound)
+        large = torch.full_like(parameter, 100.0)
+        return cls(parameter, softplus=torch.allclose(constraint.transform(large), constraint.lower_bound + large))
+
+    def entries(self) -> Tensor:
+        """For each of the parameter's entries, a row of its value and the three other fields."""
+        fields = (torch.as_tensor(field).detach().cpu().double().expand(self.parameter.shape) for field in self)
+        return torch.stack(list(fields), -1).view(-1, 4)
+
+
+def _maximize(evidence: Callable[[], Tensor], free: list[_Free], steps: int) -> None:
+    """L-BFGS, until a few iterations together gain next to nothing. The parameters are left at the best point.
+
+    Softplus is linear above 0, so a lengthscale that has to grow tenfold would take many steps. There the raw value
+    is exp(u) − 1 of the optimiser's variable u, which makes u close to the lengthscale's logarithm everywhere.
+    """
+    parameters = [entry.parameter for entry in free]
+    start, low, high, flags = torch.cat([entry.entries() for entry in free]).numpy().T
+    softplus, losses = flags > 0, []
+
+    def move_to(point: np.ndarray) -> np.ndarray:
+        """Returns the derivative of the raw values."""
+        stretch = np.exp(np.where(softplus, point.clip(0, _MAX_LOG), 0))
+        raw = np.where(stretch > 1, stretch - 1, point)
+        vector_to_parameters(parameters[0].new_tensor(raw), parameters)
+        return stretch
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        stretch, value = move_to(point), -evidence()
+        parts = torch.autograd.grad(value, parameters, materialize_grads=True)
+        gradient = parameters_to_vector(parts).cpu().numpy() * stretch
+        if not np.isfinite(value.item() + gradient.sum()):  # The line search then steps back.
+            return 1e10, np.zeros_like(point)
+        return value.item(), gradient
+
+    def stop_if_converged(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+        losses.append(intermediate_result.fun)
+        if len(losses) > _PATIENCE and losses[-1 - _PATIENCE] - losses[-1] < _TOLERANCE:
+            raise StopIteration
+
+    best = scipy.optimize.minimize(
+        loss,
+        np.where(softplus & (start > 0), np.log1p(start.clip(0)), start),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=scipy.optimize.Bounds(low, high),
+        callback=stop_if_converged,
+        options={"maxiter": steps, "maxfun": 2 * steps, "maxcor": 30, "gtol": _TOLERANCE},
+    )
+    move_to(best.x)
+
+
 def _sample(x: Any, y: Any, noise: Any, max_rows: int) -> tuple[Tensor, Tensor, Tensor | None]:
     """At most ``max_rows`` rows in float64: inputs n×d, targets n×C and any known noise n."""
     x, y = check_rows("inputs", x), check_rows("targets", y)
     if len(x) != len(y):
         raise ValueError(f"Expected one target for each input, got {len(x)} inputs and {len(y)} targets.")
-    rows = torch.randperm(len(x))[:max_rows] if len(x) > max_rows else torch.arange(len(x))
+    rows = sample_rows(len(x), max_rows)
     if noise is not None:
         noise = as_tensor("noise", noise).detach().flatten()
         check_finite("noise", noise)
@@ -126,36 +191,3 @@ def _sample(x: Any, y: Any, noise: Any, max_rows: int) -> tuple[Tensor, Tensor, 
         noise = noise.expand(len(x))[rows].to(x.device, torch.float64)
     x, y = (part.detach()[rows].reshape(len(rows), -1).to(x.device, torch.float64) for part in (x, y))
     return x, y, noise
-
-
-def _bounded_parameters(module: Any) -> list[tuple[Tensor, list[tuple[float, float]]]]:
-    """The trainable parameters with each entry's limits. A constraint without a transform is ours to keep."""
-    found = []
-    for _, parameter, constraint in module.named_parameters_and_constraints():
-        if parameter.requires_grad:
-            loose = constraint is None or constraint.enforced
-            limits = (-math.inf, math.inf) if loose else (constraint.lower_bound, constraint.upper_bound)
-            low, high = (torch.as_tensor(limit).expand(parameter.shape).flatten().tolist() for limit in limits)
-            found.append((parameter, list(zip(low, high, strict=True))))
-    return found
-
-
-def _log_marginal_likelihood(covariance: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
-    """NaN where the covariance cannot be factored. Its gradient has a closed form, cheaper than autograd's."""
-    if covariance.shape != (len(residual),) * 2:
-        raise ValueError(
-            f"Expected a kernel with one output and no batch, got a covariance of shape {tuple(covariance.shape)} "
-            f"for {len(residual)} rows."
-        )
-    covariance = covariance + (noise + _JITTER * covariance.diagonal()).diag()
-    with torch.no_grad():
-        cholesky, failed = torch.linalg.cholesky_ex(covariance)
-        if failed:
-            cholesky = torch.full_like(cholesky, math.nan)
-        inverse = torch.cholesky_inverse(cholesky)
-        weights, num_outputs = inverse @ residual, residual.shape[1]
-        value = -((weights * residual).sum() + residual.numel() * math.log(2 * math.pi)) / 2
-        value -= num_outputs * cholesky.diagonal().log().sum()
-        slope = (weights @ weights.T - num_outputs * inverse) / 2
-    linear = (slope * covariance).sum() - (weights * residual).sum()
-    return value + (linear - linear.detach())

@@ -70,8 +70,13 @@ class Basis:
         max_rows: The most rows to keep.
         candidates: The positions to choose from. By default, a sample of four times as many.
         importance: A positive factor on each row's standard deviation in that choice, n.
+        points: Points to choose from in place of the rows, m×d.
+        jitter: White noise at the kept rows, relative to the kernel's mean variance. A row of which the others leave
+            less than twice this unexplained is left out.
 
     Attributes:
+        rows: Z, the rows that were kept.
+        upper: Lᵀ.
         features: φ at each of ``x``, n×Z.
         left_out: The prior variance that φ leaves out there, n.
     """
@@ -83,6 +88,9 @@ class Basis:
         max_rows: int,
         candidates: Tensor | None = None,
         importance: Tensor | None = None,
+        *,
+        points: Tensor | None = None,
+        jitter: float = 0.0,
     ) -> None:
         self.kernel, x = frozen_copy(kernel).to(x.device), x.double()
         if self.kernel.batch_shape or self.kernel.num_outputs_per_input(x, x) != 1:
@@ -91,12 +99,14 @@ class Basis:
                 "does not. Give the remainder its own: Remainder(kernel)."
             )
         candidates = sample_rows(len(x), 4 * max_rows) if candidates is None else candidates
-        pool, weights = x[candidates], (x.new_ones(len(x)) if importance is None else importance.to(x))[candidates]
+        pool = x[candidates] if points is None else points.to(x)
+        weights = x.new_ones(len(pool)) if importance is None else importance.to(x)[candidates]
         covariance = cross_covariance(self.kernel, pool, pool)
         self.variance = covariance.diagonal().mean().item()
         if not covariance.isfinite().all() or self.variance <= 0:
             raise ValueError("Expected the remainder's kernel to be finite, and not 0, on the training rows.")
-        tolerance = _PIVOT_TOLERANCE * self.variance
+        tolerance = max(_PIVOT_TOLERANCE, 2 * jitter) * self.variance
+        covariance = covariance.diagonal_scatter(covariance.diagonal() + jitter * self.variance)
         weighted = (covariance * weights * weights.unsqueeze(-1)).cpu().numpy()
         factor, order, rank, _ = scipy.linalg.lapack.dpstrf(weighted, tolerance, lower=True)
         kept = torch.from_numpy(order[: min(rank, max_rows)] - 1).long()
@@ -121,41 +131,53 @@ class Regression:
         targets: n×T.
         noise: Their variance, in the kernel's units: a number, or one for each row.
         rows: The rows to use, as a mask or positions. By default, all.
+        earlier: The Gram matrix and the projection of other rows under the same basis, as `WeightSolver` takes them.
+
+    Attributes:
+        solver: The posterior of u.
     """
 
-    def __init__(self, basis: Basis, targets: Tensor, noise: Tensor | float, rows: Tensor | slice = slice(None)):
+    def __init__(
+        self,
+        basis: Basis,
+        targets: Tensor,
+        noise: Tensor | float,
+        rows: Tensor | slice = slice(None),
+        earlier: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
         noise = torch.as_tensor(noise).to(basis.left_out).expand(len(targets))[rows]
         self._basis, self._upper, self._targets = basis, basis.upper, targets[rows].double()
         self._features, self._left_out = basis.features[rows], basis.left_out[rows]
         self._variance = self._left_out + noise.clamp_min(_MIN_NOISE * basis.variance)
         weighted = self._features.T / self._variance
-        self._solver = WeightSolver(weighted @ self._features, weighted @ self._targets)
+        gram, projection = (0.0, 0.0) if earlier is None else earlier
+        self.solver = WeightSolver(gram + weighted @ self._features, projection + weighted @ self._targets)
 
     def weights(self) -> Tensor:
         """Z×T, such that the posterior mean is k(x, Z)·weights."""
-        return torch.linalg.solve_triangular(self._upper, self._solver.mean, upper=True)
+        return torch.linalg.solve_triangular(self._upper, self.solver.mean, upper=True)
 
     def mean_at(self, rows: Tensor) -> Tensor:
         """The posterior mean at these of the basis's inputs."""
-        return self._basis.features[rows] @ self._solver.mean
+        return self._basis.features[rows] @ self.solver.mean
 
     def at(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean (n×T) and variance (n) at any rows."""
         features, left_out = self._basis.at(x)
-        whitened = self._solver.whiten(features.T).T
-        return features @ self._solver.mean, left_out + whitened.square().sum(-1)
+        whitened = self.solver.whiten(features.T).T
+        return features @ self.solver.mean, left_out + whitened.square().sum(-1)
 
     def explained(self) -> Tensor:
         """U (Z×Z), such that the posterior covariance is k(x, x′) − k(x, Z)UUᵀk(Z, x′)."""
-        values, vectors = torch.linalg.eigh(self._solver.precision)
+        values, vectors = torch.linalg.eigh(self.solver.precision)
         return torch.linalg.solve_triangular(self._upper, vectors * (1 - 1 / values.clamp_min(1)).sqrt(), upper=True)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each row's residuals (n×T) and the variance of f there (n), had the other rows alone been seen."""
-        whitened = self._solver.whiten(self._features.T).T
+        whitened = self.solver.whiten(self._features.T).T
         leverage = whitened.square().sum(-1) / self._variance
         rest = (1 - leverage).clamp_min(1e-12)
-        residuals = (self._targets - self._features @ self._solver.mean) / rest.unsqueeze(-1)
+        residuals = (self._targets - self._features @ self.solver.mean) / rest.unsqueeze(-1)
         return residuals, self._left_out + self._variance * leverage / rest
 
     def leave_groups_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,9 +186,9 @@ class Regression:
         if counts.max() == 1:
             return self.leave_one_out()
         spread = self._variance.sqrt().unsqueeze(-1)
-        whitened = self._solver.whiten(self._features.T).T / spread
+        whitened = self.solver.whiten(self._features.T).T / spread
         residuals, growth = (
-            (self._targets - self._features @ self._solver.mean) / spread,
+            (self._targets - self._features @ self.solver.mean) / spread,
             torch.empty_like(self._variance),
         )
         order = groups.argsort(stable=True)
