@@ -1,7 +1,7 @@
 """Checkpoint files: one run at a time, and only the run that wrote them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,10 +11,8 @@ import filelock
 from .._internal import processes as _processes
 from .._internal import storage as _storage
 from .._internal.storage import CheckpointError
+from ..formats.checkpoint import NAME, VERSION, upgrade
 from . import distributed
-
-FORMAT = "gpytorch_degp.checkpoint"
-VERSION = 3
 
 T = TypeVar("T")
 
@@ -30,9 +28,6 @@ class Checkpoint:
 
     Args:
         path: Where it lives, or None to save nothing.
-
-    Attributes:
-        version: The file's format, once entered. A run goes on in the format that it began in, as its search does.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
@@ -40,14 +35,13 @@ class Checkpoint:
         self._divided, self._saves = distributed.divides_members(), 0
         if self.path is not None and self._divided:
             self.path = self.path.with_name(f"{self.path.name}.{_processes.rank() + 1}-of-{_processes.count()}")
-        self.version = VERSION
+        self._left_to_defaults: Collection[str] = ()
         self._settings: dict[str, Any] = {}
         self._lock: filelock.BaseFileLock | None = None
         self._unwritable: OSError | None = None
 
     def __enter__(self) -> Self:
         self._on_rank_0(self._acquire)
-        self.version = min(distributed.gather(self._on_rank_0(_version_of) or VERSION)) if self.path else VERSION
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -88,13 +82,14 @@ class Checkpoint:
             raise outcome
         return outcome
 
-    def load(self, settings: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+    def load(self, settings: dict[str, Any], left_to_defaults: Collection[str]) -> dict[str, Any] | None:
         """The saved progress, on the CPU, or None if there is no file yet.
 
-        ``settings`` gives everything that has to be the same for a resumed run to be the same run.
+        Args:
+            settings: Everything that has to be the same for a resumed run to be the same run.
+            left_to_defaults: The names of those that the caller did not choose.
         """
-        if self.path is not None:
-            self._settings = settings()
+        self._settings, self._left_to_defaults = settings, left_to_defaults
         progress = self._on_rank_0(self._read)
         if self.path is None or not self._divided:
             return progress
@@ -113,18 +108,19 @@ class Checkpoint:
 
         return self._on_rank_0(catch_up)
 
-    def _read(self, path: Path) -> dict[str, Any] | None:
-        def refuse(problem: str) -> CheckpointError:
-            return CheckpointError(
-                f"Cannot resume from the checkpoint {path}: {problem}. The file is unchanged. To start a new "
-                "run, move it away or pass another path."
-            )
+    def refusal(self, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot resume from the checkpoint {self.path}: {problem}. The file is unchanged. To start a new "
+            "run, move it away or pass another path."
+        )
 
-        content = _storage.read(path, FORMAT, VERSION, refuse) if os.path.exists(path) else None
-        # Version 1 recorded fewer settings, and can answer only for those.
-        for name, value in self._settings.items() if content else ():
-            if (saved := content["settings"].get(name, value)) != value:  # type: ignore[index]
-                raise refuse(f"it is from a run with different {name} ({saved!r} then, {value!r} now)")
+    def _read(self, path: Path) -> dict[str, Any] | None:
+        content = None
+        if os.path.exists(path):
+            content = upgrade(_storage.read(path, NAME, VERSION, self.refusal), self._left_to_defaults)
+            for name, value in self._settings.items():
+                if (saved := content["settings"].get(name, value)) != value:
+                    raise self.refusal(f"it is from a run with different {name} ({saved!r} then, {value!r} now)")
         if self._unwritable is not None and (content is None or "result" not in content["progress"]):
             raise _UnwritableError(f"Cannot write the checkpoint {path}: {self._unwritable}. Pass another path.")
         self._saves = content.get("saves", 0) if content else self._saves
@@ -136,18 +132,11 @@ class Checkpoint:
             # No file is replaced until all ranks have written theirs, so a kill at any moment leaves a whole set.
             self._saves += 1
             self._on_rank_0(
-                lambda path: _storage.write(_staged(path), FORMAT, self.version, {**content, "saves": self._saves})
+                lambda path: _storage.write(_staged(path), NAME, VERSION, {**content, "saves": self._saves})
             )
             self._on_rank_0(lambda path: os.replace(_staged(path), path))
         elif self.path is not None and distributed.rank() == 0:
-            _storage.write(self.path, FORMAT, self.version, content)
-
-
-def _version_of(path: Path) -> int:
-    """Version 1 goes on as version 2. What is wrong with an unreadable file is reported when it is loaded."""
-    with suppress(CheckpointError, OSError):
-        return max(2, _storage.read(path, FORMAT, VERSION, CheckpointError)["version"])
-    return VERSION
+            _storage.write(self.path, NAME, VERSION, content)
 
 
 def _staged(path: Path) -> Path:

@@ -13,12 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._internal.checks import check_fraction
 from .._internal.modes import device_of, uncompiled
-from .._legacy.search import ReleasedJob
 from ..ensembles import BaseEnsemble
 from ..mlls import Regularizer
 from ..models import as_method, fit_defaults_of
 from . import distributed
-from .checkpoint import VERSION, Checkpoint
+from .checkpoint import Checkpoint
 from .history import History
 from .job import Job
 from .optimization import OptimizerOption, OptimizerSettings, SchedulerOption
@@ -130,11 +129,12 @@ def fit(
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        if file.version < VERSION and hasattr(model, "as_released"):
-            model.as_released(file.version)  # type: ignore[operator]
         if hasattr(model, "adapt_to"):
             model.adapt_to(likelihood)  # type: ignore[operator]
         own = fit_defaults_of(model)
+        given = dict(epochs=epochs, lr=lr or likelihood_lr, calibrate=calibrate, validation=validation)
+        given["kl_weight"] = None if kl_weight == "auto" else kl_weight
+        left_to_defaults = [name for name, value in given.items() if value is None and own]
         lr = own.get("lr") if lr is None and optimizer is None else lr
         likelihood_lr = own.get("likelihood_lr") if likelihood_lr is None else likelihood_lr
         if own.get("needs_validation") and validation is None and calibrate is None:
@@ -162,7 +162,8 @@ def fit(
             capture=capture,
             checkpoint_every=checkpoint_every,
             seed=seed,
+            left_to_defaults=left_to_defaults + ["batch_size"] * (batch_size is None),
         )
-        job = (ReleasedJob if file.version < VERSION else Job)(model, likelihood, options, device)
+        job = Job(model, likelihood, options, device)
         job.read(data, validation, {"sample_weight": sample_weight, "groups": groups, "times": times})
         return job.run(file, callback, progress)

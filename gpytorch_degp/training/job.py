@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -15,7 +16,7 @@ from ..data.folds import MIN_ROWS
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from ..prediction.familiar import learn_familiarity
-from . import distributed, fingerprint
+from . import distributed, identity
 from .checkpoint import Checkpoint
 from .data import Rows, as_rows, check_against
 from .history import History
@@ -36,9 +37,6 @@ class Job:
     likelihood: Any
     options: Options
     device: torch.device
-
-    # A checkpoint of an earlier version has to find its own held-out rows and runs again.
-    _split, _make_folds, _search = staticmethod(split), staticmethod(make_folds), staticmethod(search)
 
     def read(self, data: Any, validation: Any, columns: dict[str, Any]) -> None:
         """Count and check the rows, and find whether some can be held out. Nothing has changed if this fails."""
@@ -86,13 +84,13 @@ class Job:
 
     def run(self, file: Checkpoint, callback: Callable[[History], bool | None] | None, progress: bool) -> History:
         """Train, or resume what ``file`` holds."""
-        saved = file.load(self._settings)
+        saved = file.load(self._settings() if file.path else {}, self.options.left_to_defaults)
         self.modules.to(self.device)
+        if saved is not None:
+            self._load(saved["result"]["weights"] if "result" in saved else saved["initial"], file)
         self.trainer = trainer = Trainer(self.modules, self.method, self.likelihood, self.options, callback, progress)
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         if saved is not None and "result" in saved:
-            self._warn_of_other_frozen_weights(saved["result"]["weights"])
-            trainer.restore(saved["result"]["weights"])
             self.modules.eval()
             return History(**saved["result"]["history"])
         with self._undone_on_failure():
@@ -111,19 +109,20 @@ class Job:
         return history
 
     def _settings(self) -> State:
-        """Everything that makes this run the one that it is. The first entries are those of version 1."""
+        """Everything that makes this run the one that it is."""
         options, optimizer, held_out = self.options, self.options.optimizer, self.held_out
         further = {
-            "data, or order of rows": self.rows.fingerprint(),
-            "validation rows": held_out and held_out.fingerprint(),
+            "weights, noise, groups or times": self.rows.columns,
+            "order of rows": self.rows.sampler,
+            "validation rows": held_out and [held_out.digest(), held_out.columns],
             "regularizers": options.regularizers,
-            "optimizer settings": fingerprint.optimizer_choices(optimizer.optimizer, optimizer.scheduler is not None),
-            "scheduler": optimizer.scheduler and [optimizer.scheduler, optimizer.scheduler_interval],
+            "optimizer settings": optimizer.choices(self.model),
             "max_grad_norm": optimizer.max_grad_norm and float(optimizer.max_grad_norm),
         }
         return {
-            "model": fingerprint.layout(self.modules),
+            **identity.describe_model(self.model, self.likelihood),
             "data": self.rows.outline(),
+            "rows": self.rows.digest(),
             "validation": options.fraction if held_out is None else held_out.outline(),
             "batch_size": self.rows.batch_size,
             "processes": distributed.world_size(),
@@ -132,8 +131,7 @@ class Job:
             **{name: getattr(options, name) for name in ("epochs", "kl_weight", "calibrate", "patience", "seed")},
             **{name: getattr(options, name) for name in ("mixed_precision", "spread")},
             "accumulate": optimizer.accumulate,
-            **fingerprint.model_parts(self.model, self.likelihood),
-            **{name: fingerprint.summary(value) for name, value in further.items()},
+            **{name: identity.describe(value) for name, value in further.items()},
         }
 
     @contextmanager
@@ -223,18 +221,22 @@ class Job:
                 return {key: move(item) for key, item in value.items()}
             return value.to(self.device) if isinstance(value, Tensor) else value
 
-        self._warn_of_other_frozen_weights(saved["initial"])
         for result in saved["finished"]:
             result["held_out"] = move(result["held_out"])
         return saved
 
-    def _warn_of_other_frozen_weights(self, weights: State) -> None:
-        """Another pretrained trunk cannot be told from a random one that is drawn afresh, so this is no error."""
-        for name, parameter in self.modules.named_parameters():
-            frozen = not parameter.requires_grad and ".ensemble." in name and name in weights
-            if frozen and not torch.equal(parameter.cpu(), weights[name].cpu()):
-                warnings.warn(f"The checkpoint replaces frozen weights that differ, such as {name}.", stacklevel=4)
-                return
+    def _load(self, weights: State, file: Checkpoint) -> None:
+        """Take a checkpoint's weights, unless they are for other networks."""
+        found, frozen = deepcopy(self.modules.state_dict()), identity.digest_networks(self.model, frozen_only=True)
+        try:
+            self.modules.load_state_dict(weights)
+        except (RuntimeError, ValueError) as error:
+            self.modules.load_state_dict(found)
+            raise file.refusal(f"it is from a run with a different model ({error})") from error
+        if identity.digest_networks(self.model, frozen_only=True) != frozen:
+            self.modules.load_state_dict(found)
+            raise file.refusal("it is from a run with different frozen weights (seed those that are random)")
+        self.method = as_method(self.model)
 
     def _train(self, journal: Journal) -> tuple[History, Rows, Rows | None]:
         """Make the one run or the search. Returns the final weights' training rows too, and any held out from them."""
@@ -243,19 +245,20 @@ class Job:
         if options.fraction:
             most = rows.num_rows - 1 if eligible is None else int(eligible.sum())
             size = min(max(1, round(options.fraction * rows.num_rows)), most)
-            rows, held_out = self._split(rows, size, seed, eligible=eligible)
+            rows, held_out = split(rows, size, seed, eligible=eligible)
         self.trainer.validation = held_out
         plan = Plan(self._first_kl_weight(rows), options.epochs or default_epochs(rows, options.optimizer.accumulate))
         if not (self.tunes or self.calibrates) or not self.can_hold_out:
-            result = journal.run(rows, plan, "training")
+            result = journal.run(rows, plan, "training", final=True)
             self.trainer.restore(result["weights"])
             return History(**result["history"]), rows, held_out
 
-        folds, refit = ([(rows, held_out)], False) if held_out else self._make_folds(rows, seed, eligible)
+        folds, refit = ([(rows, held_out)], False) if held_out else make_folds(rows, seed, eligible)
+        refit = refit or bool(journal.progress.get("inherited"))
         stop_early = options.epochs is None and options.patience is None
         self.searching = self.tunes or stop_early or refit
         runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates, self.on_trust)
-        trials = self._search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
+        trials = search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
         training, held_out = (rows, None) if refit else folds[0]
         return replace(runs.finish(), trials=trials), training, held_out
 

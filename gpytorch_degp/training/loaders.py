@@ -57,7 +57,7 @@ class LoaderRows(Rows):
 
     def __init__(self, loader: Any, device: torch.device) -> None:
         self._loader = self._source = loader
-        self._device, self.columns = device, {}
+        self._device, self.columns, self.sampler = device, {}, loader.batch_sampler
         batches, sampler = [rows_of(batch) for batch in loader.batch_sampler], sampler_of(loader)
         self.steps, self.batch_size = len(batches), loader.batch_size or max(map(len, batches), default=0)
         if not batches:
@@ -134,10 +134,8 @@ class LoaderRows(Rows):
     def outline(self) -> str:
         return super().outline() if self._source.batch_size else f"{self.num_rows} rows"
 
-    def _content(self) -> Any:
-        loader = self._source
-        content = digest_of(self._items, self._index.split(self.batch_size))
-        return content, _rows.digest(self._index), loader.batch_sampler
+    def digest(self) -> str:
+        return digest_of(lambda: self._items(self._index.split(self.batch_size)))
 
 
 class StreamRows(Rows):
@@ -210,5 +208,12 @@ class StreamRows(Rows):
                 f"Cannot match {sorted(columns)} to rows that have no position, as a stream's. {_rows.COLUMNS_ADVICE}"
             )
 
-    def _content(self) -> Any:
-        return None if self._kept is None else _rows.digest(*(part for batch in self._kept for part in batch[:2]))
+    def digest(self) -> str:
+        if self._kept is not None:
+            return _rows.digest(*(part for batch in self._kept for part in batch[:2]))
+
+        def first_epoch() -> Iterator[Any]:
+            _start_epoch(self._loader, 0, 0)
+            return iter(self._loader)
+
+        return digest_of(first_epoch)

@@ -87,11 +87,15 @@ class Trainer:
         objective = self.method.objective(self.likelihood, rows, kl_weight, over_all_members(self.options.regularizers))
         optimization = Optimization(self.options.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
         history, best, stopped = History(kl_weight), None, False
-        optimization.average = average = Average(self.modules) if plan.averaged else None
         if resume is not None:
             self.restore(resume["weights"])
+            history, best = History(**resume["history"] | {"kl_weight": kl_weight}), resume["best"]
+        optimization.average = average = Average(self.modules) if plan.averaged else None
+        if resume is not None and "optimization" not in resume:
+            optimization.skip(len(history))
+        elif resume is not None:
             optimization.load(resume["optimization"])
-            history, best, stopped = History(**resume["history"]), resume["best"], resume["stopped"]
+            stopped = resume["stopped"]
             if average is not None:
                 average.load(resume["average"])
             if watch is not None:

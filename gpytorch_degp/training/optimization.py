@@ -53,6 +53,20 @@ class OptimizerSettings:
         instances = [o for o in (self.optimizer, self.scheduler) if isinstance(o, Optimizer | LRScheduler)]
         self._initial = [(instance, deepcopy(instance.state_dict())) for instance in instances]
 
+    def choices(self, model: nn.Module) -> list[Any]:
+        """The classes and settings of the user's own optimiser and scheduler, however they were given."""
+        self.rewind()
+        optimizer, scheduler, weights = self.optimizer, self.scheduler, list(model.parameters())
+        if not isinstance(optimizer, Optimizer):
+            optimizer = (optimizer or Adam)([p for p in weights if p.requires_grad] or weights)
+        if scheduler is not None and not isinstance(scheduler, LRScheduler):
+            scheduler = scheduler(optimizer, 1000)
+        moved = ("params", "param_names", *(("lr", "momentum", "betas") if scheduler else ()))
+        # Releases of torch add flags that are off.
+        groups = [{k: v for k, v in g.items() if k not in moved and v is not False} for g in optimizer.param_groups]
+        self.rewind()
+        return [self.optimizer and [type(optimizer), groups], scheduler and [scheduler, self.scheduler_interval]]
+
     def rewind(self) -> None:
         """Put the user's own optimiser and scheduler back as `fit` found them."""
         for instance, state in self._initial:
@@ -74,6 +88,7 @@ class Optimization:
         settings.rewind()
         self._accumulate, self._batches, self._rows = settings.accumulate, 0, 0
         self.accumulates, steps = self._accumulate > 1, math.ceil(steps / self._accumulate)
+        self._steps = steps
         own = [p for p in likelihood.parameters() if p.requires_grad]
         own_ids = set(map(id, own))
         weights = [p for p in model.parameters() if p.requires_grad and id(p) not in own_ids]
@@ -156,6 +171,16 @@ class Optimization:
                 scheduler.step(loss)
             elif interval == "epoch":
                 scheduler.step()
+
+    def skip(self, epochs: int) -> None:
+        """Move the schedules on, for weights that have been trained for this long by another optimiser."""
+        for optimizer in self.optimizers:  # Schedulers expect a step first. Without gradients it changes nothing.
+            optimizer.zero_grad()
+            optimizer.step()
+        for scheduler, interval in self._schedulers:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                for _ in range(epochs * (self._steps if interval == "step" else 1)):
+                    scheduler.step()
 
     def _stateful(self) -> list[Any]:
         return [*self.optimizers, *(scheduler for scheduler, _ in self._schedulers)]

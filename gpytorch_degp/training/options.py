@@ -30,6 +30,7 @@ class Options:
     capture: bool = False
     checkpoint_every: int = 1
     seed: int | None = None
+    left_to_defaults: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "patience", "checkpoint_every"):

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any
@@ -32,6 +33,7 @@ class Rows:
         steps: Batches that this process gets in an epoch.
         targets: All targets, if they are at hand without loading the data.
         splittable: Whether `subset` works.
+        sampler: What decides on the batches, if the user's loader does.
         columns: What travels with the rows, by position in the data set. Weights have mean 1, and groups and times
             are numbered in their order.
     """
@@ -42,6 +44,7 @@ class Rows:
     steps: int
     targets: Tensor | None = None
     splittable = True
+    sampler: Any = None
     columns: dict[str, Any]
     _index: Tensor
     _device: torch.device
@@ -96,15 +99,11 @@ class Rows:
         return self
 
     def outline(self) -> str:
-        """What a checkpoint of version 1 recorded of the data."""
+        """A few words about the data, for a checkpoint."""
         return f"{self.size or self.num_rows} rows"
 
-    def fingerprint(self) -> Any:
-        """Tells other data apart when a checkpoint is resumed."""
-        columns = {name: _rows.digest(values) for name, values in sorted(self.columns.items()) if values is not None}
-        return self._content(), columns
-
-    def _content(self) -> Any:
+    def digest(self) -> str:
+        """A hash of the inputs and targets, by which a checkpoint tells other data apart."""
         raise NotImplementedError
 
 
@@ -182,7 +181,7 @@ class TensorRows(_IndexedRows):
         sample = b"".join(t[:: max(1, x.numel() // 2**20)].double().cpu().numpy().tobytes() for t in (x, self._y))
         return f"{self.size} rows, hash {hashlib.sha256(sample).hexdigest()[:12]}"
 
-    def _content(self) -> str:
+    def digest(self) -> str:
         return _rows.digest(self._x, self._y)
 
 
@@ -215,8 +214,8 @@ class DatasetRows(_IndexedRows):
     def keys(self) -> Tensor | None:
         return keys_of(self._dataset, self._index)
 
-    def _content(self) -> str:
-        return digest_of(self._items, self._index.split(self.batch_size))
+    def digest(self) -> str:
+        return digest_of(lambda: self._items(self._index.split(self.batch_size)))
 
 
 Reader = Callable[[Sequence[Tensor]], Iterable[Any]]
@@ -239,13 +238,22 @@ def gather_columns(read: Reader, sample: Tensor, batches: Sequence[Tensor]) -> d
     return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
-def digest_of(read: Reader, batches: Sequence[Tensor]) -> str:
-    """A hash of a data set's items under one seed. Transforms that a seed does not repeat leave nothing to hash."""
+def digest_of(read: Callable[[], Iterable[Any]]) -> str:
+    """A hash of the rows in these collated items, whatever their order and batches.
 
-    def digests(chosen: Sequence[Tensor]) -> str:
+    Each part, such as the inputs or the targets, counts only if two passes under one seed agree on it. Augmentation
+    with a generator of its own thus leaves the targets to tell data apart.
+    """
+
+    def totals() -> Counter[str]:
+        sums: Counter[str] = Counter()
         with seeded(0):
-            return "".join(_rows.digest(*_rows.split_item(item)[:2]) for item in read(chosen))
+            for item in read():
+                x, y, columns = _rows.split_item(item)
+                numbers = {name: columns[name] for name in ("sample_weight", "noise") if name in columns}
+                for name, part in {"rows": {**dict(_rows.items(x)), "": y}, "targets": y, **numbers}.items():
+                    sums[name] += sum(_rows.row_keys(part).tolist())
+        return sums
 
-    if digests(batches[:1]) != digests(batches[:1]):
-        return "random items"
-    return hashlib.sha256(digests(batches).encode()).hexdigest()[:16]
+    repeated = sorted(totals().items() & totals().items())
+    return hashlib.sha256(repr(repeated).encode()).hexdigest()[:16]

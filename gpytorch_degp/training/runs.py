@@ -40,7 +40,14 @@ class Journal:
     _count: int = 0
 
     def run(
-        self, rows: Rows, plan: Plan, label: str, held_out: Rows | None = None, watch: Watch | None = None
+        self,
+        rows: Rows,
+        plan: Plan,
+        label: str,
+        held_out: Rows | None = None,
+        watch: Watch | None = None,
+        *,
+        final: bool = False,
     ) -> State:
         finished, trainer = self.progress["finished"], self.trainer
         self._count += 1
@@ -52,6 +59,8 @@ class Journal:
                 self.checkpoint.save({**self.progress, "current": state()})
 
         resume, self.progress["current"] = self.progress["current"], None
+        if final and resume is None:
+            resume = self.progress.get("inherited")
         trainer.restore(self.progress["initial"])
         history = trainer.run(
             rows, plan, seed=self.progress["seed"], label=label, watch=watch, resume=resume, save=save
@@ -114,7 +123,7 @@ class RunsInTurn:
 
     def refit(self, plan: Plan) -> None:
         assert self.all_rows is not None
-        self.results.append(self.journal.run(self.all_rows, plan, "training"))
+        self.results.append(self.journal.run(self.all_rows, plan, "training", final=True))
 
     def finish(self) -> History:
         """Put the final weights in place, and calibrate them on all folds' held-out rows."""

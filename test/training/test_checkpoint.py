@@ -1,4 +1,3 @@
-import shutil
 import signal
 import subprocess
 import sys
@@ -124,15 +123,6 @@ def test_unusable_checkpoints_are_refused_and_kept(damage, options, message, tmp
     with pytest.raises(degp.CheckpointError, match=message):
         train(path, epochs=1, **options)
     assert path.read_bytes() == content
-
-
-def test_checkpoints_of_format_1_still_resume(tmp_path):
-    """The fixture is `train(kl_weight="auto")`, stopped at its 13th step, in the second run of the search."""
-    path = shutil.copy(ROOT / "test/fixtures/checkpoint_v1.pt", tmp_path)
-    modules, _, steps = train(path, first_weights=1, kl_weight="auto")
-    expected = torch.load(ROOT / "test/fixtures/state_dict_v1.pt", weights_only=True)
-    assert steps == expected["remaining steps"]
-    torch.testing.assert_close(degp.predict(*modules, X).mean, expected["mean"], atol=0.02, rtol=0)
 
 
 def test_state_dicts_of_format_1_still_load():

@@ -51,6 +51,27 @@ class Swish(nn.Module):
         return x * (self.factor * x).sigmoid()
 
 
+class Stream(td.IterableDataset):
+    def __init__(self, y):
+        self.y = y
+
+    def __iter__(self):
+        return zip(X, self.y, strict=True)
+
+
+class Jittered(td.Dataset):
+    """No seed repeats its inputs."""
+
+    def __init__(self, y):
+        self.y, self.random = y, np.random.default_rng()
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        return X[row] + 0.01 * self.random.normal(), self.y[row]
+
+
 CHANGES = {
     "activation": lambda v: {"activation": (nn.ReLU, nn.Tanh)[v]},
     "activation's option": lambda v: {"activation": partial(nn.LeakyReLU, 0.1 + v)},
@@ -66,7 +87,7 @@ CHANGES = {
     "bounds": lambda v: sampled(degp.UniformSampler(-1.0, 1.0 + v, num_points=2)),
     "points": lambda v: sampled(degp.UniformSampler(-1.0, 1.0, num_points=2 + v)),
     "unlabelled rows": lambda v: sampled(degp.DatasetSampler(X + v, num_points=2)),
-    "sampling function": lambda v: sampled((lambda x: x + 1, lambda x: x + 2)[v]),
+    "sampling function": lambda v: sampled((torch.sin, torch.cos)[v]),
     "noise": lambda v: {"likelihood": FixedNoiseGaussianLikelihood(torch.full((32,), 1.0 + v))},
     "penalty": lambda v: {"regularizers": [degp.WeightPenalty(0.1, num_data=10 + v)]},
     "optimizer": lambda v: {"optimizer": partial((SGD, Adam)[v], lr=1e-3)},
@@ -78,6 +99,8 @@ CHANGES = {
     "weights": lambda v: {"sample_weight": Y.abs() + v},
     "groups": lambda v: {"groups": torch.arange(32) // (2 + v), "validation": 0.2},
     "data set": lambda v: {"data": td.StackDataset(X, Y + v)},
+    "stream": lambda v: {"data": Stream(Y + v)},
+    "augmented data": lambda v: {"data": Jittered(Y + v)},
     "order": lambda v: loaded(shuffle=bool(v)),
     "sampler's weights": lambda v: loaded(sampler=td.WeightedRandomSampler(Y.abs() + v, 32)),
     "validation": lambda v: {"validation": td.StackDataset(X + 1, Y + v)},
@@ -90,6 +113,13 @@ def test_only_the_same_run_is_resumed(name, tmp_path):
     assert_same_state(run(path, seed=1, **CHANGES[name](0)), first)
     with pytest.raises(degp.CheckpointError, match="different"):
         run(path, **CHANGES[name](1))
+
+
+def test_renaming_the_packages_classes_changes_nothing(tmp_path, monkeypatch):
+    first = run(path := tmp_path / "run.pt")
+    for kind in {type(module) for module in first.modules() if type(module).__module__.startswith("gpytorch_degp")}:
+        monkeypatch.setattr(kind, "__name__", f"New{kind.__name__}")
+    assert_same_state(run(path, seed=1), first)
 
 
 def stop(history):
@@ -137,26 +167,33 @@ def with_inducing_points():
     return torch.nn.ModuleList([model, GaussianLikelihood()])
 
 
-def test_checkpoints_and_state_dicts_of_format_3_open(tmp_path):
-    """The checkpoint is `train(kl_weight="auto")`, stopped at its 13th step."""
-    stored = torch.load(ROOT / "test/fixtures/state_dict_v3.pt", weights_only=True)
-    modules, _, steps = train(shutil.copy(ROOT / "test/fixtures/checkpoint_v3.pt", tmp_path), kl_weight="auto")
-    assert steps == stored["remaining steps"]
-    torch.testing.assert_close(degp.predict(*modules, FIXTURE_X).mean, stored["resumed mean"], atol=0.02, rtol=0)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_unfinished_checkpoint_of_an_earlier_format_keeps_its_weights_and_completes(version, tmp_path):
+    """Each is `train(kl_weight="auto")`, stopped at its 13th step, two epochs into a run."""
+    path = shutil.copy(ROOT / f"test/fixtures/checkpoint_v{version}.pt", tmp_path)
+    stored = torch.load(path)["progress"]["current"]
+    for other in ({"epochs": 5}, {"members": 3}, {"data": (FIXTURE_X, FIXTURE_X[:, 0])}):
+        with pytest.raises(degp.CheckpointError, match="different"):
+            train(path, kl_weight="auto", **other)
+    modules, history, _ = train(path, first_weights=1, kl_weight="auto")
+    assert len(history) == 4 and history.loss[:2] == stored["history"]["loss"]
+    for name, weight in modules[0].ensemble.named_parameters():  # Six small steps on.
+        torch.testing.assert_close(
+            weight, stored["weights"][f"model.variational_strategy.ensemble.{name}"], atol=0.03, rtol=0
+        )
+    assert_same_state(train(path, first_weights=2, kl_weight="auto")[0], modules)
 
+
+def test_state_dicts_of_format_3_open():
+    stored = torch.load(ROOT / "test/fixtures/state_dict_v3.pt", weights_only=True)
     (modules := with_inducing_points()).load_state_dict(stored["state_dict"])
     prediction = degp.predict(*modules, 2 * FIXTURE_X + 0.01)
     found = {name: getattr(prediction, name) for name in stored["prediction"]}
     torch.testing.assert_close(found, stored["prediction"], atol=1e-4, rtol=1e-4)
 
 
-def test_checkpoints_and_state_dicts_of_format_2_open(tmp_path):
-    """The fixtures are `train(kl_weight="auto")`, stopped at its 13th step and finished."""
+def test_state_dicts_of_format_2_open():
     stored = torch.load(ROOT / "test/fixtures/state_dict_v2.pt", weights_only=True)
-    modules, _, steps = train(shutil.copy(ROOT / "test/fixtures/checkpoint_v2.pt", tmp_path), kl_weight="auto")
-    assert steps == stored["remaining steps"]
-    torch.testing.assert_close(degp.predict(*modules, FIXTURE_X).mean, stored["mean"], atol=0.02, rtol=0)
-
     modules = train(epochs=1)[0]
     modules[0].variational_strategy.diagonal_factor = 3.0
     modules.load_state_dict(stored["state_dict"])

@@ -1,0 +1,145 @@
+"""What tells one run from another, so that a checkpoint resumes only its own.
+
+An object is described by its public class name and its settings. This package's private classes and the places of
+modules within a model do not count, as they may change between releases. Nor does anything that is drawn afresh for
+each model, such as the first weights of an untrained one.
+"""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.rows import digest
+from ..ensembles import BaseEnsemble
+
+_PACKAGE = __name__.partition(".")[0]
+_MAX_DEPTH = 4
+_NOT_SETTINGS = {"model", "optimizer", "generator", "data_source", "dataset", "rank", "verbose", "last_epoch"}
+
+
+def describe(value: Any) -> str:
+    """An option's value, as text that is short enough for a message."""
+    return _shortened(_describe(value, 0))
+
+
+def describe_model(model: nn.Module, likelihood: nn.Module) -> dict[str, str]:
+    """A description of each part, under the name by which a difference is reported."""
+    parts: dict[str, list[str]] = {"members": [], "prior": [], "measurement sampler": [], "model options": []}
+    for part, place, module in _walk(model, "model options"):
+        if _public_name(type(module)) and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+            parts[part].append(place + _describe_module(module, part))
+    parts["likelihood"] = [_describe_module(m, "likelihood") for m in likelihood.modules() if _public_name(type(m))]
+    shapes = [f"{tuple(p.shape)} {p.dtype}" for p in nn.ModuleList([model, likelihood]).parameters()]
+    return {name: _shortened(" ".join(sorted(lines))) for name, lines in {"model": shapes, **parts}.items()}
+
+
+def digest_networks(model: nn.Module, *, frozen_only: bool) -> str:
+    """A hash of the weights in the user's own networks. Those in a prior are left out, as they are often random."""
+    layers = (module for part, _, module in _walk(model, "members") if part == "members" and not _is_ours(type(module)))
+    weights = (p for layer in layers for p in layer.parameters(recurse=False) if not (frozen_only and p.requires_grad))
+    return _hash("".join(sorted({digest(weight) for weight in weights})))
+
+
+def _walk(module: nn.Module, part: str, place: str = "") -> Iterator[tuple[str, str, nn.Module]]:
+    """Each module, with the part of the model that it belongs to and its path within a network of the user's."""
+    if isinstance(module, gpytorch.kernels.Kernel | gpytorch.means.Mean):
+        part = "prior"
+    elif isinstance(module, BaseEnsemble) and part != "prior":
+        part = "members"
+    yield part, place, module
+    for name, child in module.named_children():
+        within = "" if _is_ours(type(module)) or _is_ours(type(child)) else f"{place}{name}."
+        yield from _walk(child, "measurement sampler" if name == "measurement_sampler" else part, within)
+
+
+def _describe_module(module: nn.Module, part: str) -> str:
+    """One module without its children. Its fixed tensors count where they are settings, and not weights."""
+    fields = dict(_settings(module))
+    frozen = {name: p for name, p in module.named_parameters(recurse=False) if not p.requires_grad}
+    buffers = dict(module.named_buffers(recurse=False))
+    if part in ("likelihood", "measurement sampler") or isinstance(
+        module, gpytorch.constraints.Interval | gpytorch.priors.Prior
+    ):
+        fields |= frozen | buffers
+    elif isinstance(module, gpytorch.kernels.Kernel | gpytorch.means.Mean):
+        fields |= frozen | {"active_dims": buffers.get("active_dims")}
+    elif frozen:
+        fields["frozen"] = len(frozen)
+    return f"{_public_name(type(module))}({_describe_fields(fields, 0)})"
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == _PACKAGE
+
+
+def _public_name(kind: type) -> str:
+    """The name that programs know a class by. A private class of this package has none."""
+    if not _is_ours(kind):
+        return kind.__name__
+    namespace = vars(sys.modules[".".join(kind.__module__.split(".")[:2])])
+    return next((name for name in namespace.get("__all__", ()) if namespace.get(name) is kind), "")
+
+
+def _settings(value: Any) -> Iterator[tuple[str, Any]]:
+    """The attributes that are named as a constructor's arguments, and a foreign class's other constants.
+
+    Arguments at their defaults are left out, so that a later release can add some and still resume this one's runs.
+    Other whole numbers and flags are left out, as they are how objects count and log their calls.
+    """
+    defaults: dict[str, Any] = {}
+    for kind in reversed(type(value).__mro__):
+        if inspect.isfunction(constructor := vars(kind).get("__init__")):
+            defaults |= {name: p.default for name, p in inspect.signature(constructor).parameters.items()}
+    from_library = type(value).__module__.partition(".")[0] in ("torch", "gpytorch", _PACKAGE)
+    for name, item in vars(value).items():
+        if name in defaults:
+            chosen = not (isinstance(item, bool | int | float | str | None) and repr(item) == repr(defaults[name]))
+        else:
+            constant = isinstance(item, float | str | partial | type) or inspect.isroutine(item)
+            chosen = constant and not from_library and not name.startswith("_")
+        if chosen and name not in _NOT_SETTINGS:
+            yield name, item
+
+
+def _describe_fields(fields: Mapping[Any, Any], depth: int) -> str:
+    return ", ".join(sorted(f"{name}={_describe(v, depth + 1)}" for name, v in fields.items() if v is not None))
+
+
+def _describe(value: Any, depth: int) -> str:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        values = torch.as_tensor(value)
+        return f"{values.item():.6g}" if values.numel() == 1 else digest(values)
+    if value is None or isinstance(value, bool | int | float | str | range | torch.dtype):
+        return repr(value)
+    if isinstance(value, type):
+        return _public_name(value)
+    if inspect.isroutine(value):
+        return "function" if (value.__module__ or "").partition(".")[0] == _PACKAGE else value.__name__
+    if depth > _MAX_DEPTH:
+        return "…"
+    if isinstance(value, partial):
+        return _describe([value.func, value.args, value.keywords], depth)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_describe(item, depth + 1) for item in value)}]"
+    if isinstance(value, Mapping):
+        return f"{{{_describe_fields(value, depth)}}}"
+    name = _public_name(type(value))
+    if not name or not hasattr(value, "__dict__") or isinstance(value, torch.utils.data.Dataset):
+        return name
+    return f"{name}({_describe_fields(dict(_settings(value)), depth)})"
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 160 else f"{text[:140]}… {_hash(text)}"
