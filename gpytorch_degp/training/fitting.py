@@ -112,7 +112,7 @@ def fit(
         >>> len(history), degp.predict(model, likelihood, x).mean.shape
         (5, torch.Size([60]))
     """
-    model = uncompiled(model)
+    model, regularizers = uncompiled(model), tuple(regularizers)
     as_method(model)
     if not isinstance(likelihood, Likelihood):
         raise TypeError(f"Expected a GPyTorch likelihood as the second argument, got {type(likelihood).__name__}.")
@@ -131,39 +131,46 @@ def fit(
     ):
         if hasattr(model, "adapt_to"):
             model.adapt_to(likelihood)  # type: ignore[operator]
-        own = fit_defaults_of(model)
-        given = dict(epochs=epochs, lr=lr or likelihood_lr, calibrate=calibrate, validation=validation)
-        given["kl_weight"] = None if kl_weight == "auto" else kl_weight
-        left_to_defaults = [name for name, value in given.items() if value is None and own]
-        lr = own.get("lr") if lr is None and optimizer is None else lr
-        likelihood_lr = own.get("likelihood_lr") if likelihood_lr is None else likelihood_lr
-        if own.get("needs_validation") and validation is None and calibrate is None:
-            warnings.warn(
-                "The networks already fit these rows and may have been trained on them, so nothing here can calibrate "
-                "them. Pass validation=(x, y) with rows that they have not seen. If they have not seen these, pass "
-                "seen=False to from_networks. To go without, pass calibrate=False.",
-                stacklevel=2,
+
+        def new_job() -> Job:
+            own = fit_defaults_of(model)
+            given = dict(epochs=epochs, lr=lr or likelihood_lr, calibrate=calibrate, validation=validation)
+            given["kl_weight"] = None if kl_weight == "auto" else kl_weight
+            left_to_defaults = [name for name, value in given.items() if value is None and own]
+            rate = own.get("lr") if lr is None and optimizer is None else lr
+            likelihood_rate = own.get("likelihood_lr") if likelihood_lr is None else likelihood_lr
+            if own.get("needs_validation") and validation is None and calibrate is None:
+                warnings.warn(
+                    "The networks already fit these rows and may have been trained on them, so nothing here can "
+                    "calibrate them. Pass validation=(x, y) with rows that they have not seen. If they have not seen "
+                    "these, pass seen=False to from_networks. To go without, pass calibrate=False.",
+                    stacklevel=3,
+                )
+            held_out = own.get("validation") if validation is None and calibrate is not False else validation
+            options = Options(
+                epochs=own.get("epochs") if epochs is None else epochs,
+                batch_size=own.get("batch_size") if batch_size is None else batch_size,
+                kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
+                calibrate=own.get("calibrate") if calibrate is None else calibrate,
+                spread=own.get("spread", True),
+                familiarity=own.get("familiarity", True) if familiarity is None else familiarity,
+                fraction=check_fraction("validation", held_out) if isinstance(held_out, Real) else None,
+                patience=patience,
+                regularizers=tuple(regularizers),
+                optimizer=OptimizerSettings(
+                    optimizer, scheduler, scheduler_interval, rate, likelihood_rate, max_grad_norm, accumulate
+                ),
+                mixed_precision=mixed_precision,
+                capture=capture,
+                checkpoint_every=checkpoint_every,
+                seed=seed,
+                left_to_defaults=left_to_defaults + ["batch_size"] * (batch_size is None),
             )
-        validation = own.get("validation") if validation is None and calibrate is not False else validation
-        options = Options(
-            epochs=own.get("epochs") if epochs is None else epochs,
-            batch_size=own.get("batch_size") if batch_size is None else batch_size,
-            kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
-            calibrate=own.get("calibrate") if calibrate is None else calibrate,
-            spread=own.get("spread", True),
-            familiarity=own.get("familiarity", True) if familiarity is None else familiarity,
-            fraction=check_fraction("validation", validation) if isinstance(validation, Real) else None,
-            patience=patience,
-            regularizers=tuple(regularizers),
-            optimizer=OptimizerSettings(
-                optimizer, scheduler, scheduler_interval, lr, likelihood_lr, max_grad_norm, accumulate
-            ),
-            mixed_precision=mixed_precision,
-            capture=capture,
-            checkpoint_every=checkpoint_every,
-            seed=seed,
-            left_to_defaults=left_to_defaults + ["batch_size"] * (batch_size is None),
-        )
-        job = Job(model, likelihood, options, device)
-        job.read(data, validation, {"sample_weight": sample_weight, "groups": groups, "times": times})
-        return job.run(file, callback, progress)
+            job = Job(model, likelihood, options, device)
+            job.read(data, held_out, {"sample_weight": sample_weight, "groups": groups, "times": times})
+            return job
+
+        job = new_job()
+        if (saved := job.load(file)) is not None:
+            job = new_job()  # The stored weights may be of a model with other defaults.
+        return job.run(file, saved, callback, progress)

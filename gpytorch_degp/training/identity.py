@@ -41,11 +41,10 @@ def describe_model(model: nn.Module, likelihood: nn.Module) -> dict[str, str]:
     return {name: _shortened(" ".join(sorted(lines))) for name, lines in {"model": shapes, **parts}.items()}
 
 
-def digest_networks(model: nn.Module, *, frozen_only: bool) -> str:
-    """A hash of the weights in the user's own networks. Those in a prior are left out, as they are often random."""
+def network_weights(model: nn.Module) -> list[nn.Parameter]:
+    """The weights in the user's own networks. Those in a prior are left out, as they are often random."""
     layers = (module for part, _, module in _walk(model, "members") if part == "members" and not _is_ours(type(module)))
-    weights = (p for layer in layers for p in layer.parameters(recurse=False) if not (frozen_only and p.requires_grad))
-    return _hash("".join(sorted({digest(weight) for weight in weights})))
+    return list(dict.fromkeys(weight for layer in layers for weight in layer.parameters(recurse=False)))
 
 
 def _walk(module: nn.Module, part: str, place: str = "") -> Iterator[tuple[str, str, nn.Module]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._internal.random import GENERATORS, seeded
 from ..data.folds import MIN_ROWS
+from ..data.rows import digest
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from ..prediction.familiar import learn_familiarity
@@ -82,12 +83,18 @@ class Job:
     def _aims_at_the_posterior(self) -> bool:
         return self.method.reaches_posterior or self.method.validates_itself
 
-    def run(self, file: Checkpoint, callback: Callable[[History], bool | None] | None, progress: bool) -> History:
-        """Train, or resume what ``file`` holds."""
+    def load(self, file: Checkpoint) -> State | None:
+        """What ``file`` holds of this run, with its weights put in place."""
         saved = file.load(self._settings() if file.path else {}, self.options.left_to_defaults)
         self.modules.to(self.device)
         if saved is not None:
             self._load(saved["result"]["weights"] if "result" in saved else saved["initial"], file)
+        return saved
+
+    def run(
+        self, file: Checkpoint, saved: State | None, callback: Callable[[History], bool | None] | None, progress: bool
+    ) -> History:
+        """Train, or resume what was ``saved``."""
         self.trainer = trainer = Trainer(self.modules, self.method, self.likelihood, self.options, callback, progress)
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         if saved is not None and "result" in saved:
@@ -227,16 +234,16 @@ class Job:
 
     def _load(self, weights: State, file: Checkpoint) -> None:
         """Take a checkpoint's weights, unless they are for other networks."""
-        found, frozen = deepcopy(self.modules.state_dict()), identity.digest_networks(self.model, frozen_only=True)
+        frozen = [weight for weight in identity.network_weights(self.model) if not weight.requires_grad]
+        found, before = deepcopy(self.modules.state_dict()), digest(*frozen)
         try:
             self.modules.load_state_dict(weights)
         except (RuntimeError, ValueError) as error:
             self.modules.load_state_dict(found)
             raise file.refusal(f"it is from a run with a different model ({error})") from error
-        if identity.digest_networks(self.model, frozen_only=True) != frozen:
+        if digest(*frozen) != before:
             self.modules.load_state_dict(found)
             raise file.refusal("it is from a run with different frozen weights (seed those that are random)")
-        self.method = as_method(self.model)
 
     def _train(self, journal: Journal) -> tuple[History, Rows, Rows | None]:
         """Make the one run or the search. Returns the final weights' training rows too, and any held out from them."""

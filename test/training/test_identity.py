@@ -115,11 +115,16 @@ def test_only_the_same_run_is_resumed(name, tmp_path):
         run(path, **CHANGES[name](1))
 
 
-def test_renaming_the_packages_classes_changes_nothing(tmp_path, monkeypatch):
+def test_renaming_the_packages_classes_changes_nothing(tmp_path):
     first = run(path := tmp_path / "run.pt")
-    for kind in {type(module) for module in first.modules() if type(module).__module__.startswith("gpytorch_degp")}:
-        monkeypatch.setattr(kind, "__name__", f"New{kind.__name__}")
-    assert_same_state(run(path, seed=1), first)
+    names = {type(m): type(m).__name__ for m in first.modules() if type(m).__module__.startswith("gpytorch_degp")}
+    try:
+        for kind, name in names.items():
+            kind.__name__ = f"New{name}"
+        assert_same_state(run(path, seed=1), first)
+    finally:
+        for kind, name in names.items():
+            kind.__name__ = name
 
 
 def stop(history):
