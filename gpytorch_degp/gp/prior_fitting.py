@@ -20,7 +20,7 @@ from ..data.sampling import sample_rows
 from .solver import DenseSolver
 
 _JITTER = 1e-9  # Relative to the prior's variance, so that repeated rows without noise can be factored.
-_PATIENCE, _TOLERANCE = 3, 0.02
+_PATIENCE, _TOLERANCE = 3, 0.003
 """The search stops when so many iterations together gain less than so many nats."""
 _MAX_LOG = 30.0
 
