@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -30,17 +31,44 @@ def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
+@dataclass
+class _Loan:
+    """A module in training mode that this many `evaluating` blocks have put in evaluation mode."""
+
+    blocks: int = 0
+
+
+_LOANS: dict[int, _Loan] = {}
+_LOANS_LOCK = threading.RLock()
+
+
 @contextmanager
 def evaluating(*roots: nn.Module) -> Iterator[None]:
-    """Call ``eval()`` on each root for a block, then give every submodule its own mode back."""
-    modes = [(module, module.training) for root in roots for module in root.modules()]
-    for root in roots:
-        root.eval()
+    """Call ``eval()`` on each root for a block, then give every submodule its own mode back.
+
+    If the blocks of several threads overlap, the last one to end does that.
+    """
+    modules = {id(module): module for root in roots for module in submodules(root)}
+    loans: dict[int, _Loan] = {}
     try:
+        with _LOANS_LOCK:
+            _LOANS.update({key: _Loan() for key, module in modules.items() if module.training})
+            for key in modules.keys() & _LOANS.keys():
+                loans[key] = _LOANS[key]
+                loans[key].blocks += 1
+            for root in roots if loans else ():
+                root.eval()
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        with _LOANS_LOCK:
+            for key, module in modules.items():
+                if key in loans:
+                    loans[key].blocks -= 1
+                if key in loans and not loans[key].blocks:
+                    module.training = True
+                    _LOANS.pop(key, None)
+                elif module.training:
+                    module.training = False
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -77,9 +105,20 @@ def uncompiled(model: Any) -> Any:
     return children["_orig_mod"] if "_orig_mod" in children else model  # noqa: SIM401  # A script's has no get.
 
 
-def copy_module(root: Module) -> Module:
-    """A deep copy, also of layers that keep a computed weight, as weight norm does. Samplers share their data."""
-    memo: dict[int, Any] = {}
+def frozen_weights(root: nn.Module) -> list[nn.Parameter]:
+    """The frozen parameters of plain networks. Those of a GP's own modules may still be set in closed form."""
+    networks = (module for module in root.modules() if not type(module).__module__.startswith("gpytorch"))
+    return [weight for module in networks for weight in module.parameters(recurse=False) if not weight.requires_grad]
+
+
+def copy_module(root: Module, *, share_frozen: bool = False) -> Module:
+    """A deep copy, also of layers that keep a computed weight, as weight norm does. Samplers share their data.
+
+    With ``share_frozen``, the copy's `frozen_weights` use the original's memory. It may then be moved or converted,
+    but nothing may be written to those weights.
+    """
+    shared = frozen_weights(root) if share_frozen else ()
+    memo: dict[int, Any] = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in shared}
     for module in root.modules():
         computed = (value for value in vars(module).values() if isinstance(value, Tensor) and not value.is_leaf)
         memo.update({id(value): value.detach().clone() for value in computed})

@@ -1,17 +1,22 @@
 """Versioned files: written atomically, checked for damage, and read without running any code from them."""
 
+import glob
 import os
+import secrets
+import shutil
+import sys
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# Version 1 files can hold NumPy scalars, which reach an optimiser's state through its learning rate.
+# Stored files can hold NumPy scalars, which reach an optimiser's state through its learning rate.
 _NUMPY_SCALARS = [
     np.float64(0).__reduce__()[0],
     np.dtype,
@@ -50,21 +55,47 @@ def plain(value: Any, *, lenient: bool = False) -> Any:
     return result
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")
-
-
 def write(path: Path, name: str, version: int, content: dict[str, Any]) -> None:
-    """Replace the file at ``path`` whole, or else not at all."""
+    """Replace the file at ``path`` whole, or else not at all. It keeps its permissions, and a link is followed."""
+    path = path.resolve()
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        raise PermissionError(f"Expected {path} to be a regular file that may be written. It has not been changed.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(path)
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")  # Each writer has its own.
     try:
-        with partial.open("wb") as file:
-            torch.save(plain({"format": name, "version": version, **content}), file)
+        # Nobody else may open it before it has the permissions of the file that it replaces.
+        with open(
+            partial, "xb", opener=lambda to, flags: os.open(to, flags, 0o600 if path.exists() else 0o666)
+        ) as file:
+            _copy_permissions(path, partial)
+            _save(plain({"format": name, "version": version, **content}), file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):
+        status = source.stat()
+        for owner in (-1, status.st_uid) if sys.platform != "win32" else ():
+            with suppress(PermissionError):  # Most users may change the group, and only root the owner.
+                os.chown(target, owner, status.st_gid)
+        shutil.copymode(source, target)
+
+
+def _save(content: Any, file: BinaryIO) -> None:
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:  # After a failed write, torch fails to close its archive, and reports only that.
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def remove_partial_files(path: Path) -> None:
+    """Delete what killed writers have left. Only for a caller that knows that nobody is writing to ``path``."""
+    path = path.resolve()
+    for partial in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         partial.unlink(missing_ok=True)
 
 

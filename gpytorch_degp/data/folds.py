@@ -87,10 +87,17 @@ class Splitter(NamedTuple):
         """One split that holds out about ``size`` rows."""
         return _fold(self._parts(seed, size) == 0)
 
+    def partition(self, seed: int, count: int) -> list[Fold]:
+        """Up to ``count`` splits that hold out each eligible row exactly once, for cross-fitting."""
+        if len(pool := self._pool()) < 2:
+            return []
+        parts = np.minimum(self._parts(seed, len(pool) / count), count - 1)
+        return [_fold(parts == part) for part in range(parts.max() + 1)]
+
     def _pool(self) -> np.ndarray:
         return np.arange(len(self.units)) if self.eligible is None else np.flatnonzero(self.eligible)
 
-    def _parts(self, seed: int, size: int) -> np.ndarray:
+    def _parts(self, seed: int, size: float) -> np.ndarray:
         """Cut the eligible rows into parts of about ``size``, numbered from 0. Other rows get -1."""
         pool = self._pool()
         units = ranks([self.units[pool] if self.grouped or self.times is None else self.times[pool]])

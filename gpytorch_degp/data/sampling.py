@@ -1,4 +1,4 @@
-"""Uniform samples of rows. They are the same at every call, and leave torch's own generator alone."""
+"""Samples of rows. They are the same at every call, and leave torch's own generator alone."""
 
 from collections.abc import Iterable
 
@@ -9,9 +9,16 @@ from . import rows as _rows
 from .rows import Batch
 
 
-def sample_rows(count: int, size: int) -> Tensor:
-    """The positions of at most ``size`` of ``count`` rows, in order."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")[:size].sort().values
+def sample_rows(count: int, size: int, weights: Tensor | None = None) -> Tensor:
+    """The positions of at most ``size`` of ``count`` rows, in order.
+
+    With ``weights``, each draw picks among the rows that are left in proportion to theirs, and never one of weight 0.
+    """
+    generator = torch.Generator().manual_seed(0)
+    if weights is None:
+        return torch.randperm(count, generator=generator, device="cpu")[:size].sort().values
+    arrivals = torch.empty(count, dtype=torch.float64, device="cpu").exponential_(generator=generator) / weights.cpu()
+    return arrivals.argsort()[: min(size, int(weights.count_nonzero()))].sort().values
 
 
 def sample_batches(batches: Iterable[Batch], size: int) -> list[Batch]:

@@ -1,6 +1,7 @@
 """Checkpoint files: one run at a time, and only the run that wrote them."""
 
 import os
+import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -56,8 +57,11 @@ class Checkpoint:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._lock = lock.acquire().lock  # type: ignore[assignment]
-            _storage.partial_path(path).write_bytes(b"\0")
-            _storage.partial_path(path).unlink()
+            _storage.remove_partial_files(path)
+            if path.exists() and not os.access(path, os.W_OK):
+                raise PermissionError("it is read-only")
+            with tempfile.TemporaryFile(dir=path.resolve().parent, buffering=0) as probe:
+                probe.write(b"\0")
         except filelock.Timeout:
             raise CheckpointError(f"Another run is using the checkpoint {path}. Give each run its own path.") from None
         except OSError as error:  # A finished run can still be read.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internal.random import GENERATORS, seeded
+from .._internal.random import seeded
 from ..data.folds import MIN_ROWS
 from ..data.rows import digest
 from ..likelihoods import as_observation_model
@@ -102,7 +102,7 @@ class Job:
             return History(**saved["result"]["history"])
         with self._undone_on_failure():
             state = self._begin() if saved is None else self._resume(saved)
-            with seeded(state["seed"]):
+            with seeded(state["seed"], self.device):
                 history, trained_on, unseen_rows = self._train(
                     Journal(trainer, file, self.options.checkpoint_every, state)
                 )
@@ -162,8 +162,7 @@ class Job:
     def _begin(self) -> State:
         """Choose the seed, the first weights and the rows that may be held out."""
         record, seed = self.method.record, self.options.seed
-        with GENERATORS:
-            seed = distributed.agree(int(torch.randint(2**31, ())) if seed is None else seed)
+        seed = distributed.agree(int(torch.randint(2**31, ())) if seed is None else seed)
         plan = self._keep_held_out_rows_unseen() if record.trained else {}
         seen_rows = record.seen_rows if record.trained else torch.empty(0, dtype=torch.long)
         if record.calibrated and self.options.optimizer.likelihood_lr != 0:

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from .._internal import processes as _processes
 from .._internal.modes import evaluating
-from .._internal.random import derive_seed, reseed
+from .._internal.random import derive_seed, reseed, take_turns, unseeded
 from ..ensembles import BaseEnsemble
 from ..models import Method
 from ..prediction.calibration import held_out_losses, hold_out
@@ -122,6 +122,7 @@ class Trainer:
                             self.has_stepped = True
                             monitor.add(*step)
                             bar.update()
+                            take_turns()
                     self._record(history, monitor)
                 except NonFiniteLossError:
                     # An epoch's first weights count as good only once they have given a finite step.
@@ -140,7 +141,8 @@ class Trainer:
                 if save is not None:
                     save(len(history), state)
                 if self.callback is not None:
-                    stopped = distributed.agree(bool(self.callback(history))) or stopped
+                    with unseeded():
+                        stopped = distributed.agree(bool(self.callback(history))) or stopped
                     self.modules.train()
         if average is not None:
             average.apply()

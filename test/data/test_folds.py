@@ -36,3 +36,12 @@ def test_a_group_with_most_of_the_rows_is_always_trained_on(seed):
 def test_only_eligible_rows_are_held_out():
     folds, _ = Splitter(np.arange(300), eligible=np.arange(300) >= 200).folds(0, 150)
     assert sorted(np.concatenate([fold.held_out for fold in folds])) == list(range(200, 300))
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=40), st.integers(2, 6))
+def test_a_partition_holds_each_row_out_once_with_its_unit(units, count):
+    units = ranks([np.array(units)])
+    folds = Splitter(units).partition(0, count)
+    assert 2 <= len(folds) <= count
+    assert sorted(np.concatenate([fold.held_out for fold in folds])) == list(range(len(units)))
+    assert not units.any() or not any(np.isin(units[fold.held_out], units[fold.training]).any() for fold in folds)
