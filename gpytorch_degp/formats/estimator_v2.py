@@ -1,4 +1,4 @@
-"""Estimators' pickles of format 2. `columns_v2` reads their columns."""
+"""Estimators' pickles of format 2."""
 
 from typing import Any
 
@@ -20,5 +20,4 @@ def upgrade(state: dict[str, Any]) -> None:
         "cycle_origins": np.zeros(len(encoder["cycle_sources"])),
     }
     state["_predictor"] = predictor | {"encoder": encoder | added}
-    state["_columns"] = [column | {"format": 2} for column in state["_columns"]]
     state["_evidence"], state["_texts"], state["_categorical"] = (state.pop("_rows_at_last_fit"),), {}, set()

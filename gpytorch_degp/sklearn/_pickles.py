@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._internal.random import seeded
-from ..formats import estimator_v1, estimator_v2
+from ..formats import columns, estimator_v1, estimator_v2
 from ..gp.adaptive_kernel import AdaptiveKernel
 from ..likelihoods.families.family import Family
 from ..tabular.features import Encoder
@@ -21,7 +21,7 @@ from ..tabular.unfamiliar import Unfamiliar
 from ..training import History
 from ..variational import Remainder
 
-_VERSION = 3
+_VERSION = 4
 
 
 def to_stored(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
         estimator_v1.upgrade(state, regression)
     if version <= 2:
         estimator_v2.upgrade(state)
+    if version <= 3:
+        columns.upgrade(state, version)
     if (parts := state.get("_predictor")) is not None:
         with seeded(0):
             model = TabularModel(*parts["architecture"])

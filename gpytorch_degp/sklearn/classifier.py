@@ -1,6 +1,5 @@
 """Classification with calibrated probabilities."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -10,8 +9,8 @@ from sklearn.base import ClassifierMixin
 
 from .._internal.checks import check_number
 from ..prediction import ClassificationPrediction
-from ..tabular.cells import spelt_alike
-from ..tabular.labels import positions_in, read_labels
+from ..tabular.frames import Table
+from ..tabular.labels import classes_of, positions_in, read_labels
 from ..tabular.metadata import read_weights
 from ..tabular.sample import Sample
 from ._base import DEGPEstimator
@@ -136,18 +135,12 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
     def _num_classes(self) -> int:
         return len(self.classes_)
 
-    def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
+    def _read_targets(self, y: Any, count: int, *, new_table: Table | None = None) -> np.ndarray:
         if y is None:
             raise ValueError("DEGPClassifier requires y to be passed, but the target y is None.")
         labels = read_labels(y, count)
-        if reset:
-            self.classes_ = np.unique(labels)
-            if alike := spelt_alike(self.classes_):
-                warnings.warn(
-                    f"The labels {alike} differ only in letter case or spaces, and are taken for different classes. "
-                    "If they are one class, spell them alike.",
-                    stacklevel=4,
-                )
+        if new_table is not None:
+            self.classes_ = classes_of(y, labels, new_table)
         positions = positions_in(self.classes_, labels)
         if len(unknown := labels[positions < 0]):
             raise ValueError(

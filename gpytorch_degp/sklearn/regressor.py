@@ -12,12 +12,12 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ..likelihoods.families.checks import Bounds, check_support, described, ends_in_total, strays
+from ..likelihoods.families.checks import Bounds, check_support, described, strays
 from ..likelihoods.families.choice import candidates, suits
 from ..likelihoods.families.family import Family
 from ..likelihoods.packed import Observed, check_exposure_given, is_exposed, is_packed, pack_targets, values_of
 from ..tabular.distribution import TargetDistribution
-from ..tabular.frames import as_array, shape_of
+from ..tabular.frames import Table, as_array, shape_of
 from ..tabular.metadata import check_target_rows, read_each, read_flags, read_targets
 from ..tabular.sample import Sample
 from ._base import DEGPEstimator
@@ -221,10 +221,10 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         mean = np.asarray(self.predict(X, exposure=exposure))
         return r2_score(self._read_targets(y, len(mean)), mean, sample_weight=sample_weight)
 
-    def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
+    def _read_targets(self, y: Any, count: int, *, new_table: Table | None = None) -> np.ndarray:
         if y is None:
             raise ValueError("DEGPRegressor requires y to be passed, but the target y is None.")
-        shape = shape_of(y)
+        shape, reset = shape_of(y), new_table is not None
         if len(shape) not in (1, 2) or 0 in shape or getattr(getattr(y, "dtype", None), "kind", "") == "c":
             check_array(y, ensure_2d=False, input_name="y", estimator=self)  # It says what is wrong.
         columns, units = read_targets(y, () if reset else self._target_units)
@@ -248,12 +248,6 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         observed = Observed.of(sample.y)
         for c, (name, label, bounds) in enumerate(self._described(sample.y)):
             check_support(observed.column(c), name, label, bounds)
-            if ends_in_total(observed.values[:, c].numpy()[sample.weight > 0]):
-                warnings.warn(
-                    f"The last value of {label} is the sum of all the others. If that row holds the table's totals, "
-                    "drop it and fit again.",
-                    stacklevel=4,
-                )
         return sample
 
     def _split_off(self, sample: Sample, validation: Any) -> tuple[Sample, Sample]:

@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-import warnings
-from collections import Counter
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,11 +12,11 @@ from .frames import Values
 
 pandas = require("pandas", "sklearn")
 
-# What pandas' readers take for a missing value, in lower case.
-_GAPS = frozenset(
+GAPS = frozenset(
     {"", "#n/a", "#n/a n/a", "#na", "-nan", "<na>", "n/a", "na", "nan", "nat", "none", "null"}
     | {sign + name for sign in ("", "-") for name in ("1.#ind", "1.#qnan")}
 )
+"""What pandas' readers take for a missing value, in lower case."""
 FEW_LEVELS = 20
 """A column with more distinct values than this is unlikely to be a list of choices."""
 
@@ -27,7 +26,7 @@ class Cells:
 
     Args:
         column: The column.
-        gaps: The spellings of a missing value.
+        gaps: The keys that stand for a missing value.
 
     Attributes:
         values: Each distinct value that is not missing.
@@ -37,7 +36,7 @@ class Cells:
         codes: Each row's position in ``keys``, or -1 where it is missing.
     """
 
-    def __init__(self, column: Values, gaps: frozenset[str] = _GAPS) -> None:
+    def __init__(self, column: Values, gaps: frozenset[str] = GAPS) -> None:
         self.column, array = column, column.array
         try:
             codes, distinct = pandas.factorize(array if array.dtype.kind in "biuf" else _as_objects(array))
@@ -53,6 +52,16 @@ class Cells:
         self.counts = np.bincount(self.codes[self.codes >= 0], minlength=len(self.keys))
         self.typed = self.are(str | bytes)
 
+    @cached_property
+    def spellings(self) -> np.ndarray:
+        """Each value as text in its own letter case, without stray spaces."""
+        return np.array([spelling_of(value) for value in self.values], dtype=object)
+
+    @property
+    def are_varied(self) -> bool:
+        """Whether there are too many distinct values, or too few repeats, for a list of choices."""
+        return len(self.keys) > min(FEW_LEVELS, self.counts.sum() / 2)
+
     def spread(self, values: np.ndarray, missing: float = np.nan) -> np.ndarray:
         """From a value for each key to a value for each row."""
         return np.concatenate([values, np.full((1, *values.shape[1:]), missing)])[self.codes]
@@ -61,44 +70,30 @@ class Cells:
         return np.array([isinstance(value, kind) for value in self.values], dtype=bool)
 
     def match(self, pattern: re.Pattern[str]) -> np.ndarray:
-        """Which values are text of this form."""
+        """Which values are text whose key has this form."""
         return np.array([pattern.fullmatch(key) is not None for key in self.keys], dtype=bool) & self.typed
 
     def share(self, keys: np.ndarray) -> float:
         """Of the rows that have a value."""
         return self.counts[keys].sum() / max(self.counts.sum(), 1)
 
-    def example(self, keys: np.ndarray) -> str:
-        """The first cell with one of these keys, and where it is."""
-        row = int(self.spread(keys, 0).argmax())
-        value = self.values[self.codes[row]]
-        return (
-            f"{value.item() if isinstance(value, np.generic) else value!r:.80} at position {self.column.position(row)}"
-        )
-
     def refuse(self, expected: str, got: str, bad: np.ndarray, fix: str) -> NoReturn:
-        raise ValueError(
-            f"Expected {expected}, but column {self.column.name!r} holds {got} in {self.counts[bad].sum()} row(s), "
-            f"the first of them {self.example(bad)}. {fix}"
-        )
+        """Raise an error that names the first cell with one of the ``bad`` keys."""
+        self.column.refuse(expected, got, self.spread(bad, 0) > 0, fix)
 
-    def warn(self, got: str, keys: np.ndarray, consequence: str) -> None:
-        warnings.warn(
-            f"Column {self.column.name!r} holds {got}, such as {self.example(keys)}. {consequence}", stacklevel=2
-        )
+
+def text_of(value: Any) -> str:
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def spelling_of(value: Any) -> str:
+    return " ".join(unicodedata.normalize("NFC", text_of(value)).split())
 
 
 def key_of(value: Any) -> str:
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        value = int(value)
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def spelt_alike(values: np.ndarray) -> list[Any]:
-    """Those of some distinct values that differ from another only in letter case or spaces."""
-    counts = Counter(map(key_of, values))
-    return [value for value in values.tolist() if counts[key_of(value)] > 1]
+    return " ".join(unicodedata.normalize("NFKC", text_of(value)).casefold().split())
 
 
 def _as_objects(array: np.ndarray) -> np.ndarray:

@@ -1,72 +1,66 @@
 """How each column of a table is read. `describe` decides that once, from the rows that `fit` learns from.
 
 `read` then gives a matrix of floats: numbers stay as they are, a date becomes seconds, a category its position in a
-list, free text a hash, and a missing value NaN. A cell's value never depends on the other rows.
+list, free text or a wide sparse row a hash, and a missing value NaN. A cell's value never depends on the other rows.
 """
 
 import re
 import warnings
 from collections.abc import Collection
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
-import scipy.sparse
-from sklearn.decomposition import TruncatedSVD
+import scipy.stats
 from sklearn.utils import check_array
 
-from .._legacy import columns_v2
-from .cells import FEW_LEVELS, Cells
-from .dates import Moments, are_dates, resemble_dates
+from .cells import FEW_LEVELS, GAPS, Cells
+from .dates import DateFormat, are_dates, describe_dates, read_dates
 from .frames import EXACT, Table, Values
-from .levels import codes_of, levels_of, may_be_numbers, with_new_levels
-from .quantities import DURATION, Quantities, read_quantities, resemble_quantities
-from .text import TextModel, hashes_of, is_text
+from .levels import Levels, describe_levels, may_be_numbers, read_levels, with_new_levels, with_rare_levels_hashed
+from .quantities import NumberFormat, are_numbers, describe_numbers, read_quantities
+from .sparse import is_too_wide, packed_rows
+from .spellings import Outcomes, has_mixed_case
+from .text import correlates, hashes_of, is_prose, predicts, project_words
 
-_DENSE_COLUMNS, _DENSE_CELLS, _SPARSE_COMPONENTS = 1024, 10**7, 256
-_IGNORED = {"empty": "has no values", "identifier": "has a different value in nearly every row, like an ID"}
+_IGNORED = {"empty": "has no values", "identifier": "is like an ID, whose spelling tells nothing of the targets"}
+_NUMBERED = re.compile(r"(\D*)(\d{1,30})(\D*)")
+_LABELLED_AMOUNT = re.compile(r"([^\W\d_]{2,20}\.? )?-?(0|[1-9]\d{0,30})(\.\d+)?")
 
 
-class Column(TypedDict, total=False):
-    """How one column is read. A wide sparse matrix counts as one column.
+class Column(Levels, NumberFormat, DateFormat, total=False):
+    """How one column is read, with the options of its kind. A wide sparse matrix counts as one column.
 
     Attributes:
-        kind: "number", "date", "category", "text", "sparse", "empty" or "identifier".
-        unit: What is typed beside each number, or `DURATION`.
-        thousands: Whether a number's commas group thousands.
-        clock: A date's time zone, as `Moments.clock` gives it.
-        levels: A category's.
-        components: The principal components that a sparse matrix is reduced to.
-        format: 2 for a column of an older pickle, which is read as it was then.
-        grain: Whether dates count only by their day or month. This and the next two are set by `derive`.
-        text: What free text becomes.
+        kind: "number", "date", "category", "text", "words", "sparse", "empty" or "identifier".
+        keep_case: Whether text is read in its own letter case.
+        keep_time: Whether a date's time of day counts, even if the training rows had none.
+        components: A fixed projection of a sparse matrix, or of the hashed "words" of a text.
+        grain: Whether dates count only by their day or month. This and the next two are set in `derived`.
+        text: The models that turn free text, or a sparse matrix, into a few numbers.
         place: Where the column goes among the model's inputs.
     """
 
     kind: str
-    unit: str
-    thousands: bool
-    clock: Any
-    levels: list[str]
+    keep_case: bool
+    keep_time: bool
     components: np.ndarray
-    format: int
     grain: str | None
-    text: list[TextModel]
+    text: list[Any]
     place: int
 
 
-def describe(table: Table, categorical: Collection[int] = ()) -> list[Column]:
-    """Decide how to read each column. Those at the positions ``categorical`` are categories, whatever they hold."""
-    rows, width = table.shape
-    if (
-        scipy.sparse.issparse(table.native)
-        and width > _DENSE_COLUMNS
-        and rows * width > _DENSE_CELLS
-        and not categorical
-    ):
-        matrix = check_array(table.native, accept_sparse="csr", dtype=np.float32)
-        reduction = TruncatedSVD(min(_SPARSE_COMPONENTS, rows), random_state=0).fit(matrix)
-        return [Column(kind="sparse", components=reduction.components_)]
-    columns = [_describe(values, position in categorical) for position, values in enumerate(table)]
+def describe(table: Table, categorical: Collection[int], signal: np.ndarray) -> list[Column]:
+    """Decide how to read each column.
+
+    Args:
+        table: The training rows.
+        categorical: The positions of the columns that are categories, whatever they hold.
+        signal: The rows' centred targets, n×T. They show what would be lost by merging spellings or dropping a column.
+    """
+    if is_too_wide(table) and not categorical:
+        return [Column(kind="sparse")]
+    outcomes = Outcomes(signal, contents := list(table))
+    columns = [_describe(values, position in categorical, outcomes) for position, values in enumerate(contents)]
     for name, column in zip(table.labels, columns, strict=True):
         if column["kind"] in _IGNORED:
             warnings.warn(f"Column {name!r} {_IGNORED[column['kind']]}, so it is not used.", stacklevel=2)
@@ -75,31 +69,41 @@ def describe(table: Table, categorical: Collection[int] = ()) -> list[Column]:
     return columns
 
 
-def grown(columns: list[Column], table: Table, categorical: Collection[int] = ()) -> list[Column]:
+def grown(columns: list[Column], table: Table, categorical: Collection[int], signal: np.ndarray) -> list[Column]:
     """The columns with the new levels of these rows. One that was empty is described by its first values."""
     if columns[0]["kind"] == "sparse":
         return columns
-    result = list(columns)
-    for position, (column, values) in enumerate(zip(columns, table, strict=True)):
+    result, outcomes = list(columns), Outcomes(signal, contents := list(table))
+    for position, (column, values) in enumerate(zip(columns, contents, strict=True)):
         if column["kind"] == "empty":
-            result[position] = _describe(values, position in categorical)
+            result[position] = _describe(values, position in categorical, outcomes)
         elif column["kind"] == "category":
-            extend = columns_v2.with_new_levels if "format" in column else with_new_levels
-            result[position] = column | Column(levels=extend(Cells(values), column["levels"]))
+            result[position] = _with(column, with_new_levels(values, column, outcomes))
     return result
 
 
-def read(columns: list[Column], table: Table, texts: dict[float, str], *, number_new: bool = False) -> np.ndarray:
-    """The table as a matrix. Each free text is added to ``texts`` under its hash."""
+def read(columns: list[Column], table: Table, texts: dict[float, Any], *, number_new: bool = False) -> np.ndarray:
+    """The table as a matrix. Each free text or wide sparse row is added to ``texts`` under its hash."""
     if columns[0]["kind"] == "sparse":
-        return np.asarray(check_array(table.native, accept_sparse="csr") @ columns[0]["components"].T, float)
+        if "components" in columns[0]:
+            return np.asarray(check_array(table.native, accept_sparse="csr") @ columns[0]["components"].T, float)
+        return _hashed(packed_rows(table), texts)[:, None]
     parts = []
     for column, values in zip(columns, table, strict=True):
         if table.is_numeric_matrix and not _takes_numbers(column):  # There, as in a sparse one, 0 says "nothing".
-            cells = np.where(values.array == 0, np.nan, values.array).astype(object)
-            values = values._replace(array=cells, native=cells)
+            values = values._replace(array=np.where(values.array == 0, np.nan, values.array).astype(object))
         parts.append(_read(column, values, texts, number_new))
     return np.column_stack(parts)
+
+
+def without_rare_names(columns: list[Column]) -> list[Column]:
+    """Columns that read every table alike, and that can be stored without the text of a cell that few rows hold."""
+    return [_with(c, with_rare_levels_hashed(c)) if c["kind"] == "category" else c for c in columns]
+
+
+def is_hashed(column: Column) -> bool:
+    """Whether `read` gives a hash of each cell."""
+    return column["kind"] in ("text", "sparse") and "components" not in column
 
 
 def width_of(column: Column) -> int:
@@ -108,17 +112,21 @@ def width_of(column: Column) -> int:
 
 
 def matrix_layout(columns: list[Column]) -> list[Column]:
-    """The description of each column of the model's matrix. The kind "score" is what text says of the targets."""
+    """The description of each column of the model's matrix. The kind "score" is a regression on the targets."""
     layout = []
     for column in columns:
         for model in column.get("text", ()):
-            kinds = ["score"] * model["scores"] + ["text"] * (len(model["projection"]) - model["scores"])
+            kinds = ["score"] * model["scores"] + ["number"] * (len(model["projection"]) - model["scores"])
             layout += [Column(kind=kind, place=column.get("place", 0)) for kind in kinds]
         layout += [] if "text" in column else [column] * width_of(column)
     return layout
 
 
-def _describe(values: Values, forced: bool) -> Column:
+def _with(column: Column, options: Any) -> Column:
+    return column | options
+
+
+def _describe(values: Values, forced: bool, outcomes: Outcomes) -> Column:
     array, kind = values.array, values.array.dtype.kind
     if kind in "cV" or array.ndim > 1:
         raise ValueError(
@@ -126,38 +134,48 @@ def _describe(values: Values, forced: bool) -> Column:
         )
     declared = forced or values.categorical
     if kind in "biufmM" and not declared and not np.isnan(array).all() and not _are_long_codes(array):
-        if kind == "M":
-            return Column(kind="date", clock=Moments.of(values).clock())
-        return Column(kind="number", unit=DURATION if kind == "m" else "", thousands=False)
-    cells = Cells(values)
+        return _dates(values) if kind == "M" else _numbers(values)
+    cells = Cells(values, frozenset() if values.categorical else GAPS)
     if not len(cells.keys):
         return Column(kind="empty")
     if declared:
-        return Column(kind="category", levels=levels_of(cells))
+        return _category(values, outcomes)
     if are_dates(cells):
-        return Column(kind="date", clock=Moments.of(values).clock())
-    if _are_codes(cells):
-        return _describe_words(cells)
-    if (quantities := Quantities(cells)).fill_the_column():
-        return Column(kind="number", unit=quantities.unit, thousands=quantities.thousands)
-    column = _describe_words(cells)
-    meant = "dates" if resemble_dates(cells) else "numbers" if resemble_quantities(cells) else None
-    if meant and column["kind"] not in _IGNORED:
-        cells.warn(
-            f"what may be {meant}",
-            cells.typed,
-            f"It is read as {'text' if column['kind'] == 'text' else 'a category'}, with no order. Convert it to "
-            f"{meant}, or name it in categorical_features.",
-        )
-    return column
+        return _dates(values)
+    if not _are_codes(cells) and are_numbers(cells):
+        return _numbers(values)
+    return _describe_strings(cells, outcomes)
 
 
-def _describe_words(cells: Cells) -> Column:
-    levels, total = levels_of(cells), cells.counts.sum()
-    distinct = len(levels) / total if total >= FEW_LEVELS else 0  # In fewer rows, a category may never repeat.
-    if is_text(levels, distinct):
-        return Column(kind="text")
-    return Column(kind="identifier") if distinct > 0.98 else Column(kind="category", levels=levels)
+def _describe_strings(cells: Cells, outcomes: Outcomes) -> Column:
+    """Strings that repeat are a category. Others are text, or an ID if their spelling tells nothing."""
+    keep_case = bool(np.mean([has_mixed_case(text) and " " not in text for text in cells.spellings]) > 0.25)
+    texts, places = np.unique(cells.spellings if keep_case else cells.keys, return_inverse=True)
+    total = cells.counts.sum()
+    distinct = len(texts) / total if total >= FEW_LEVELS else 0  # In fewer rows, a category may never repeat.
+    if distinct > 0.5 and _are_labelled_amounts(cells, outcomes.signal):
+        return _numbers(cells.column, label=True)
+    if is_prose([text.casefold() for text in texts], distinct):
+        return Column(kind="text", keep_case=keep_case)
+    if distinct > 0.5 and not _are_serial_numbers(texts):
+        present = cells.codes >= 0
+        codes = places[cells.codes[present]]
+        sums = np.column_stack([np.bincount(codes, target) for target in outcomes.signal[present].T])
+        if predicts(texts.tolist(), sums / np.bincount(codes)[:, None]):
+            return Column(kind="text", keep_case=keep_case)
+    return Column(kind="identifier") if distinct > 0.98 else _category(cells.column, outcomes)
+
+
+def _dates(values: Values) -> Column:
+    return _with(Column(kind="date"), describe_dates(values))
+
+
+def _numbers(values: Values, *, label: bool = False) -> Column:
+    return _with(Column(kind="number"), describe_numbers(values, label=label))
+
+
+def _category(values: Values, outcomes: Outcomes) -> Column:
+    return _with(Column(kind="category"), describe_levels(values, outcomes))
 
 
 def _are_codes(cells: Cells) -> bool:
@@ -176,31 +194,53 @@ def _are_long_codes(numbers: np.ndarray) -> bool:
     return int(numbers.max()) > max(EXACT, 10**12 * (int(numbers.max()) - int(numbers.min())))
 
 
+def _are_labelled_amounts(cells: Cells, signal: np.ndarray) -> bool:
+    """Whether cells such as ``Ksh 700`` or ``week 12`` have one word, and a number that goes with the targets."""
+    if not all(_LABELLED_AMOUNT.fullmatch(key) for key in cells.keys):
+        return False
+    words, _, numbers = zip(*(key.rpartition(" ") for key in cells.keys), strict=True)
+    if len(set(words)) > 1 or len(set(map(float, numbers))) < len(set(numbers)):
+        return False
+    present = cells.codes >= 0
+    order = scipy.stats.rankdata(np.array(numbers, float)[cells.codes[present]])[:, None]
+    return correlates(order, signal[present]) or correlates(-order, signal[present])
+
+
+def _are_serial_numbers(texts: np.ndarray) -> bool:
+    """Whether they count the rows, as ``u1``, ``u2`` and so on. In a sorted file that would seem to tell the target."""
+    parts = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
+    if len(parts) < len(texts) or len({(part[1], part[3]) for part in parts}) > 1:
+        return False
+    numbers = [int(part[2]) for part in parts]
+    return max(numbers) - min(numbers) < 3 * len(numbers)
+
+
 def _takes_numbers(column: Column) -> bool:
     if column["kind"] == "category":
-        return may_be_numbers(column["levels"])
-    return column["kind"] == "number" and not column.get("unit")
+        return may_be_numbers(column)
+    return column["kind"] == "number" and not column["unit"]
 
 
-def _read(column: Column, values: Values, texts: dict[float, str], number_new: bool) -> np.ndarray:
+def _read(column: Column, values: Values, texts: dict[float, Any], number_new: bool) -> np.ndarray:
     kind = column["kind"]
     if kind in _IGNORED:
         return np.zeros(len(values.array))
-    if "format" in column:
-        numbers = columns_v2.read(column, values)
-    elif kind == "category":
-        return codes_of(Cells(values), column["levels"], number_new=number_new)
-    elif kind == "text":
-        cells = Cells(values)
-        texts.update(zip((hashes := hashes_of(cells.keys)).tolist(), cells.keys, strict=True))
-        return cells.spread(hashes)
-    elif kind == "date":
-        return Moments.of(values).on(column["clock"], values)
-    else:
-        numbers = read_quantities(values, column.get("unit", ""), column.get("thousands", False))
-    if len(bad := np.flatnonzero(np.isinf(numbers))):
-        raise ValueError(
-            f"Expected finite or missing values, but column {values.name!r} contains infinity in {len(bad)} row(s), "
-            f"the first at position {values.position(bad[0])}. Replace it with NaN or a number."
-        )
-    return numbers
+    if kind == "category":
+        return read_levels(values, column, number_new=number_new)
+    if kind == "date":
+        return read_dates(values, column)
+    if kind == "number":
+        numbers = read_quantities(values, column)
+        if (bad := np.isinf(numbers)).any():
+            values.refuse("finite or missing values", "infinity", bad, "Replace it with NaN or a number.")
+        return numbers
+    cells = Cells(values)
+    if kind == "words":
+        return cells.spread(project_words(column["components"], cells.keys.tolist()), 0)
+    return cells.spread(_hashed(cells.spellings if column["keep_case"] else cells.keys, texts))
+
+
+def _hashed(contents: Any, texts: dict[float, Any]) -> np.ndarray:
+    hashes = hashes_of(contents)
+    texts.update(zip(hashes.tolist(), contents, strict=True))
+    return hashes

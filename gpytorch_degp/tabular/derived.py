@@ -1,31 +1,37 @@
 """From the matrix that `read` gives to the model's. What that takes is learned anew in each fresh fit."""
 
+from typing import Any
+
 import numpy as np
 
-from .columns import Column, width_of
+from .columns import Column, is_hashed, width_of
 from .dates import floor_to, grain_of
 from .sample import Sample
+from .sparse import learn_sparse, read_sparse
 from .text import learn_text, read_text
 
+_LEARN: dict[str, Any] = {"text": learn_text, "sparse": learn_sparse}
+_READ: dict[str, Any] = {"text": read_text, "sparse": read_sparse}
 
-def derive(columns: list[Column], x: np.ndarray, texts: dict[float, str]) -> np.ndarray:
-    """Dates go to the start of their day or month if training told nothing finer, and a text's hash to its features."""
+
+def derive(columns: list[Column], x: np.ndarray, texts: dict[float, Any]) -> np.ndarray:
+    """Dates go to the start of their day or month if training told nothing finer, and a hash to its cell's features."""
     if not any("text" in column or column.get("grain") for column in columns):
         return x
     return np.hstack([_derive(column, part, texts) for column, part in zip(columns, _parts(columns, x), strict=True)])
 
 
 def learn_derived(
-    columns: list[Column], sample: Sample, texts: dict[float, str], signal: np.ndarray
+    columns: list[Column], sample: Sample, texts: dict[float, Any], signal: np.ndarray
 ) -> tuple[list[Column], np.ndarray]:
     """The columns with what `derive` needs, and the model's matrix for these training rows."""
     learned, parts = [], []
     for column, part in zip(columns, _parts(columns, sample.x), strict=True):
-        if column["kind"] == "date" and "format" not in column:
+        if column["kind"] == "date" and not column.get("keep_time"):
             column = column | Column(grain=grain_of(part))
-        if column["kind"] == "text" and "format" not in column:
+        if is_hashed(column):
             rows, strings, codes = _texts(part, texts)
-            model, own = learn_text(strings, codes, signal[rows], sample.weight[rows], sample.units()[rows])
+            model, own = _LEARN[column["kind"]](strings, codes, signal[rows], sample.weight[rows], sample.units()[rows])
             column, part = column | Column(text=model), _spread(own, rows)
         else:
             part = _derive(column, part, texts)
@@ -37,8 +43,7 @@ def learn_derived(
 def in_canonical_order(columns: list[Column], sample: Sample) -> tuple[list[Column], Sample]:
     """The columns with their places, and the rows sorted: both by what they hold, and not by where they stood."""
     widths = [width_of(column) for column in columns]
-    keys = _column_keys(sample)[np.cumsum(widths) - 1]
-    places = np.argsort(np.argsort(keys, kind="stable"))
+    places = np.argsort(np.lexsort(_statistics(sample)[::-1, np.cumsum(widths) - 1]))
     columns = [column | Column(place=int(place)) for column, place in zip(columns, places, strict=True)]
     return columns, sorted_rows(columns, sample)
 
@@ -51,45 +56,43 @@ def sorted_rows(columns: list[Column], sample: Sample) -> Sample:
     return sample._replace(x=sample.x[:, np.argsort(order)], weight=sample.weight / sample.weight.mean())
 
 
-def texts_in(columns: list[Column], x: np.ndarray, texts: dict[float, str]) -> dict[float, str]:
+def texts_in(columns: list[Column], x: np.ndarray, texts: dict[float, Any]) -> dict[float, Any]:
     """Those of the texts that these rows hold."""
-    parts = [part for column, part in zip(columns, _parts(columns, x), strict=True) if column["kind"] == "text"]
+    parts = [part for column, part in zip(columns, _parts(columns, x), strict=True) if is_hashed(column)]
     return {key: texts[key] for part in parts for key in np.unique(part).tolist() if key in texts}
 
 
-def _column_keys(sample: Sample) -> np.ndarray:
-    """A number for each column that no change of unit, origin, order of rows or order of columns alters.
+def _statistics(sample: Sample) -> np.ndarray:
+    """Three numbers to sort the columns by, which no change of unit, origin or order of rows alters.
 
-    It is the mean product of two random numbers, one for a cell's rank and one for its row. A row's number comes
-    from its targets, and in a second round, which parts columns that the targets cannot, from all its cells too.
+    They are a column's mean product with the targets, and with the square of the row's sum, all as ranks from 0 to
+    1, and then its mean as a share of its range, which tells x from x³.
     """
-    draws, share = np.random.default_rng(0).normal(size=len(sample.x) + 1), sample.weight / sample.weight.max()
+    share = sample.weight / sample.weight.sum()
+    cells, targets = _rank_shares(sample.x), 1 + _rank_shares(sample.y.reshape(len(share), -1)).mean(1)
+    halves = np.ma.masked_invalid(sample.x / 2)  # The range of the values themselves could overflow.
+    within = ((halves - halves.min(0)) / (halves.max(0) - halves.min(0))).filled(0)
+    rows = (cells.mean(1) + targets) ** 2
+    return np.array([(share * targets) @ cells, (share * rows) @ cells, share @ within]).round(9)
 
-    def by_rank(values: np.ndarray) -> np.ndarray:
-        return draws[np.unique(values, return_inverse=True)[1]]
 
-    cells = np.column_stack([by_rank(values) for values in sample.x.T])
-    rows = np.cos(sum(by_rank(values) for values in sample.y.reshape(len(share), -1).T))
-    rows = np.cos(rows + cells @ np.cos(cells.T @ (share * rows) / share.sum()))
-    keys = cells.T @ (share * rows) / share.sum()
-    for position, values in enumerate(sample.x.T):  # Two columns can have the same ranks, as x and x³ do.
-        if (known := ~np.isnan(values)).any() and (reach := np.ptp(values[known] / 2)) > 0:
-            keys[position] += share[known] @ ((values[known] / 2 - values[known].min() / 2) / reach) / share.sum()
-    return keys
+def _rank_shares(values: np.ndarray) -> np.ndarray:
+    ranks = np.column_stack([np.unique(column, return_inverse=True)[1] for column in values.T])
+    return ranks / ranks.max(0).clip(1)
 
 
 def _parts(columns: list[Column], x: np.ndarray) -> list[np.ndarray]:
     return np.split(x, np.cumsum([width_of(column) for column in columns])[:-1], 1)
 
 
-def _derive(column: Column, part: np.ndarray, texts: dict[float, str]) -> np.ndarray:
+def _derive(column: Column, part: np.ndarray, texts: dict[float, Any]) -> np.ndarray:
     if "text" in column:
         rows, strings, codes = _texts(part, texts)
-        return _spread(read_text(column["text"], strings)[codes], rows)
+        return _spread(_READ[column["kind"]](column["text"], strings)[codes], rows)
     return floor_to(grain, part) if (grain := column.get("grain")) else part
 
 
-def _texts(part: np.ndarray, texts: dict[float, str]) -> tuple[np.ndarray, list[str], np.ndarray]:
+def _texts(part: np.ndarray, texts: dict[float, Any]) -> tuple[np.ndarray, list[Any], np.ndarray]:
     """Which rows have a text, the distinct texts, and each such row's position in them."""
     rows = ~np.isnan(part[:, 0])
     hashes, codes = np.unique(part[rows, 0], return_inverse=True)

@@ -1,4 +1,4 @@
-"""From the matrix that `read_table` gives to what the members read. It is in PyTorch, so that it can be exported."""
+"""From the matrix that `derive` gives to what the members read. It is in PyTorch, so that it can be exported."""
 
 import math
 
@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from .._internal.scaling import Scaling
 from .columns import Column
+from .scores import inner_folds
 
 _MAX_INDICATORS = 48  # For one column. Its rarer levels are known only by their mean target.
 _MEANS_ABOVE = 8  # Levels.
 _INDICATOR = math.sqrt(2)  # Two levels are then as far apart as the values of a standardised coin.
 _MIN_COUNT = 5  # Rows that a level needs for an indicator, in a column with more levels than that.
 _MEAN_GAIN = 2.0
-_INNER_FOLDS = 5
 _SKEW = 1.5
-STAND_INS = 8
+STAND_INS, _NEIGHBOURS = 8, 10
 _DAY = 86_400.0
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 _FIRST_LEVEL = 2  # In a column's slots, after one for a missing value and one for an unseen category.
@@ -71,7 +71,7 @@ class Encoder(nn.Module):
         """In a column that has mean targets, only the levels with ``min_count`` rows get an indicator."""
         kinds = np.array([column["kind"] for column in layout])
         order = np.argsort([column.get("place", 0) for column in layout], kind="stable")
-        numbers = order[np.isin(kinds[order], ("number", "date", "score", "text", "sparse"))]
+        numbers = order[~np.isin(kinds[order], ("category", "empty", "identifier"))]
         categories = order[kinds[order] == "category"]
         offsets = np.cumsum([0, *(_FIRST_LEVEL + len(layout[c]["levels"]) for c in categories)])
         missing, piles = np.isnan(x).any(0), [(c, *pile) for c in numbers for pile in _piles(x[:, c])]
@@ -94,8 +94,7 @@ class Encoder(nn.Module):
             indicators += [(position, offsets[position] + slot) for slot in common]
         for position, c in enumerate(numbers):
             if not missing[c]:
-                quantiles = np.quantile(x[:, c], (np.arange(STAND_INS) + 0.5) / STAND_INS, method="nearest")
-                stand_ins[:, c] = np.random.default_rng(position).permutation(quantiles)
+                stand_ins[:, c] = np.random.default_rng(position).permutation(_typical_values(plain[:, c]))
         return cls(
             dict(zip(("fill", "knee", "center", "scale", "limit"), scalings, strict=True))
             | {"pile_sources": sources.astype(int), "piles": values, "pile_reach": reach}
@@ -147,11 +146,11 @@ class Encoder(nn.Module):
         own = features[:, len(self.numbers) : encoder.num_continuous].unflatten(
             1, (len(self.averaged), signal.shape[1])
         )
-        for part in range(_INNER_FOLDS if len(self.averaged) else 0):
-            inside = np.random.default_rng(len(x)).integers(_INNER_FOLDS, size=units.max() + 1)[units] == part
+        own.zero_()
+        for training, held_out in inner_folds(units) if len(self.averaged) else []:
             for place, column in enumerate(slots.T[arrays["averaged"]]):
-                others = _shrunk_means(column[~inside], signal[~inside], weight[~inside], len(seen))
-                own[inside, place] = torch.from_numpy(others[column[inside]]).float()
+                others = _shrunk_means(column[training], signal[training], weight[training], len(seen))
+                own[held_out, place] = torch.from_numpy(others[column[held_out]]).float()
         return encoder, features
 
     def in_chunks(self, x: np.ndarray) -> Tensor:
@@ -216,6 +215,15 @@ def _number_scaling(values: np.ndarray) -> tuple[float, float, float, float, flo
     return median, knee, scaling.center.item(), scaling.scale.item(), math.inf
 
 
+def _typical_values(values: np.ndarray) -> np.ndarray:
+    """Evenly spaced quantiles. Each is a mean of neighbouring values, so that no one row's cell is stored."""
+    values = np.sort(values[~np.isnan(values)])
+    size = min(_NEIGHBOURS, len(values))
+    starts = (np.arange(STAND_INS) + 0.5) / STAND_INS * (len(values) - size + 1)
+    windows = values[starts.astype(int)[:, None] + np.arange(size)]
+    return np.where(windows[:, 0] == windows[:, -1], windows[:, 0], (windows / size).sum(1))
+
+
 def _piles(values: np.ndarray) -> list[tuple[float, float]]:
     """Up to two repeated values at each end that lie far from all others, each with how near a value must be to it."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
@@ -238,8 +246,6 @@ def _cycles(seconds: np.ndarray, column: Column) -> list[float]:
 
 def _shrunk_means(slots: np.ndarray, signal: np.ndarray, weight: np.ndarray, size: int) -> np.ndarray:
     """Each level's mean signal as a random effect, so that all are near 0 in a column that tells nothing."""
-    if not len(slots):
-        return np.zeros((size, signal.shape[1]))
     weight = weight / weight.mean()
     signal = signal - np.average(signal, 0, weight)
     counts = np.bincount(slots, weight, size)[:, None]

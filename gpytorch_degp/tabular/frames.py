@@ -1,7 +1,7 @@
 """Any data frame, array or sparse matrix as columns of NumPy values."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -20,7 +20,6 @@ class Values(NamedTuple):
         categorical: Whether its type says that it holds categories.
         zone: The time zone of a date type that has one. The array is then in UTC.
         positions: Where its rows are in the user's table, if some were left out.
-        native: The column as it came.
     """
 
     name: Any
@@ -28,16 +27,15 @@ class Values(NamedTuple):
     categorical: bool = False
     zone: str | None = None
     positions: np.ndarray | None = None
-    native: Any = None
 
     @classmethod
     def of(cls, name: Any, column: Any, positions: np.ndarray | None = None) -> "Values":
         series = nw.from_native(column, series_only=True, pass_through=True)
         if not isinstance(series, nw.Series):
-            return cls(name, _tightened(as_array(column)), positions=positions, native=column)
-        dtype, column = series.dtype, series.to_native()
+            return cls(name, _tightened(as_array(column)), positions=positions)
+        dtype = series.dtype
         if dtype.is_float():
-            return cls(name, series.to_numpy(), positions=positions, native=column)
+            return cls(name, series.to_numpy(), positions=positions)
         categorical, zone = dtype in (nw.Categorical, nw.Enum), getattr(dtype, "time_zone", None)
         if zone is not None and ("(" in zone or "tzfile" in zone):  # No name that a later table could be read in.
             array, zone = _objects(series), None
@@ -45,10 +43,20 @@ class Values(NamedTuple):
             array = _objects(series)
         else:
             array = (series.cast(nw.Float64) if dtype == nw.Boolean and series.null_count() else series).to_numpy()
-        return cls(name, _tightened(array), categorical, zone, positions, column)
+        return cls(name, _tightened(array), categorical, zone, positions)
 
     def position(self, row: int) -> int:
         return int(row if self.positions is None else self.positions[row])
+
+    def refuse(self, expected: str, got: str, rows: np.ndarray, fix: str) -> NoReturn:
+        """Raise an error that names the column, and the first cell of the rows that are marked."""
+        first = int(rows.argmax())
+        cell = self.array[first]
+        shown = repr(str(cell)) if isinstance(cell, str) else str(cell)
+        raise ValueError(
+            f"Expected {expected}, but column {self.name!r} holds {got} in {rows.sum()} row(s), the first of them "
+            f"{shown:.80} at position {self.position(first)}. {fix}"
+        )
 
 
 class Table:
@@ -71,6 +79,10 @@ class Table:
     @property
     def is_numeric_matrix(self) -> bool:
         return self._frame is None and self.native.dtype.kind in "biuf"
+
+    def position(self, row: int) -> int:
+        """Where a row is in the user's table."""
+        return int(row if self._positions is None else self._positions[row])
 
     def take(self, rows: np.ndarray) -> "Table":
         return self if len(rows) == self.shape[0] else Table(take_rows(self.native, rows), rows)

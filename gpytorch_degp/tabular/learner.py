@@ -18,6 +18,7 @@ from .predictor import Predictor
 from .sample import Sample
 from .search import Outcome, Search, Settings
 from .targets import signal_of
+from .totals import refuse_totals
 from .update import ranks_of, update
 
 _MAX_NOVEL_SHARE = 0.02  # Of the kept rows. With more, a new category or gap deserves features of its own.
@@ -45,8 +46,8 @@ class TableLearner:
     def _num_classes(self) -> int:
         return 0
 
-    def _read_targets(self, y: Any, count: int, *, reset: bool = False) -> np.ndarray:
-        """Checked targets for ``count`` rows, as `Sample` holds them."""
+    def _read_targets(self, y: Any, count: int, *, new_table: Table | None = None) -> np.ndarray:
+        """Checked targets for ``count`` rows, as `Sample` holds them. With their ``new_table``, a fit starts."""
         raise NotImplementedError
 
     def _with_targets(self, sample: Sample, **about: Any) -> Sample:
@@ -90,16 +91,18 @@ class TableLearner:
         weight, count = weights_of_rows(table, y, sample_weight), table.shape[0]
         if not (present := weight > 0).any():
             raise ValueError("Expected some sample_weight above zero, but all weights are zero or all rows are blank.")
-        table = table.take(np.flatnonzero(present))
+        y = self._read_targets(standing_in(y, present), count, new_table=None if categorical is None else table)
+        table, signal = table.take(np.flatnonzero(present)), signal_of(y[present], self._num_classes())
         if categorical is not None:
-            self._columns, self._categorical, self._texts = describe(table, categorical), set(categorical), {}
+            self._columns, self._categorical, self._texts = describe(table, categorical, signal), set(categorical), {}
         elif grow:
-            self._columns = grown(self._columns, table, self._categorical)
+            self._columns = grown(self._columns, table, self._categorical, signal)
         self._texts = dict(self._texts)
         x = read(self._columns, table, self._texts)
+        refuse_totals(table, self._columns, x, None if self._num_classes() else y[present])
         sample = Sample(
             x if present.all() else x[(present.cumsum() - 1).clip(0)],
-            self._read_targets(standing_in(y, present), count, reset=categorical is not None),
+            y,
             weight,
             None if groups is None else read_groups(standing_in(groups, present), count),
             None if times is None else read_each("times", standing_in(times, present), count, dates=True),

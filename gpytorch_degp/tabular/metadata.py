@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .cells import Cells, pandas
-from .dates import Moments, are_dates
+from .dates import are_dates, seconds_of
 from .frames import Table, Values, as_array, as_frame, shape_of, take_rows
-from .levels import codes_of, levels_of
-from .quantities import read_quantities, unit_of
+from .levels import loose_names
+from .quantities import read_amounts, unit_of
 from .text import hashes_of
 
 
@@ -18,8 +18,8 @@ def read_numbers(name: str, values: Any, *, dates: bool = False) -> np.ndarray:
     column = Values.of(name, values)
     kind = column.array.dtype.kind
     if dates and (kind == "M" or (kind not in "biufm" and are_dates(Cells(column)))):
-        return Moments.of(column).seconds
-    return read_quantities(column)
+        return seconds_of(column)
+    return read_amounts(column)
 
 
 def read_targets(y: Any, units: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
@@ -33,9 +33,7 @@ def read_targets(y: Any, units: Sequence[str] = ()) -> tuple[np.ndarray, list[st
     wanted = (
         [before if own else "" for own, before in zip(found, units, strict=True)] if len(units) == len(found) else found
     )
-    numbers = [
-        read_quantities(values._replace(categorical=False), unit) for values, unit in zip(columns, wanted, strict=True)
-    ]
+    numbers = [read_amounts(values, unit) for values, unit in zip(columns, wanted, strict=True)]
     return np.column_stack(numbers), found
 
 
@@ -62,8 +60,7 @@ def read_weights(sample_weight: Any, count: int) -> np.ndarray:
 def read_groups(groups: Any, count: int) -> np.ndarray:
     """Labels are hashed, so that a group has the same number in every call of `partial_fit`. "NA" is a label."""
     cells = Cells(Values.of("groups", _one_each("groups", groups, count)), gaps=frozenset({""}))
-    levels = levels_of(cells)
-    return hashes_of(levels)[_finite("groups", codes_of(cells, levels)).astype(int)]
+    return _finite("groups", cells.spread(hashes_of(loose_names(cells))))
 
 
 def read_validation_mask(validation: Any, count: int) -> np.ndarray:
@@ -79,7 +76,7 @@ def read_validation_mask(validation: Any, count: int) -> np.ndarray:
 
 def weights_of_rows(table: Table, y: Any, sample_weight: Any) -> np.ndarray:
     """Each row's weight. It is 0 where there is no target and no cell, as a spreadsheet leaves rows below the rest."""
-    count, blank = table.shape[0], np.asarray(_missing(y, blank=True).all(1))
+    count, blank = table.shape[0], np.asarray(_missing(y).all(1))
     if len(blank) != count:
         return read_weights(sample_weight, count)
     if blank.any():
@@ -109,11 +106,11 @@ def check_target_rows(missing: np.ndarray, count: int) -> None:
         )
 
 
-def _missing(y: Any, *, blank: bool = False) -> np.ndarray:
+def _missing(y: Any) -> np.ndarray:
     if as_frame(y) is not None:  # Its columns may have no type in common.
-        return np.hstack([_missing(values.array, blank=blank) for values in Table(y)])
+        return np.hstack([_missing(values.array) for values in Table(y)])
     values = np.atleast_1d(as_array(y))
-    missing = pandas.isna(values) | (values.astype(str) == "" if blank and values.dtype.kind in "OU" else False)
+    missing = pandas.isna(values) | (np.char.strip(values.astype(str)) == "" if values.dtype.kind in "OU" else False)
     return missing.reshape(len(missing), int(np.prod(missing.shape[1:])))
 
 

@@ -9,10 +9,11 @@ from hashlib import blake2b
 from typing import Any, TypedDict
 
 import numpy as np
-from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import Ridge
-from sklearn.preprocessing import normalize
-from sklearn.utils.extmath import randomized_svd
+
+from ..data.folds import Fold, Splitter, ranks
+from .scores import cross_fit, inner_folds, principal_components
 
 _COUNTS = {"alternate_sign": False, "norm": None, "dtype": np.float32}
 _GRAMS = {
@@ -21,9 +22,10 @@ _GRAMS = {
 }
 _TOPICS = {"characters": 4, "words": 0}
 _MAX_GRAMS, _MAX_CHARACTERS, _CHUNK = 2**16, 4_000_000, 2000
-_FOLDS, _PENALTIES = 5, (1.0, 4.0, 0.25)
+_RIDGES = [Ridge(penalty, fit_intercept=False, solver="sparse_cg", tol=1e-2) for penalty in (1.0, 4.0, 0.25)]
 _BYTES_IN_A_WORD = 6  # Of letters, in UTF-8. It is about the same in scripts with and without spaces.
 _NOT_LETTERS = re.compile(r"\b[\da-f-]{8,}\b|[\W\d_]")
+_MIN_STANDARD_ERRORS = 3.5  # Of a correlation, for it to count as more than chance.
 
 
 class TextModel(TypedDict):
@@ -39,20 +41,34 @@ class TextModel(TypedDict):
     scores: int
 
 
-def is_text(levels: Sequence[str], distinct: float) -> bool:
-    """Whether a column with these values, ``distinct`` of them to a row, is free text and not a category or an ID."""
-    some = levels[:: max(1, len(levels) // 1000)]
+def is_prose(texts: Sequence[str], distinct: float) -> bool:
+    """Whether these distinct texts, ``distinct`` of them to a row, have too many words for a category or an ID."""
+    some = texts[:: max(1, len(texts) // 1000)]
     words = np.mean([key.count(" ") + 1 for key in some])
     letters = [_NOT_LETTERS.sub("", key) for key in some]
     if len(set(letters)) > len(some) / 2:  # Not one word with a serial number.
         words = max(words, np.mean([len(key.encode(errors="replace")) for key in letters]) / _BYTES_IN_A_WORD)
-    return bool((distinct > 0.5 and words >= 2) or (len(levels) >= 50 and words >= 5))
+    return bool((distinct > 0.5 and words >= 2) or (len(texts) >= 50 and words >= 5))
 
 
-def hashes_of(keys: Iterable[str]) -> np.ndarray:
+def predicts(texts: Sequence[str], signal: np.ndarray) -> bool:
+    """Whether the characters of these distinct texts tell something of the n×T targets of held-out ones."""
+    step = max(1, len(texts) // 5000)
+    texts, signal = texts[::step], signal[::step] - signal[::step].mean(0)
+    scores = _learn("characters", texts, signal, np.ones(len(texts)), inner_folds(np.arange(len(texts))))[1]
+    return correlates(scores[:, : signal.shape[1]], signal)
+
+
+def correlates(values: np.ndarray, signal: np.ndarray) -> bool:
+    """Whether some column of ``values`` rises with the same column of ``signal``, beyond chance."""
+    products = (values - values.mean(0)) * (signal - signal.mean(0))
+    return bool((products.sum(0) > _MIN_STANDARD_ERRORS * np.linalg.norm(products, axis=0)).any())
+
+
+def hashes_of(keys: Iterable[str | bytes]) -> np.ndarray:
     """Whole numbers that a float holds exactly."""
-    digests = (blake2b(key.encode(errors="replace"), digest_size=6).digest() for key in keys)
-    return np.array([int.from_bytes(digest) for digest in digests], dtype=float)
+    encoded = (key.encode(errors="replace") if isinstance(key, str) else key for key in keys)
+    return np.array([int.from_bytes(blake2b(key, digest_size=6).digest()) for key in encoded], dtype=float)
 
 
 def learn_text(
@@ -65,68 +81,54 @@ def learn_text(
         codes: Each row's position in them.
         signal: Its centred targets, n×T.
         weight: Its weight.
-        units: A row's scores come from a fit without the rows of its unit, or the members would trust them too much.
+        units: A row's scores come from a fit without the rows of its unit.
     """
-    draws = np.random.default_rng(0).permutation(units.max(initial=0) + 1)[units]
-    order = np.argsort(draws, kind="stable")
-    length = np.array([len(text) for text in texts], int)[codes[order]].cumsum()
-    rows, others = np.split(order, [np.searchsorted(length, _MAX_CHARACTERS) + 1])
-    some, folds = [texts[code] for code in codes[rows]], np.unique(draws[rows], return_inverse=True)[1] % _FOLDS
-    learned = [_learn(kind, some, signal[rows], weight[rows], folds) for kind in _GRAMS]
-    models = [model for model, _ in learned]
-    features = np.vstack([np.hstack([own for _, own in learned]), read_text(models, [texts[c] for c in codes[others]])])
-    return models, features[np.argsort(order)]
+    others, rows = np.arange(0), np.arange(len(codes))
+    if (length := np.array([len(text) for text in texts], int)[codes].sum()) > _MAX_CHARACTERS:
+        others, rows = Splitter(ranks([units])).fold(0, max(1, len(codes) * _MAX_CHARACTERS // length))
+    some, folds = [texts[code] for code in codes[rows]], inner_folds(units[rows])
+    models, own = zip(*(_learn(kind, some, signal[rows], weight[rows], folds) for kind in _GRAMS), strict=True)
+    features = np.vstack([np.hstack(own), read_text(models, [texts[code] for code in codes[others]])])
+    return list(models), features[np.argsort(np.append(rows, others))]
 
 
 def read_text(models: Sequence[TextModel], texts: Sequence[str]) -> np.ndarray:
     features = np.empty((len(texts), sum(len(model["projection"]) for model in models)))
     for rows in (slice(start, start + _CHUNK) for start in range(0, len(texts), _CHUNK)):
-        parts = [_tf_idf(m, _GRAMS[m["kind"]].transform(texts[rows])) @ m["projection"].T for m in models]
-        features[rows] = np.hstack(parts)
+        features[rows] = np.hstack([_tf_idf(model, texts[rows]) @ model["projection"].T for model in models])
     return features
 
 
+def project_words(components: np.ndarray, texts: Sequence[str]) -> np.ndarray:
+    """A fixed projection of which words each text holds."""
+    words = HashingVectorizer(n_features=components.shape[1], token_pattern=r"\w+", alternate_sign=False, binary=True)
+    return _counts(words, texts) @ components.T
+
+
 def _learn(
-    kind: str, texts: list[str], signal: np.ndarray, weight: np.ndarray, folds: np.ndarray
+    kind: str, texts: Sequence[str], signal: np.ndarray, weight: np.ndarray, folds: list[Fold]
 ) -> tuple[TextModel, np.ndarray]:
-    counts, scores = _GRAMS[kind].transform([*texts, ""])[:-1], signal.shape[1]
+    counts, outputs = _counts(_GRAMS[kind], texts), signal.shape[1] + _TOPICS[kind]
     documents = np.bincount(counts.indices, minlength=counts.shape[1])
     used = np.flatnonzero(documents > 1) if documents.max() > 1 else np.zeros(1, int)
     grams = np.sort(used[np.argsort(-documents[used], kind="stable")[:_MAX_GRAMS]]).astype(np.int32)
-    idf = (np.log((1 + len(texts)) / (1 + documents[grams])) + 1).astype(np.float32)
-    projection = np.zeros((scores + _TOPICS[kind], len(grams)), np.float32)
-    model = TextModel(kind=kind, grams=grams, idf=idf, projection=projection, scores=scores)
-    if not folds.any():
-        return model, np.zeros((len(texts), len(projection)))
-    matrix = _tf_idf(model, counts)
-    projection[:scores], own = _cross_fit(matrix, signal, weight / weight.mean(), folds)
-    if topics := min(_TOPICS[kind], *matrix.shape):
-        projection[-topics:] = randomized_svd(matrix, topics, n_iter=2, random_state=0)[2]
-    return model, np.column_stack([own, matrix @ projection[scores:].T])
+    idf, projection = np.ones(len(grams), np.float32), np.zeros((outputs, len(grams)), np.float32)
+    features = np.zeros((len(texts), outputs))
+    if folds:
+        weighting = TfidfTransformer(sublinear_tf=True)
+        matrix = weighting.fit_transform(counts[:, grams])
+        weights, scores = cross_fit(_RIDGES, matrix, signal, weight, folds)
+        topics = principal_components(matrix, _TOPICS[kind])
+        idf[:], projection[:] = weighting.idf_, np.vstack([weights, topics])
+        features = np.column_stack([scores, matrix @ topics.T])
+    return TextModel(kind=kind, grams=grams, idf=idf, projection=projection, scores=signal.shape[1]), features
 
 
-def _tf_idf(model: TextModel, counts: Any) -> Any:
-    matrix = counts[:, model["grams"]]
-    matrix.data = (1 + np.log(matrix.data)) * model["idf"][matrix.indices]
-    return normalize(matrix, copy=False)
+def _tf_idf(model: TextModel, texts: Sequence[str]) -> Any:
+    weighting = TfidfTransformer(sublinear_tf=True)
+    weighting.idf_ = model["idf"]
+    return weighting.transform(_counts(_GRAMS[model["kind"]], texts)[:, model["grams"]])
 
 
-def _cross_fit(matrix: Any, signal: np.ndarray, weight: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of the folds' ridge weights, and each row's score from the fold that left it out."""
-
-    def solve(fold: int, penalty: float) -> np.ndarray:
-        ridge, rows = Ridge(penalty, fit_intercept=False, solver="sparse_cg", tol=1e-2), folds != fold
-        return ridge.fit(matrix[rows], signal[rows], weight[rows]).coef_.reshape(signal.shape[1], -1)
-
-    def error(weights: np.ndarray) -> float:
-        return weight[folds == 0] @ np.square(matrix[folds == 0] @ weights.T - signal[folds == 0]).sum(1)
-
-    first = {penalty: solve(0, penalty) for penalty in _PENALTIES}
-    penalty = min(first, key=lambda value: error(first[value]))
-    weights, scores = (
-        [first[penalty]] + [solve(fold, penalty) for fold in range(1, folds.max() + 1)],
-        np.empty_like(signal),
-    )
-    for fold, own in enumerate(weights):
-        scores[folds == fold] = matrix[folds == fold] @ own.T
-    return np.mean(weights, 0), scores
+def _counts(vectorizer: HashingVectorizer, texts: Sequence[str]) -> Any:
+    return vectorizer.transform([*texts, ""])[:-1]  # It refuses an empty list.

@@ -1,4 +1,5 @@
 import io
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -29,7 +30,8 @@ def test_numbers_categories_and_dates_are_all_learned(fitted):
         lambda x: x.astype({"town": "string", "size": object}),
         lambda x: x.assign(town=x["town"].str.replace("A", "\N{FULLWIDTH LATIN CAPITAL LETTER A}")),
         lambda x: x.assign(town=" " + x["town"].str.upper()),
-        lambda x: x.assign(day=x["day"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+        lambda x: x.assign(day=x["day"].dt.tz_localize("UTC")),
+        lambda x: x.assign(day=x["day"].dt.strftime("%d %B %Y")),
         lambda x: x.assign(day=x["day"].dt.date),
         lambda x: pd.read_csv(io.StringIO(x.to_csv(index=False))),
         lambda x: pd.read_csv(io.StringIO(x.to_csv(index=False)), dtype=str),
@@ -88,6 +90,13 @@ def test_a_row_s_category_mean_does_not_hold_its_own_target():
     assert features.shape[1] <= 49
 
 
+def test_levels_that_differ_only_in_case_are_learned_apart():
+    x, y = shops()
+    x["town"] = x["town"].map({"Ayr": "AA", "Bath": "Aa", "Cork": "NA"})
+    estimator = quick().fit(x, y)
+    assert estimator.categories_ == {"town": ["AA", "Aa", "NA"]} and estimator.score(x, y) > 0.9
+
+
 def test_free_text_is_read_by_its_words():
     generator = np.random.default_rng(0)
     good = generator.random(160) < 0.5
@@ -95,13 +104,13 @@ def test_free_text_is_read_by_its_words():
     assert quick(DEGPClassifier).fit(x[:120], good[:120]).score(x[120:], good[120:]) > 0.9
 
 
-def test_a_wide_sparse_matrix_is_projected(monkeypatch):
-    monkeypatch.setattr("gpytorch_degp.tabular.columns._DENSE_CELLS", 0)
-    monkeypatch.setattr("gpytorch_degp.tabular.columns._SPARSE_COMPONENTS", 8)
-    y = np.random.default_rng(0).normal(size=150)
-    x = scipy.sparse.hstack([y[:, None], scipy.sparse.random(150, 2000, 0.002, random_state=0)]).tocsr()
-    estimator = quick().fit(x, y)
-    assert estimator.encode(x).shape == (150, 8) and estimator.score(x, y) > 0.9
+def test_a_wide_sparse_matrix_keeps_a_signal_that_is_spread_over_its_columns(monkeypatch):
+    monkeypatch.setattr("gpytorch_degp.tabular.sparse._DENSE_CELLS", 0)
+    monkeypatch.setattr("gpytorch_degp.tabular.sparse._DENSE_COLUMNS", 100)
+    x = scipy.sparse.random(1200, 300, 0.02, "csr", random_state=0, data_rvs=np.ones)
+    y = x @ np.random.default_rng(0).normal(size=300)
+    estimator = quick(epochs=5).fit(x[:900], y[:900]).partial_fit(x[900:1000].tocoo(), y[900:1000])
+    assert pickle.loads(pickle.dumps(estimator)).score(x[1000:], y[1000:]) > 0.85
 
 
 @pytest.mark.parametrize("cell", ["-", "1,5", "12 kg"])
@@ -117,7 +126,7 @@ def test_a_stray_cell_among_numbers_is_named(cell):
     ("change", "message"),
     [
         (lambda x, y: (pd.read_csv(io.StringIO(x.to_csv(index=False, sep=";"))), y), "sep=';'"),
-        (lambda x, y: (x.assign(day=x["day"].dt.strftime("%d/%m/%Y")), y), "column 'day'.*pandas.to_datetime"),
+        (lambda x, y: (x.assign(day=x["day"].dt.strftime("%d/%m/%y")), y), "column 'day'.*pandas.to_datetime"),
         (lambda x, y: (x, pd.Series(y, dtype="Float64").where(x.index != 5)), "target is missing.*position 5"),
         (lambda x, y: (x, y[:-1]), "X has 60 rows, and y has 59"),
     ],
@@ -144,20 +153,52 @@ def test_empty_rows_change_nothing(reader, classes):
     np.testing.assert_array_equal(*predictions)
 
 
-def test_a_row_of_totals_is_pointed_out():
+@pytest.mark.parametrize("place", [0, 17, 40])
+@pytest.mark.parametrize("classes", [False, True])
+def test_a_row_of_totals_is_refused_wherever_it_stands(place, classes):
+    rows = np.random.default_rng(0).lognormal(size=(40, 3))
+    rows = np.insert(rows, place, rows.sum(0).round(2), 0)
+    with pytest.raises(ValueError, match=f"position {place}, hold the sums"):
+        quick(DEGPClassifier).fit(rows, np.arange(41) % 2) if classes else quick().fit(rows[:, :1] ** 2, rows[:, 2])
+
+
+@pytest.mark.parametrize("label", ["Subtotal", None])
+def test_subtotals_are_refused(label):
     x, y = shops(40)
-    with pytest.warns(UserWarning, match="sum of all the others"):
-        quick(epochs=1).fit(x, np.append(abs(y[:-1]), abs(y[:-1]).sum().round(2)))
+    table = x.assign(y=abs(y))
+    sums = table.groupby("town")[["size", "y"]].sum().assign(town=label, day=x["day"][0])
+    table = pd.concat([table, sums], ignore_index=True)
+    with pytest.raises(ValueError, match=r"4 row\(s\), the first at position 40"):
+        quick().fit(table[x.columns], table["y"])
 
 
-def test_labels_that_differ_only_in_case_or_spaces_are_pointed_out():
-    with pytest.warns(UserWarning, match=r"\['Yes', 'yes '\] differ only"):
-        quick(DEGPClassifier, epochs=1).fit(shops(6)[0], ["Yes", "no", "yes "] * 2)
+def test_a_level_called_total_and_targets_that_double_are_no_totals():
+    x = pd.DataFrame({"damage": ["partial"] * 15 + ["total"] * 5, "step": np.arange(20)})
+    assert quick(epochs=1, distribution="positive").fit(x, 2.0 ** x["step"]).n_samples_seen_ == 20
 
 
-def test_a_missing_label_is_named():
+def test_spellings_of_a_label_are_one_class():
+    x, y = shops(60)
+    clean = np.where(y > 0, "yes", "no")
+    messy = [[str, str, str, str.title, lambda text: f"{text.upper()} "][row % 5](str(clean[row])) for row in range(60)]
+    first, second = (quick(DEGPClassifier, epochs=1).fit(x, labels) for labels in (clean, messy))
+    assert second.classes_.tolist() == ["no", "yes"] and second.score(x, messy) == first.score(x, clean)
+    np.testing.assert_array_equal(first.predict_proba(x), second.predict_proba(x))
+
+
+@pytest.mark.parametrize("names", [("AA", "Aa"), ("Polish", "polish")])
+def test_labels_whose_case_may_matter_are_refused_unless_declared(names):
+    x = shops(60)[0]
+    labels = np.where(x["size"] > 0, *names)
+    with pytest.raises(ValueError, match="differ only in letter case"):
+        quick(DEGPClassifier, epochs=1).fit(x, labels)
+    assert quick(DEGPClassifier, epochs=1).fit(x, pd.Categorical(labels)).classes_.tolist() == list(names)
+
+
+@pytest.mark.parametrize("gap", [None, " "])
+def test_a_missing_label_is_named(gap):
     with pytest.raises(ValueError, match=r"target is missing.*position 1"):
-        quick(DEGPClassifier).fit(shops(4)[0], pd.Series(["a", None, "b", "NA"]))
+        quick(DEGPClassifier).fit(shops(4)[0], pd.Series(["a", gap, "b", "NA"]))
 
 
 @pytest.mark.parametrize(("values", "message"), [([f"u{i}" for i in range(60)], "like an ID"), (None, "no values")])
