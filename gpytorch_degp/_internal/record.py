@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.rows import Inputs, row_keys
+from ..formats.familiarity import from_ordinary_rows
 from .settings import PREFIX, StoresSettings
 
 _MAX_FIRST_BYTES = 2**28
@@ -19,19 +20,6 @@ class _FirstWeights(dict[str, Tensor]):
         return self
 
 
-class OrdinaryRows(dict[str, Tensor]):
-    """What a row's familiarity is judged against. It never changes once it is made, so copies of a model share it."""
-
-    judge: Any = None
-    """Built from it on first use."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "OrdinaryRows":
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-
 class RemembersTraining(StoresSettings):
     """The part of a model that holds its calibration, and the facts on which that depends.
 
@@ -39,7 +27,7 @@ class RemembersTraining(StoresSettings):
         variance_scale: Multiplies the posterior's variance in predictions. `calibrate` sets it.
         trained: Whether the weights have been trained, by `fit`, in a loop of the user's, or before they were saved.
         seen_rows: A hash of each row that they were trained on, or None if that is not known.
-        ordinary_rows: What `fit` has learned for ``prediction.familiarity``. It lapses with the calibration.
+        familiarity: What `fit` has learned for ``prediction.familiarity``. It lapses with the calibration.
     """
 
     _adopted_settings: tuple[str, ...] = ("trained", "calibrated")
@@ -47,7 +35,7 @@ class RemembersTraining(StoresSettings):
     trained = False
     calibrated = False
     seen_rows: Tensor | None = None
-    ordinary_rows: OrdinaryRows | None = None
+    ordinary_rows = None
     familiarity: dict[str, Tensor] | None = None
     _first_weights: _FirstWeights | None = None
 
@@ -76,8 +64,7 @@ class RemembersTraining(StoresSettings):
         self._keep_first_weights()
         if self.calibrated:
             self.variance_scale.fill_(1)
-        self.trained, self.calibrated, self.seen_rows, self.ordinary_rows = True, False, None, None
-        self.familiarity = None
+        self.trained, self.calibrated, self.seen_rows, self.familiarity = True, False, None, None
 
     @property
     def has_first_weights(self) -> bool:
@@ -101,8 +88,6 @@ class RemembersTraining(StoresSettings):
         if self.familiarity is not None and not keep_vars:
             destination.update({f"{prefix}familiarity.{name}": values for name, values in self.familiarity.items()})
         # Beside the entries, which are the same however a model was trained. Without these it predicts the same.
-        if self.ordinary_rows is not None and hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["ordinary_rows"] = dict(self.ordinary_rows)
         if self.seen_rows is not None and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["seen_rows"] = self.seen_rows
 
@@ -111,11 +96,11 @@ class RemembersTraining(StoresSettings):
             self._keep_first_weights()
             if f"{prefix}{PREFIX}trained" not in state_dict:  # Version 1 did not say.
                 self.trained, self.calibrated = True, bool(scale != 1)
-            stored = {name: values.to("cpu", copy=True) for name, values in args[0].get("ordinary_rows", {}).items()}
-            self.ordinary_rows = OrdinaryRows(stored) if stored else None
             start = f"{prefix}familiarity."
             names = [key.removeprefix(start) for key in state_dict if key.startswith(start)]
             self.familiarity = {name: state_dict.pop(start + name).to("cpu", copy=True) for name in names} or None
+            if ordinary_rows := args[0].get("ordinary_rows"):
+                self.familiarity = from_ordinary_rows(ordinary_rows)
             seen = args[0].get("seen_rows")
             self.seen_rows = None if seen is None else seen.cpu()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -16,9 +16,10 @@ from .._internal.checks import check_count
 from .._internal.modes import copy_module, device_of
 from ..data import rows as _rows
 from ..data.rows import Batch, Inputs
+from ..data.sampling import sample_rows
 from ..likelihoods import as_observation_model
 from ..models import Method, as_method
-from .familiar import learn_familiarity
+from .familiarity import MAX_ROWS, learn_familiarity
 from .held_out import HeldOut, held_out_from, held_out_losses, hold_out, kind_held_out, losses_in_parts, posterior_of
 
 __all__ = [
@@ -101,12 +102,12 @@ def calibrate(
     whole = Batch(x, y).carrying(columns.get("sample_weight"), columns.get("noise"))
     size, device = check_count("batch_size", batch_size), device_of(model)
 
-    def batches() -> Iterator[Batch]:
-        return (whole.take(slice(start, start + size)).to(device) for start in range(0, len(y), size))
+    def batches(rows: Batch) -> Iterator[Batch]:
+        return (rows.take(slice(start, start + size)).to(device) for start in range(0, len(rows.y), size))
 
-    held_out = hold_out(method, likelihood, batches())
-    if method.record.ordinary_rows is None:
-        learn_familiarity(method, likelihood, batches())
+    held_out = hold_out(method, likelihood, batches(whole))
+    if method.record.familiarity is None:
+        learn_familiarity(method, likelihood, None, batches(whole.take(sample_rows(len(y), MAX_ROWS))))
     calibrate_on(method, likelihood, [held_out], seen=held_out, spread=spread)
 
 

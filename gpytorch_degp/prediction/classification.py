@@ -11,7 +11,7 @@ from .._internal.checks import as_tensor, check_fraction, match_targets
 from ..distributions import Marginals
 from ..distributions.outcomes import Support
 from ..likelihoods import ObservationModel, targets
-from .familiar import HasFamiliarity
+from .familiarity import HasFamiliarity
 from .grid import Grid
 
 _CHUNK_ELEMENTS = 2**20
@@ -41,10 +41,9 @@ class ClassificationPrediction(HasFamiliarity):
 
     def to(self, device: torch.device | str) -> Self:
         """The same prediction on another device."""
-        moved: dict[str, Any] = {
-            name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
-        return replace(self, **moved)
+        moved: dict[str, Any] = {name: getattr(self, name).to(device) for name in ("log_probs", "expected_entropy")}
+        has_familiarity = vars(self).get("_familiarity") is not None
+        return replace(self, **moved).with_familiarity(self.familiarity.to(device) if has_familiarity else None)
 
     @property
     def probs(self) -> Tensor:

@@ -1,14 +1,14 @@
 """A trained model as a graph that runs without this package."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain, count
 from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .._internal.modes import copy_module, device_of, uncompiled
+from .._internal.modes import copy_module, device_of, uncompiled, without_autocast
 from .._internal.random import seeded
 from ..data import rows as _rows
 from ..data.rows import Inputs
@@ -16,44 +16,67 @@ from ..distributions import Marginals
 from ..likelihoods import as_observation_model
 from ..models import as_method
 from .classification import as_prediction, integrate_classes
-from .familiar import Judge
+from .familiarity import RowScores
 from .grid import Grid
 from .portable import PortableOperations
-from .predict import DENSE_SAMPLES, NUM_SAMPLES, by_position, kind_of, mixture_of, predict
-from .program import EXAMPLE_ROWS, Outputs, trace
-from .regression import RegressionPrediction
+from .predict import DENSE_SAMPLES, NUM_SAMPLES, by_position, from_marginals, kind_of
+from .program import Outputs, trace
+from .regression import RegressionPrediction, mixture_of
+
+OwnFamiliarity = Callable[[Any, Any], Tensor]
+"""From a method and its inputs to their familiarity, for a method that keeps none in its record."""
 
 
 class Summary(nn.Module):
-    """From inputs to some parts of their prediction, on its own copy of a model."""
+    """From inputs to some parts of their prediction, on its own copy of a model. This is what gets traced.
 
-    def __init__(self, model: nn.Module, likelihood: Likelihood, example: Inputs, outputs: Outputs | None = None):
+    Attributes:
+        expected: The example's prediction, made as `predict` does.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Likelihood,
+        example: Inputs,
+        outputs: Outputs,
+        familiarity: OwnFamiliarity | None = None,
+    ) -> None:
         super().__init__()
-        self.method = as_method(copy_module(uncompiled(model)))
-        self.likelihood, self.outputs = copy_module(likelihood), Outputs() if outputs is None else outputs
+        self.method, self.likelihood = as_method(copy_module(uncompiled(model))), copy_module(likelihood)
+        self.outputs, self._own_familiarity = outputs, familiarity
         self.eval().requires_grad_(False)
+        # An eager pass raises the usual errors, and fills the model's caches with real tensors.
+        marginals, scores = self._posterior(example)
+        self.expected = from_marginals(self.likelihood, [marginals], None).with_familiarity(scores)
         observations = as_observation_model(self.likelihood)
-        with torch.no_grad():
-            self.kind = kind_of(observations, by_position(observations, self.method.scaled_marginals(example), Grid()))
-        if self.kind == "values":
+        self._kind = kind_of(observations, by_position(observations, marginals, Grid()))
+        if self._kind == "values":
             self.likelihood.double()
-        self.judge = Judge(self.method.record.ordinary_rows) if "familiarity" in self.outputs else None
 
     def forward(self, x: Inputs, exposure: Tensor | None = None) -> Any:
         with PortableOperations():
-            marginals = self.method.scaled_marginals(x)
-            others = {} if self.judge is None else {"familiarity": self.judge.read(self.method, x, marginals)}
-            prediction = self._prediction(marginals)
-            return self.outputs.read(prediction if exposure is None else prediction.with_exposure(exposure), **others)
+            marginals, scores = self._posterior(x)
+            prediction = self._prediction(marginals).with_familiarity(scores)
+            return self.outputs.read(prediction if exposure is None else prediction.with_exposure(exposure))
+
+    def _posterior(self, x: Inputs) -> tuple[Marginals, Tensor | RowScores | None]:
+        method, wanted = self.method, "familiarity" in self.outputs
+        if wanted and self._own_familiarity is not None:
+            return method.scaled_marginals(x), self._own_familiarity(method, x)
+        if wanted and method.record.familiarity is not None:
+            scores = RowScores(method.record.familiarity)
+            return scores.scaled_marginals(method, x), scores
+        return method.scaled_marginals(x), None
 
     def _prediction(self, marginals: Marginals) -> Any:
         observations, grid = as_observation_model(self.likelihood), Grid()
         marginals = by_position(observations, marginals, grid)
         dense = grid if grid.batches else None
-        if self.kind == "values":
+        if self._kind == "values":
             return RegressionPrediction.from_mixture(mixture_of(observations, marginals, None), dense)
         classes = integrate_classes(observations, marginals, NUM_SAMPLES if dense is None else DENSE_SAMPLES)
-        return as_prediction(self.kind, *classes, None, dense)
+        return as_prediction(self._kind, *classes, None, dense)
 
 
 def export(
@@ -67,7 +90,8 @@ def export(
     """Export prediction with `torch.export`. The graph does not check its inputs' values.
 
     The program takes any number of rows, and any length or image size that the members do. It owns a copy of the
-    weights. It is compared with `predict` on the example, and a model for which the two would differ is refused.
+    weights that it uses, and holds nothing of the example. It is compared with `predict` on the example, and a model
+    for which the two would differ is refused.
 
     Args:
         model: A trained model.
@@ -89,28 +113,49 @@ def export(
         >>> program.module()(torch.randn(100, 2))["stddev"].shape
         torch.Size([100])
     """
-    name, chosen = f"{type(uncompiled(model)).__name__} with a {type(likelihood).__name__}", Outputs(outputs, level)
-    if advice := getattr(uncompiled(model), "export_advice", None):
+    return export_method(model, likelihood, _rows.as_inputs("example inputs", example), Outputs(outputs, level))
+
+
+@torch.no_grad()
+def export_method(
+    model: nn.Module,
+    likelihood: Likelihood,
+    example: Inputs,
+    outputs: Outputs,
+    familiarity: OwnFamiliarity | None = None,
+) -> torch.export.ExportedProgram:
+    """`export`, for an example that has been checked in another way."""
+    name, device = f"{type(uncompiled(model)).__name__} with a {type(likelihood).__name__}", device_of(model)
+    if advice := as_method(model).export_advice:
         raise TypeError(f"Cannot export a {name}: {advice}")
-    rows = _rows.as_inputs("example inputs", example)
-    rows = _rows.move(_rows.take(rows, torch.arange(EXAMPLE_ROWS) % _rows.count(rows)), device_of(model))
-    # An eager pass raises the usual errors, and keeps traced tensors out of the cache of draws.
-    exposure = [torch.ones(EXAMPLE_ROWS, device=device_of(model))] if getattr(likelihood, "has_exposure", False) else []
-    prediction = predict(model, likelihood, rows, exposure=exposure[0] if exposure else None)
-    expected = tree_leaves(chosen.read(prediction))
-    try:
-        summary = Summary(model, likelihood, rows, chosen)
-        program = trace(summary, (rows, *exposure), chosen.names_for(prediction), free_sizes=True)
-        with torch.no_grad(), seeded(1):
-            found = tree_leaves(program.module()(_rows.take(rows, slice(-1)), *(part[:-1] for part in exposure)))
-    except Exception as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise TypeError(f"Cannot export a {name}: {cause} Save its state_dict instead.") from error
-    for result, wanted in zip(found, expected, strict=True):
-        tolerance = 1e-3 * wanted.abs().max().item() + 1e-6 * (summary.kind != "values")
-        if not torch.allclose(result, wanted[:-1], rtol=1e-3, atol=tolerance):
+    positions = torch.arange(_unused_size(model, example), device="cpu") % _rows.count(example)
+    arguments = [_rows.move(_rows.take(example, positions), device)]
+    if getattr(likelihood, "has_exposure", False):
+        arguments.append(torch.ones(len(positions), device=device))
+    with without_autocast(device):
+        summary = Summary(model, likelihood, arguments[0], outputs, familiarity)
+        names, expected = outputs.names_for(summary.expected), outputs.read(summary.expected)
+        del summary.expected
+        try:
+            program = trace(summary, arguments, names)
+            with seeded(1):
+                found = program.module()(*(_rows.take(argument, slice(-1)) for argument in arguments))
+        except Exception as error:
+            cause = (str(error) or type(error).__name__).splitlines()[0]
+            raise TypeError(f"Cannot export a {name}: {cause} Save its state_dict instead.") from error
+    for output, (_, result), (_, wanted) in zip(names, _rows.items(found), _rows.items(expected), strict=True):
+        # Entropies are differences of numbers near 1, and rounding can move a rank.
+        least = 0.02 if output == "familiarity" else 1e-6 * ("information" in output or "entropy" in output)
+        if not torch.allclose(result, wanted[:-1], rtol=1e-3, atol=1e-3 * wanted.abs().max().item() + least):
             raise TypeError(
                 f"Cannot export a {name}: the graph would differ from predict, as happens when predictions come from "
                 "seeded random draws. Save its state_dict instead."
             )
     return program
+
+
+def _unused_size(model: nn.Module, example: Inputs) -> int:
+    """A number of rows to trace with. One that is also another size, or 0 or 1, could get fixed in the graph."""
+    tensors = chain(model.parameters(), model.buffers(), (part for _, part in _rows.items(example)))
+    sizes = {size for tensor in tensors for size in tensor.shape}
+    return next(size for size in count(5) if size not in sizes)

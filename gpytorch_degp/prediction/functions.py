@@ -1,49 +1,41 @@
 """Joint draws of f at a prediction's rows, for a posterior whose marginals do not hold the covariance between them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._internal.modes import device_of, evaluating
+from .._internal.modes import device_of, evaluating, without_autocast
 from .._internal.random import seeded
 from ..data import rows as _rows
 from ..data.rows import Inputs
+from ..distributions import Marginals
 from ..models import Method
 
 
 class PriorPartFunctions:
-    """The prior's own part is of full rank, so its draws come from the model, which must not have changed since.
-
-    Attributes:
-        chunks: The prediction's inputs. Add each with `note`.
-    """
+    """A posterior of full rank is drawn from by its model, which must not have changed since the prediction."""
 
     def __init__(self, method: Method) -> None:
-        self._method, self.chunks = method, list[Inputs]()
-        self._first = torch.empty(0)
+        self._method, self._chunks = method, list[Inputs]()
 
-    @classmethod
-    def of(cls, method: Method) -> "PriorPartFunctions | None":
-        return cls(method) if getattr(method.record, "has_prior_part", False) else None
-
-    def note(self, chunk: Inputs) -> None:
-        self.chunks.append(_rows.apply(lambda values: values.to("cpu", copy=True), chunk))
-        if len(self.chunks) == 1:
-            self._first = self._state()
-
-    def _state(self) -> Tensor:
-        first = self._method.scaled_marginals(_rows.move(_rows.take(self.chunks[0], slice(2)), device_of(self._method)))
-        return torch.stack([first.loc[0], first.component_variance])
+    def add(self, chunk: Inputs, marginals: Marginals) -> None:
+        """Keep the prediction's next rows."""
+        if not self._chunks:
+            self._first = marginals
+        self._chunks.append(_rows.apply(lambda values: values.to("cpu", copy=True), chunk))
 
     def __call__(self, count: int, random: np.random.Generator) -> Tensor:
-        method, parts = self._method, []
-        strategy: Any = method.record
-        with seeded(int(random.integers(2**31))), evaluating(method):
-            if not torch.allclose(self._state(), self._first, rtol=1e-4, atol=0):
-                raise RuntimeError("The model has changed since this prediction was made. Call predict again.")
-            functions = strategy.sample_functions(count)
-            for chunk in self.chunks:
-                parts.append(functions(_rows.move(chunk, device_of(method))))
-        return torch.cat(parts, 1)
+        method, device = self._method, device_of(self._method)
+        draws = self._first.loc.new_empty(count, sum(map(_rows.count, self._chunks)), self._first.loc.shape[-1])
+        with seeded(int(random.integers(2**31))), without_autocast(device), evaluating(method):
+            self._check_unchanged(method.scaled_marginals(_rows.move(self._chunks[0], device)))
+            functions = method.sample_functions(count)
+            for part, chunk in zip(draws.split(list(map(_rows.count, self._chunks)), 1), self._chunks, strict=True):
+                part.copy_(functions(_rows.move(chunk, device)))
+        return draws
+
+    def _check_unchanged(self, now: Marginals) -> None:
+        """The tolerance leaves room for the rounding of another device."""
+        before, after = (torch.stack([m.loc[0], m.component_variance.sqrt()]).cpu() for m in (self._first, now))
+        if not ((after - before).abs() <= 1e-5 * before.abs() + 1e-3 * before[1]).all():
+            raise RuntimeError("The model has changed since this prediction was made. Call predict again.")

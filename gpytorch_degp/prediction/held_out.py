@@ -17,7 +17,7 @@ from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
 from ..models import Method
 from .classification import as_prediction, rows_at_once
-from .predict import in_parts, kind_of, mixture_of
+from .predict import bounded_parts, kind_of, mixture_of
 
 _CLASS_POINTS = 64
 _ROWS_AT_ONCE = 2048
@@ -55,7 +55,7 @@ def hold_out(method: Method, likelihood: Likelihood, batches: Iterable[Batch]) -
     with evaluating(method):
         for batch in batches:
             start = 0
-            for marginals in in_parts(method.marginals, _rows.as_inputs("inputs", batch.x)):
+            for marginals in map(method.marginals, bounded_parts(method, _rows.as_inputs("inputs", batch.x))):
                 count = marginals.loc.shape[1]
                 part, start = batch.take(slice(start, start + count)), start + count
                 if dense := marginals.output_shape is not None:

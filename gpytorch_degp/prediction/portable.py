@@ -77,6 +77,13 @@ def _squeeze(x: Tensor, dim: Any = None) -> Tensor:
     )
 
 
+def _solve_triangular(factor: Tensor, other: Tensor, *, left: bool = True, **options: Any) -> Tensor:
+    """As a product with the inverse, which can be computed before the rows are known."""
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    inverse = torch.linalg.solve_triangular(factor, identity, **options)
+    return inverse @ other if left else other @ inverse
+
+
 _IN_FLOAT64: dict[str, Callable[..., Tensor]] = {
     "acos": lambda x: 2 * _angle((1 - x).sqrt(), (1 + x).sqrt()),
     "asin": lambda x: _angle(x, ((1 - x) * (1 + x)).sqrt()),
@@ -95,8 +102,10 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "lgamma": _lgamma,
     "cdist": _cdist,
     "squeeze": _squeeze,
-    # GPyTorch's kernels compare their two inputs to take a shortcut, and a graph cannot branch on data.
+    "linalg_solve_triangular": _solve_triangular,
+    # A graph cannot branch on data, as GPyTorch's kernels do to take a shortcut, and distributions to check arguments.
     "equal": lambda first, second: first is second,
+    "_is_all_true": lambda valid: True,
 }
 
 

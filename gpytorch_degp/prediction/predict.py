@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from .._internal.checks import check_count, check_finite, check_rows, match_targets
-from .._internal.modes import copy_module, device_of, evaluating
+from .._internal.modes import copy_module, device_of, evaluating, without_autocast
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
 from ..likelihoods.packed import check_exposure_given
-from ..models import as_method
+from ..models import Method, as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
-from .familiar import Evidence
+from .familiarity import RowScores
 from .functions import PriorPartFunctions
 from .grid import Grid
 from .inputs import input_chunks
@@ -45,7 +45,7 @@ def predict(
 ) -> Any:
     """Predict each row of ``x``, with its uncertainty split into an epistemic and an aleatoric part.
 
-    It runs in evaluation mode without gradients, and leaves the modes and the random state as they
+    It runs in evaluation mode without gradients or autocast, and leaves the modes and the random state as they
     were. A row's prediction is repeatable and does not depend on the other rows.
 
     Args:
@@ -78,8 +78,8 @@ def predict(
         check_count("num_samples", num_samples)
     chunks, device = input_chunks(x, check_count("batch_size", batch_size), method), device_of(model)
     noises = [] if noise is None else [check_rows("noise", noise)]
-    evidence = None if (ordinary := method.record.ordinary_rows) is None else Evidence(ordinary)
-    functions = PriorPartFunctions.of(method) if observations.predicts_values else None
+    scores = None if method.record.familiarity is None else RowScores(method.record.familiarity)
+    functions = PriorPartFunctions(method) if observations.predicts_values and method.has_prior_part else None
 
     def marginals() -> Iterator[Marginals]:
         for chunk, own_noise in chunks:
@@ -87,34 +87,24 @@ def predict(
                 noises.append(own_noise)
             if noises and not observations.takes_known_noise:
                 raise ValueError(f"noise= is for a FixedNoiseGaussianLikelihood, got a {observations.name}.")
-            chunk = _rows.move(chunk, device)
-            for part in in_parts(method.scaled_marginals, chunk):
-                if evidence is not None:
-                    evidence.note_marginals(method, part)
-                yield part
-            if evidence is not None:
-                evidence.note_inputs(method, chunk)
-            if functions is not None:
-                functions.note(chunk)
+            for part in bounded_parts(method, _rows.move(chunk, device)):
+                posterior = method.scaled_marginals(part) if scores is None else scores.scaled_marginals(method, part)
+                if functions is not None:
+                    functions.add(part, posterior)
+                yield posterior
 
-    with torch.no_grad(), evaluating(method, model, likelihood):
-        prediction = from_marginals(likelihood, marginals(), num_samples, noises)
+    with torch.no_grad(), without_autocast(device), evaluating(method, model, likelihood):
+        prediction = from_marginals(likelihood, marginals(), num_samples, noises).with_familiarity(scores)
     if functions is not None and isinstance(prediction, RegressionPrediction):
         prediction.functions = functions
-    if evidence is not None:
-        evidence.attach(prediction)
-    if observations.takes_known_noise and not noises:
-        warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=2)
     return prediction if exposure is None else prediction.with_exposure(exposure)  # type: ignore[union-attr]
 
 
-def in_parts(function: Any, x: Inputs) -> Iterator[Marginals]:
-    """``function(x)``, on fewer rows at a time if the first row of large inputs turns out to have many outputs."""
+def bounded_parts(method: Method, x: Inputs) -> Iterable[Inputs]:
+    """The rows at once, or a few at a time if the first row of large inputs turns out to have many outputs."""
     if _rows.first(x).numel() <= _DENSE_OUTPUTS // 8 or _rows.count(x) == 1:
-        yield function(x)
-        return
-    size = max(1, _DENSE_OUTPUTS // function(_rows.take(x, slice(1))).loc.shape[-1])
-    yield from map(function, _rows.chunks(x, size))
+        return [x]
+    return _rows.chunks(x, max(1, _DENSE_OUTPUTS // method.marginals(_rows.take(x, slice(1))).loc.shape[-1]))
 
 
 def from_marginals(
@@ -138,6 +128,8 @@ def from_marginals(
     if observations.elementwise and dense:  # Only draws need more than each value's own variance, and it is large.
         chunks = (m if m.root is None else replace(m, root=None, diag=m.component_variance) for m in chunks)
     marginals = _joined(chunks)
+    if observations.takes_known_noise and not noises:
+        warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=3)
     noise = _known_noise(noises, marginals, dense) if noises else None
     # Copied so that further training cannot change a prediction that has been made.
     own = as_observation_model(copy_module(likelihood).double().requires_grad_(False))

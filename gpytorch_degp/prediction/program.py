@@ -1,4 +1,4 @@
-"""Tracing a module that predicts into a program with free sizes and named outputs."""
+"""Tracing a module into a program with free sizes and named outputs, which holds nothing that it does not use."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -6,17 +6,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import tree_map
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
 from .._internal.checks import check_fraction
-from .._internal.modes import SETTINGS
+from ..data import rows as _rows
+from ..data.rows import Inputs
+from .classification import ClassificationPrediction, OrdinalPrediction
 
-EXAMPLE_ROWS = 5
-"""Sizes 0 and 1 would be fixed in the graph."""
-_OF_VALUES = ("mean", "variance", "stddev", "epistemic_variance", "aleatoric_variance", "lower", "upper")
+_OF_VALUES = ("mean", "variance", "stddev", "lower", "upper")
 _OF_CLASSES = ("probs", "mutual_information", "log_probs", "entropy", "expected_entropy")
 
 
@@ -32,68 +31,135 @@ class Outputs:
         return name in (self._names or ())
 
     def names_for(self, prediction: Any) -> tuple[str, ...]:
-        offered = [name for name in (*_OF_CLASSES, *_OF_VALUES) if _has(prediction, name)]
+        if isinstance(prediction, ClassificationPrediction):
+            offered = [*_OF_CLASSES, *(_OF_VALUES if isinstance(prediction, OrdinalPrediction) else ())]
+        else:
+            offered = [*_OF_VALUES, "epistemic_variance", "aleatoric_variance"]
         if unknown := [name for name in self._names or () if name not in (*offered, "familiarity")]:
             raise ValueError(f"Expected outputs from {[*offered, 'familiarity']}, got {unknown}.")
         return self._names or (offered[0], offered[1])
 
-    def read(self, prediction: Any, **others: Tensor) -> Any:
-        names = self.names_for(prediction)
+    def read(self, prediction: Any) -> dict[str, Tensor] | tuple[Tensor, ...]:
+        names, ends = self.names_for(prediction), {}
         if "lower" in names or "upper" in names:
-            others["lower"], others["upper"] = prediction.interval(self._level)
+            ends["lower"], ends["upper"] = prediction.interval(self._level)
         # Each output needs a node of its own, to carry its name.
-        values = {name: (others[name] if name in others else getattr(prediction, name)).clone() for name in names}
+        values = {name: (ends[name] if name in ends else getattr(prediction, name)).clone() for name in names}
         return values if self._names else tuple(values.values())
 
 
-def _has(prediction: Any, name: str) -> bool:
-    name = "interval" if name in ("lower", "upper") else name
-    return name in vars(prediction) or hasattr(type(prediction), name)
+def trace(module: nn.Module, arguments: Sequence[Inputs], names: Sequence[str]) -> ExportedProgram:
+    """Export for any number of rows, and for any other size that the module does not fix."""
+
+    def export(other_sizes: Any) -> ExportedProgram:
+        def sizes(x: Tensor) -> Any:
+            return {0: Dim.DYNAMIC} | dict.fromkeys(range(1, x.dim()), other_sizes)
+
+        shapes = tuple(_rows.apply(sizes, argument) for argument in arguments)
+        with torch.no_grad(), _recurrent_layers_of_any_length(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They would be about the tracing of code that is not the user's.
+            return torch.export.export(module, tuple(arguments), dynamic_shapes=shapes, strict=False)
+
+    try:
+        program = export(Dim.AUTO)
+    except Exception:  # Some networks compute with their sizes in ways that cannot be traced.
+        program = export(Dim.STATIC)
+    _precompute_factorizations(program)
+    _drop_unused(program)
+    return _NamedProgram(program, names)
 
 
 class _NamedProgram(ExportedProgram):
-    """The ONNX exporter traces a program once more, which would lose its names and fix a recurrent layer's length."""
+    """A program whose outputs have these names, also after the ONNX exporter has traced it once more.
+
+    It has no example inputs. They would be saved with it, and would make it refuse each number of rows for which the
+    traced code has a shortcut, as `LinearKernel` has for two inputs of one size.
+    """
+
+    def __init__(self, program: ExportedProgram, names: Sequence[str]) -> None:
+        nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
+
+        def rename(node: fx.Node, name: str) -> None:
+            signature.replace_all_uses(node.name, name)
+            node.name = name
+
+        for node, name in zip([nodes[str(old)] for old in signature.user_outputs], names, strict=True):
+            if name in nodes and nodes[name] is not node and nodes[name].name == name:
+                rename(nodes[name], f"{name}_before_output")
+            rename(node, name)
+        super().__init__(
+            program.graph_module,
+            program.graph,
+            signature,
+            program.state_dict,
+            program.range_constraints,
+            program.module_call_graph,
+            constants=program.constants,
+            verifiers=program.verifiers,
+        )
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
         with _recurrent_layers_of_any_length():
             program = super().run_decompositions(*args, **kwargs)
-        return _named(program, [str(name) for name in self.graph_signature.user_outputs])
+        return _NamedProgram(program, [str(name) for name in self.graph_signature.user_outputs])
 
 
-def trace(module: nn.Module, arguments: tuple[Any, ...], names: Sequence[str], free_sizes: bool) -> ExportedProgram:
-    """Export for any number of rows and, with ``free_sizes``, for any other size that the module does not fix."""
-
-    def export(others: Any) -> ExportedProgram:
-        shapes = tree_map(lambda x: {0: Dim.DYNAMIC} | dict.fromkeys(range(1, x.dim()), others), arguments)
-        with torch.no_grad(), _unvalidated(), _recurrent_layers_of_any_length(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would be about the tracing of code that is not the user's.
-            return _named(torch.export.export(module, arguments, dynamic_shapes=shapes, strict=False), names)
-
-    if free_sizes:
-        with suppress(Exception):  # Some networks compute with their sizes in ways that cannot be traced.
-            return export(Dim.AUTO)
-    return export(Dim.STATIC)
+def _stored_inputs(program: ExportedProgram) -> Iterator[tuple[fx.Node, InputSpec, dict[str, Any]]]:
+    """Each parameter, buffer and constant: its node, its entry in the signature, and the dict that holds it."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    for node, spec in list(zip(nodes, program.graph_signature.input_specs, strict=True)):
+        if spec.kind != InputKind.USER_INPUT:
+            yield node, spec, program.state_dict if spec.target in program.state_dict else program.constants
 
 
-def _named(program: ExportedProgram, names: Sequence[str]) -> ExportedProgram:
-    nodes = {node.name: node for node in program.graph.nodes}
+def _precompute_factorizations(program: ExportedProgram) -> None:
+    """Store the results of linear algebra that does not depend on the rows. ONNX has none."""
+    graph, values = program.graph, {node: holder[str(spec.target)] for node, spec, holder in _stored_inputs(program)}
+    fixed, factorized = set(values), set[fx.Node]()
+    for node in graph.nodes:
+        if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+            if "linalg" in str(node.target) or "cholesky" in str(node.target) or factorized & {*node.all_input_nodes}:
+                factorized.add(node)
+    if not factorized:
+        return
+    first_input = next(node for node in graph.nodes if node not in fixed)
+    for node in [node for node in graph.nodes if node.op == "call_function" and node in fixed]:
+        arguments, keywords = fx.map_arg((node.args, node.kwargs), values.get)
+        values[node] = node.target(*arguments, **keywords)
+        if node in factorized and isinstance(values[node], Tensor) and not fixed.issuperset(node.users):
+            with graph.inserting_before(first_input):
+                stored = graph.placeholder(f"c_precomputed_{node.name}")
+            stored.meta["val"], program.constants[stored.name] = node.meta["val"], values[node]
+            spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(stored.name), stored.name)
+            program.graph_signature.input_specs.insert(list(graph.nodes).index(stored), spec)
+            node.replace_all_uses_with(stored, lambda user: user not in fixed)
 
-    def rename(node: torch.fx.Node, name: str) -> None:
-        program.graph_signature.replace_all_uses(node.name, name)
-        node.name = name
 
-    for node, name in zip([nodes[str(old)] for old in program.graph_signature.user_outputs], names, strict=True):
-        if name in nodes and nodes[name] is not node and nodes[name].name == name:
-            rename(nodes[name], f"{name}_before_output")
-        rename(node, name)
-    program.graph_module.recompile()
-    program.__class__ = _NamedProgram
-    return program
+def _drop_unused(program: ExportedProgram) -> None:
+    """Leave only what the outputs need. Anything else, such as a sampler's data, could hold training rows."""
+    graph = program.graph
+    for node in list(graph.nodes):
+        node.meta.pop("stack_trace", None)
+        if "assert_tensor_metadata" in str(node.target):
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    for node, spec, holder in _stored_inputs(program):
+        stored = holder.pop(name := str(spec.target))
+        if not node.users:
+            graph.erase_node(node)
+            program.graph_signature.input_specs.remove(spec)
+        else:  # A view would be saved with all that it is a view of.
+            own = stored.detach().clone()
+            holder[name] = nn.Parameter(own, requires_grad=False) if isinstance(stored, nn.Parameter) else own
+    for holder in (program.state_dict, program.constants):
+        for name in holder.keys() - {spec.target for spec in program.graph_signature.input_specs}:
+            del holder[name]
 
 
 @contextmanager
 def _recurrent_layers_of_any_length() -> Iterator[None]:
-    """PyTorch unrolls them by default. Older versions have no other way."""
+    """PyTorch unrolls them by default. It has no public way round that, and older versions have none at all."""
     with ExitStack() as stack:
         with suppress(ImportError):
             from torch.export import _patches
@@ -101,15 +167,3 @@ def _recurrent_layers_of_any_length() -> Iterator[None]:
             stack.enter_context(_patches.register_gru_while_loop_decomposition())
             stack.enter_context(_patches.register_lstm_while_loop_decomposition())
         yield
-
-
-@contextmanager
-def _unvalidated() -> Iterator[None]:
-    """A graph cannot branch on whether a distribution's arguments are valid."""
-    with SETTINGS:
-        before = Distribution._validate_args
-        Distribution.set_default_validate_args(False)
-        try:
-            yield
-        finally:
-            Distribution.set_default_validate_args(before)

@@ -15,10 +15,10 @@ from ..distributions.outcomes import Support
 from ..likelihoods import ObservationModel, as_observation_model
 from ..likelihoods.packed import is_packed
 from .conditional import ConditionalMixture
-from .familiar import HasFamiliarity
+from .familiarity import HasFamiliarity
 from .grid import Grid
 from .laws import LawMixture
-from .mixtures import Mixture
+from .mixtures import CHUNK_ELEMENTS, Mixture
 from .noise import AdditiveMixture
 
 Functions = Callable[[int, np.random.Generator], Tensor]
@@ -133,18 +133,18 @@ class RegressionPrediction(HasFamiliarity):
         if self._grid is not None:
             raise TypeError("A prediction of dense outputs keeps no covariance. Sample likelihood(model(x).sample()).")
         random = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
-        component = torch.from_numpy(random.integers(len(marginals.loc), size=count))
-        if self.functions is not None:
-            values = self.functions(count, random).double()
-        else:
-            values = marginals.loc[component].double()
-            if marginals.root is not None:
-                shared = values.new_tensor(random.normal(size=(marginals.root.shape[-1], count)))
-                values += (marginals.root.double() @ shared).permute(2, 0, 1)
-            if marginals.diag is not None:
-                values += marginals.diag.sqrt() * values.new_tensor(random.normal(size=values.shape))
-        log_noise = None if marginals.log_noise is None else marginals.log_noise[component].double()
-        return self._shaped(self._mixture.draw(values, log_noise, component, random).to(self.mean))
+        components = torch.from_numpy(random.integers(len(marginals.loc), size=count))
+        functions = None if self.functions is None else self.functions(count, random)
+        like = self._moments[0]
+        reusable = functions is not None and (functions.shape[1:], functions.dtype) == (like.shape, like.dtype)
+        draws = functions if functions is not None and reusable else like.new_empty(count, *like.shape)
+        # A few draws at a time, as the noise needs several temporaries in float64.
+        for block in torch.arange(count, device="cpu").split(max(1, CHUNK_ELEMENTS // marginals.loc[0].numel())):
+            component = components[block]
+            values = _normal_draws(marginals, component, random) if functions is None else functions[block]
+            log_noise = None if marginals.log_noise is None else marginals.log_noise[component].double()
+            draws[block] = self._mixture.draw(values.to(like.device).double(), log_noise, component, random).to(draws)
+        return self._shaped(draws.to(like.device))
 
     def targets(self, y: Tensor) -> Tensor:
         """``y`` checked, in float64 and shaped as the mean, with NaN where it is missing."""
@@ -170,3 +170,14 @@ class RegressionPrediction(HasFamiliarity):
     def _columns(self, y: Tensor) -> Tensor:
         like = self._moments[0].detach().double()
         return match_targets(self._read(y), like.squeeze(-1)).reshape(like.shape)
+
+
+def _normal_draws(marginals: Marginals, component: Tensor, random: np.random.Generator) -> Tensor:
+    """One function from each of these components, D×n×C. The rows share the weights of the covariance's root."""
+    values = marginals.loc[component].double()
+    if marginals.root is not None:
+        shared = marginals.root.new_tensor(random.normal(size=(marginals.root.shape[-1], len(component))))
+        values += (marginals.root @ shared).permute(2, 0, 1)
+    if marginals.diag is not None:
+        values += marginals.diag.sqrt() * values.new_tensor(random.normal(size=values.shape))
+    return values

@@ -12,7 +12,7 @@ from ..likelihoods import as_observation_model
 from ..prediction import RegressionPrediction
 from ..prediction.laws import LawMixture
 from ..prediction.portable import PortableOperations
-from ..prediction.program import EXAMPLE_ROWS, Outputs, trace
+from ..prediction.program import Outputs, trace
 from .predictor import Predictor
 
 
@@ -23,8 +23,8 @@ class _Summary(nn.Module):
 
     def forward(self, x: Tensor, exposure: Tensor | None = None) -> Any:
         with PortableOperations():
-            others = {"familiarity": self.predictor.familiarity_of(x)} if "familiarity" in self.outputs else {}
-            return self.outputs.read(self.prediction(x, exposure), **others)
+            familiarity = self.predictor.familiarity_of(x) if "familiarity" in self.outputs else None
+            return self.outputs.read(self.prediction(x, exposure).with_familiarity(familiarity))
 
     def prediction(self, x: Tensor, exposure: Tensor | None = None) -> Any:
         predictor, marginals = self.predictor, self.predictor.marginals(x)
@@ -40,9 +40,9 @@ def export_predictor(
 ) -> torch.export.ExportedProgram:
     """``outputs`` and ``level`` are those of `export`. After a fit with exposures, the program takes them too."""
     summary = _Summary(predictor, chosen := Outputs(outputs, level))
-    rows = torch.tensor(example[np.arange(EXAMPLE_ROWS) % len(example)])
+    rows = torch.tensor(example[np.arange(5) % len(example)])
     exposed = getattr(predictor.likelihood, "has_exposure", False)
     inputs = (rows, rows.new_ones(len(rows))) if exposed else (rows,)
     # An eager pass raises the usual errors, and keeps traced tensors out of the cache of draws.
     summary(*inputs)
-    return trace(summary, inputs, chosen.names_for(summary.prediction(rows)), free_sizes=False)
+    return trace(summary, inputs, chosen.names_for(summary.prediction(rows)))

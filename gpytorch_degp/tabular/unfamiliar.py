@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.sampling import sample_rows
-from ..prediction.familiarity import Familiarity
-from ..prediction.novelty import Novelty
+from ..prediction.novelty import Familiarity, Novelty
 from .features import STAND_INS, Encoder
 
 _INDICATOR_WEIGHT = 0.6  # Another level is then about as far as one standard deviation of a number.

@@ -88,8 +88,9 @@ def test_bad_outputs_are_named(options, message):
         degp.export(small_model(), GaussianLikelihood(), X, **options)
 
 
-def test_a_model_can_say_why_it_has_no_export():
-    model = small_model()
-    model.export_advice = "it reads a database."
-    with pytest.raises(TypeError, match=r"DeepEnsembleGP.*it reads a database"):
-        degp.export(model, GaussianLikelihood(), X)
+def test_a_method_can_say_why_it_has_no_export():
+    class Remote(degp.Method):
+        export_advice = "it reads a database."
+
+    with pytest.raises(TypeError, match=r"Remote.*it reads a database"):
+        degp.export(Remote(), GaussianLikelihood(), X)

@@ -1,46 +1,155 @@
-"""The conformal p-value of a row's unusualness."""
+"""The novelty of a row, its conformal p-value, and `prediction.familiarity`."""
 
-import io
+import copy
+import pickle
 
 import pytest
 import torch
+from gpytorch.likelihoods import GaussianLikelihood
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RationalQuadratic
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from gpytorch_degp.prediction.familiarity import Familiarity
+import gpytorch_degp as degp
+from gpytorch_degp.prediction.familiarity import Familiarity, Novelty, sketch
 
 SCORES = st.lists(st.integers(-20, 20), max_size=30)
+
+
+def ring(count, seed):
+    angles, noise = torch.randn(2, count, 1, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return torch.cat([(9 * angles).cos(), (9 * angles).sin(), angles.sign() + noise / 10], 1)
+
+
+def test_novelty_is_an_exact_gps_variance_given_means_that_are_no_rows():
+    novelty = Novelty().fit(rows := ring(200, 0), 256)
+    gp = GaussianProcessRegressor(RationalQuadratic(0.5**0.5, alpha=1), alpha=0.003, optimizer=None)
+    deviation = gp.fit(novelty.centers, torch.zeros(20)).predict(novelty.scaled(3 * rows), return_std=True)[1]
+    torch.testing.assert_close(novelty(3 * rows), torch.tensor(deviation) ** 2)
+    assert torch.cdist(novelty.centers, novelty.scaled(rows)).min() > 1e-3
+
+
+@pytest.mark.parametrize("width", [3, 60])
+def test_columns_that_stop_going_together_are_novel(width):
+    rows = torch.randn(700, 2) @ torch.randn(2, width) + 0.03 * torch.randn(700, width)
+    familiarity = Familiarity().fit(rows[:300])
+    assert 0.015 < (familiarity(rows[300:]) < 0.05).double().mean() < 0.09
+    shuffled = torch.stack([column[torch.randperm(400)] for column in rows[300:].T], 1)
+    assert degp.metrics.auroc(-familiarity(rows[300:]), -familiarity(shuffled)) > 0.8
+
+
+def test_cross_fitted_rows_score_as_new_ones_do_and_a_gap_is_unfamiliar():
+    familiarity = Familiarity().fit(ring(1000, 0))
+    assert (familiarity(ring(2000, 1)) < 0.1).double().mean() == pytest.approx(0.1, abs=0.035)
+    versions = torch.stack([torch.zeros(3), ring(1, 2)[0]])
+    assert (familiarity(versions) < 0.05).tolist() == [True, False]
+    assert familiarity(versions.unsqueeze(0)) == familiarity(versions).max()
 
 
 @given(SCORES, SCORES)
 def test_one_score_gives_the_textbook_p_value(ordinary, new):
     expected = [(1 + sum(score >= value for score in ordinary)) / (1 + len(ordinary)) for value in new]
-    assert Familiarity().fit(torch.tensor(ordinary))(torch.tensor(new)).tolist() == pytest.approx(expected)
+    found = Familiarity().fit(None, torch.tensor(ordinary))(None, torch.tensor(new))
+    assert found.tolist() == pytest.approx(expected)
 
 
 def test_joined_scores_flag_one_ordinary_row_in_twenty_and_a_row_that_is_odd_in_any_one():
     shared, *own = torch.randn(3, 9000, generator=torch.Generator().manual_seed(0))
     scores = torch.stack([shared + own[0], (shared + own[1]).exp(), torch.zeros(9000)], 1)
-    familiarity = Familiarity().fit(scores[:3000])
-    assert (familiarity(scores[3000:]) < 0.05).double().mean() == pytest.approx(0.05, abs=0.012)
-    assert (familiarity(torch.tensor([[50, 1, 0], [0, torch.nan, 0], [0, 1, 1]])) < 0.05).all()
+    familiarity = Familiarity().fit(None, scores[:3000])
+    assert (familiarity(None, scores[3000:]) < 0.05).double().mean() == pytest.approx(0.05, abs=0.015)
+    assert (familiarity(None, torch.tensor([[50, 1, 0], [0, torch.nan, 0], [0, 1, 1]])) < 0.05).all()
 
 
-def test_it_is_stored_cast_and_exported():
-    scores = torch.rand(50, 2, dtype=torch.float64)
-    fitted, loaded, file = Familiarity().fit(scores[:40]), Familiarity(), io.BytesIO()
-    torch.save(fitted.state_dict(), file)
-    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    program = torch.export.export(loaded.half(), (scores[:5],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    assert torch.equal(program.module()(scores), fitted(scores))
-    loaded.load_state_dict({})
-    assert not loaded.is_fitted
+@pytest.mark.parametrize("rows", [torch.ones(1, 2), torch.full((50, 2), 0.1), ring(30, 0)[:, :2]])
+def test_it_is_stored_and_cast_whatever_the_rows(rows):
+    fitted, loaded, new = Familiarity().fit(rows), Familiarity(), torch.randn(7, 2)
+    loaded.load_state_dict(fitted.state_dict())
+    assert torch.equal(loaded.half()(new), fitted(new))
+    assert (fitted(new + 1000) == 1 / (1 + len(rows))).all()
 
 
 def test_misuse_is_named():
     with pytest.raises(RuntimeError, match="Call fit first"):
-        Familiarity()(torch.ones(3))
-    with pytest.raises(ValueError, match="without NaN"):
-        Familiarity().fit(torch.tensor([torch.nan]))
+        Familiarity()(None, torch.ones(3))
+    with pytest.raises(ValueError, match="no NaN"):
+        Familiarity().fit(None, torch.tensor([torch.nan]))
     with pytest.raises(ValueError, match="Expected 2 score"):
-        Familiarity().fit(torch.ones(3, 2))(torch.ones(3))
+        Familiarity().fit(None, torch.ones(3, 2))(None, torch.ones(3))
+
+
+QUICK = dict(epochs=3, kl_weight=0.1, progress=False, seed=0)
+
+
+def pair(task="regression", inputs=3):
+    members = degp.MLPEnsemble(inputs, (16,), 1 if task == "regression" else 3, num_members=4)
+    likelihood = GaussianLikelihood() if task == "regression" else degp.TemperedSoftmaxLikelihood(3)
+    return degp.DeepEnsembleGP(members, degp.NNGPKernel(1)), likelihood
+
+
+def data(task="regression", rows=600):
+    x = torch.randn(rows, 3)
+    return x, x[:, 0].sin() if task == "regression" else x.argmax(1)
+
+
+def familiarity(pair, x, **options):
+    return degp.predict(*pair, x, **options).familiarity
+
+
+@pytest.mark.parametrize("task", ["regression", "classes"])
+@pytest.mark.parametrize("validation", [None, 0.5], ids=["left out", "held out"])
+def test_it_rejects_the_stated_share_of_ordinary_rows_and_all_far_ones(task, validation):
+    fitted = pair(task)
+    degp.fit(*fitted, data(task), validation=validation, **QUICK)
+    ordinary = familiarity(fitted, torch.randn(2000, 3))
+    assert ordinary.shape == (2000,) and 0 < ordinary.min() <= ordinary.max() <= 1
+    assert 0.025 < (ordinary < 0.05).float().mean() < 0.08 and 0.4 < (ordinary < 0.5).float().mean() < 0.6
+    assert familiarity(fitted, 6 + torch.randn(50, 3)).max() < 0.05
+
+
+def test_it_is_stored_and_exported_and_does_not_depend_on_the_batch():
+    fitted, x = pair("classes"), 1.5 * torch.randn(30, 3)
+    degp.fit(*fitted, data("classes"), validation=0.3, **QUICK)
+    safetensors, state = pytest.importorskip("safetensors.torch"), fitted[0].state_dict()
+    expected, rebuilt = familiarity(fitted, x), pair("classes")
+    rebuilt[0].load_state_dict(safetensors.load(safetensors.save({k: v.cpu() for k, v in state.items()})))
+    degp.calibrate(*fitted, *data("classes"))
+    found = [familiarity(other, x) for other in (fitted, rebuilt, copy.deepcopy(fitted))]
+    found += [familiarity(fitted, x, batch_size=7), familiarity(fitted, DataLoader(TensorDataset(x), 4))]
+    found += [pickle.loads(pickle.dumps(degp.predict(*fitted, x))).familiarity]
+    found += [degp.export(*fitted, x[:3], outputs=["familiarity"]).module()(x)["familiarity"]]
+    for values in found:
+        torch.testing.assert_close(values, expected)
+
+
+def test_further_training_ends_it_and_calibrate_brings_it_back():
+    (model, likelihood), (x, y) = pair(), data()
+    degp.fit(model, likelihood, (x, y), **QUICK)
+    degp.fit(model, likelihood, (x, y), familiarity=False, **QUICK)
+    with pytest.raises(AttributeError, match=r"degp\.calibrate"):
+        familiarity((model, likelihood), x)
+    degp.calibrate(model, likelihood, *data())
+    assert 0.02 < (familiarity((model, likelihood), torch.randn(1000, 3)) < 0.05).float().mean() < 0.09
+
+
+def test_a_column_in_a_small_unit_counts_as_much_as_the_others():
+    fitted, (x, y), units = pair(), data(), torch.tensor([1.0, 1.0, 1e-9])
+    degp.fit(*fitted, (x * units, y), **QUICK)
+    assert (familiarity(fitted, torch.tensor([[0.0, 0.0, 0.0], [0.0, 0.0, 9.0]]) * units) < 0.05).tolist() == [0, 1]
+
+
+def test_tokens_of_any_length_are_judged_by_the_members_alone():
+    members = degp.Ensemble(lambda: nn.Sequential(nn.EmbeddingBag(40, 4), nn.Linear(4, 1)), 4)
+    model = degp.DeepEnsembleGP(members, degp.NNGPKernel(1), prior_inputs=lambda tokens: tokens[:, :2] / 40)
+    fitted = model, GaussianLikelihood()
+    degp.fit(*fitted, (torch.randint(20, (400, 6)), torch.zeros(400)), validation=0.5, **QUICK | dict(epochs=20))
+    known, new = (familiarity(fitted, torch.randint(low, low + 20, (200, 5))) for low in (0, 20))
+    assert new.median() < 0.5 * known.median()
+
+
+def test_a_sketch_keeps_the_distances_between_wide_rows():
+    rows = torch.randn(20, 3000).cumsum(1)
+    assert (torch.pdist(sketch(rows)) / torch.pdist(rows)).log().abs().max() < 0.3
