@@ -110,7 +110,7 @@ __all__ = [
 
 
 # Imported on first use, as most of them need an optional dependency.
-_SUBMODULES = ("bandits", "baselines", "botorch", "lightning", "metrics", "plotting", "sklearn")
+_SUBMODULES = ("bandits", "baselines", "botorch", "formats", "lightning", "metrics", "plotting", "sklearn")
 
 
 def __getattr__(name: str) -> ModuleType:
