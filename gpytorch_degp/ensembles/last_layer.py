@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._internal.layout import ChannelsLast
+from .._internal.modes import submodules
 from ..data import padding
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from .base import _float_dtype
-from .feature_cache import FeatureCache
+from .feature_cache import FeatureCache, unpadded_rows
 from .modules import _main_output
 
 Reading = Literal["rows", "tokens", "choices", "pooled", "averaged"]
@@ -47,7 +48,6 @@ class Trunk(nn.Module):
         ignores_padding: Whether a row is known to have the same features however much it is padded.
     """
 
-    reads: Reading = "rows"
     ignores_padding = False
 
     def __init__(
@@ -75,11 +75,21 @@ class Trunk(nn.Module):
         parts = [part for _, part in _rows.items(x)]
         if self.last_layer == "" or torch.compiler.is_compiling() or not parts[0].is_cpu:
             return self(x)
-        if any(tensor.requires_grad for tensor in (*parts, *self.parameters())):
+        stores = (store for module in submodules(self) for store in (module._parameters, module._buffers))
+        weights = tuple(tensor for store in stores for tensor in store.values() if tensor is not None)
+        if any(tensor.requires_grad for tensor in (*parts, *weights)):
             return self(x)
-        self._cache.forget_if_changed(self)
+        self._cache.forget_if_changed(weights)
+        # What autocast has rounded must not reach later calls.
+        share = 0.0 if torch.is_autocast_enabled("cpu") else 1.0 if for_training else 0.5
         real = self.real_positions(x) if self.ignores_padding else None
-        return self._cache(self, x, real, by_position=self.reads == "tokens", share=1.0 if for_training else 0.5)
+        return self._cache(self, x, real, by_position=self.reads == "tokens", share=share)
+
+    def keys(self, x: Inputs) -> Tensor:
+        """A hash of each row, on the CPU, which is the same however much the row is padded."""
+        if (real := self.real_positions(x)) is None:
+            return _rows.row_keys(x)
+        return torch.cat([_rows.row_keys(row) for row in unpadded_rows(_rows.move(x, torch.device("cpu")), real)[0]])
 
     def forward(self, x: Any) -> Tensor:
         features = self._encoding(_rows.first(x), x) if self.last_layer == "" else self._layout(self._run, x, self)
@@ -119,6 +129,3 @@ class Trunk(nn.Module):
         if (real := self.real_positions(x)) is None or real.shape != states.shape[:2]:
             return states.mean(1)
         return (states * real.unsqueeze(-1)).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_padding_index": None, **state, "_cache": FeatureCache(), "_layout": ChannelsLast()})

@@ -28,11 +28,16 @@ class Ensemble(BaseEnsemble):
             such as n×C×H×W. A dict of inputs reaches it as keyword arguments, and a tuple by position.
         num_members: M.
 
+    Attributes:
+        joins_pairs: Whether a member may return two tensors, such as means and variances, to be put side by side.
+
     Example:
         >>> ensemble = Ensemble(lambda: nn.Linear(4, 3), num_members=5)
         >>> ensemble(torch.randn(8, 4)).shape
         torch.Size([5, 8, 3])
     """
+
+    joins_pairs = False
 
     def __init__(self, factory: Callable[[], nn.Module], num_members: int) -> None:
         super().__init__(num_members)
@@ -57,6 +62,12 @@ class Ensemble(BaseEnsemble):
         members = list(modules)
         return cls(iter(members).__next__, len(members))
 
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        """The first member's last linear layer, which reads the features that it has learned."""
+        layers = [layer for layer in self.members[0].modules() if isinstance(layer, nn.Linear)]
+        return layers[-1] if layers else None
+
     def positional_inputs(self) -> tuple[int, int]:
         return _arguments.positional_inputs(self.members[0])
 
@@ -71,11 +82,16 @@ class Ensemble(BaseEnsemble):
         return side_by_side(run, self.members, x)
 
     def _stacked(self, run: Callable[[nn.Module], Any], x: Inputs) -> Tensor:
-        outputs = [_as_columns(_main_output(output), _rows.first(x)) for output in self._each(run, x)]
+        outputs = [self._columns(_main_output(output), _rows.first(x)) for output in self._each(run, x)]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [tuple(output.shape) for output in outputs]
             raise ValueError(f"Expected all members to have the same output size, got shapes {shapes}.")
         return torch.stack(outputs)
+
+    def _columns(self, output: Any, x: Tensor) -> Tensor:
+        if self.joins_pairs and isinstance(output, tuple | list) and len(output) == 2:
+            return torch.cat([_as_columns(part, x) for part in output], -1)
+        return _as_columns(output, x)
 
 
 class MultiHeadEnsemble(BaseEnsemble):
@@ -99,6 +115,10 @@ class MultiHeadEnsemble(BaseEnsemble):
             raise TypeError(f"Expected the trunk to be a torch.nn.Module, got {type(trunk).__name__}.")
         self.trunk = trunk
         self.heads = Ensemble(head_factory, num_members)
+
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        return self.heads.feature_layer
 
     def positional_inputs(self) -> tuple[int, int]:
         return _arguments.positional_inputs(self.trunk)

@@ -58,6 +58,11 @@ class ShardedEnsemble(Ensemble):
         self._sizes = [len(share) for share in shares]
         self.to(device)
 
+    @property
+    def feature_layer(self) -> None:
+        """No member is in every process."""
+        return None
+
     def evaluate_members(self, x: Inputs) -> Tensor:
         if len(self._sizes) > 1:
             x = _rows.apply(lambda part: _SumGradients.apply(part) if part.requires_grad else part, x)
