@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -21,6 +22,8 @@ from ..likelihoods import as_observation_model
 from ..models import Method, as_method
 from .familiarity import MAX_ROWS, learn_familiarity
 from .held_out import HeldOut, held_out_from, held_out_losses, hold_out, kind_held_out, losses_in_parts, posterior_of
+from .regression import mixture_of
+from .seen import check_unseen
 
 __all__ = [
     "Calibration",
@@ -31,6 +34,7 @@ __all__ = [
     "held_out_from",
     "held_out_losses",
     "hold_out",
+    "rough_losses",
     "solve_calibration",
 ]
 
@@ -41,6 +45,7 @@ MAX_SEEN = 10_000
 _LEAST_SCALE, _MOST_SCALE = 0.25, 100.0
 _SCALE_RIDGE, _RIDGE, _SHARE_RIDGE = 0.5, 0.1, 1.0
 _CLASS_RIDGE = 2.0  # A label says less than a number does.
+_HIDDEN_NOISE = 0.25  # Beside this much variance of f, as a share of the noise, the two are hard to tell apart.
 
 
 class Calibration(TypedDict):
@@ -64,6 +69,7 @@ def calibrate(
     sample_weight: Tensor | None = None,
     noise: Tensor | None = None,
     spread: bool = True,
+    seen: bool = True,
     batch_size: int = 1024,
 ) -> None:
     """Maximise the predictive density of held-out rows, in place. `fit` does this by default.
@@ -81,7 +87,11 @@ def calibrate(
         noise: Each row's noise variance, for a `FixedNoiseGaussianLikelihood`.
         spread: Whether to fit the posterior's scale. Familiar rows tend to narrow it, which blunts the mutual
             information on unfamiliar ones.
+        seen: Whether the model may have been trained on these rows, which is then checked. Pass False if it has not.
         batch_size: The most rows that go through the networks at once.
+
+    Raises:
+        ValueError: `fit` has trained on these rows, or the model fits them too well for new ones. Nothing has changed.
 
     Example:
         >>> model = degp.DeepEnsembleGP(degp.MLPEnsemble(2, (8,), 1, num_members=4), degp.NNGPKernel(1))
@@ -94,7 +104,6 @@ def calibrate(
     """
     method, observations = as_method(model), as_observation_model(likelihood)
     x, y, columns = _rows.split_item((_rows.as_inputs("inputs", x), y, dict(sample_weight=sample_weight, noise=noise)))
-    warn_if_seen(method, x, "calibration rows")
     if observations.takes_known_noise != (noise is not None):
         if noise is not None:
             raise ValueError(f"noise= is for a FixedNoiseGaussianLikelihood, got a {observations.name}.")
@@ -106,18 +115,11 @@ def calibrate(
         return (rows.take(slice(start, start + size)).to(device) for start in range(0, len(rows.y), size))
 
     held_out = hold_out(method, likelihood, batches(whole))
+    if seen:
+        check_unseen(method, likelihood, whole, size)
     if method.record.familiarity is None:
         learn_familiarity(method, likelihood, None, batches(whole.take(sample_rows(len(y), MAX_ROWS))))
     calibrate_on(method, likelihood, [held_out], seen=held_out, spread=spread)
-
-
-def warn_if_seen(method: Method, x: Inputs, name: str) -> None:
-    if (share := method.record.share_seen(x)) > 0.5:
-        warnings.warn(
-            f"The model has been trained on the inputs of {share:.0%} of these {name}. Unless inputs often recur in "
-            "use, its intervals will come out too narrow. Pass rows that it has not seen.",
-            stacklevel=3,
-        )
 
 
 @torch.no_grad()
@@ -129,6 +131,7 @@ def calibrate_on(
     seen: HeldOut | None = None,
     spread: bool = True,
     least_scale: float = _LEAST_SCALE,
+    later: bool = False,
 ) -> Calibration:
     """Everything that follows training, in place. Only a ``share`` in the result is left to the caller.
 
@@ -140,6 +143,7 @@ def calibrate_on(
             are too few to show the shape of the noise or the weight of a long tail.
         spread: Whether to fit the posterior's scale.
         least_scale: The smallest that it may be.
+        later: Whether the held-out rows are forecasts. Where the variance of f hides the noise, they cannot lower it.
     """
     observations, calibration = as_observation_model(likelihood), Calibration(variance_scale=1.0, shifts={})
     seen, other = seen if observations.refines else None, None
@@ -148,7 +152,10 @@ def calibrate_on(
         other = observations.with_noise_shape(posterior_of(seen, torch.zeros(()), None), *rows)
 
     def solve(candidate: Likelihood) -> tuple[Calibration, Tensor]:
-        found, losses = solve_calibration(candidate, folds, spread=spread, least_scale=least_scale, by_target=True)
+        solve_for = partial(solve_calibration, candidate, folds, spread=spread, least_scale=least_scale, by_target=True)
+        found, losses = solve_for()
+        if later and _lowers_hidden_noise(candidate, folds, found):
+            found, losses = solve_for(hold_likelihood=True)
         return found, losses.sum(0)
 
     if folds:
@@ -166,6 +173,27 @@ def calibrate_on(
     return calibration
 
 
+def _lowers_hidden_noise(likelihood: Likelihood, folds: Sequence[HeldOut], calibration: Calibration) -> bool:
+    """Whether it lowers the noise of a target, on rows whose variance is largely that of f."""
+    observations = as_observation_model(likelihood := copy_module(likelihood).double().eval())
+    if kind_held_out(observations, fold := folds[0]) != "values":
+        return False
+    noise = None if fold["noise"] is None else fold["noise"].double().unsqueeze(-1)
+
+    def variances(shifts: dict[str, Tensor]) -> list[Tensor]:
+        _set_parameters(likelihood, fold, shifts)
+        moments = mixture_of(observations, posterior_of(fold, torch.zeros(()), None), noise).moments()
+        return [variance.mean(0) for variance in moments[1:]]
+
+    (epistemic, before), (_, after) = variances({}), variances(calibration["shifts"])
+    return bool(((after < before) & (epistemic > _HIDDEN_NOISE * before)).any())
+
+
+def _set_parameters(likelihood: Likelihood, fold: HeldOut, shifts: dict[str, Tensor]) -> None:
+    for name, parameter in likelihood.named_parameters():
+        parameter.data = fold["likelihood"][name].double() + shifts.get(name, 0.0)
+
+
 @torch.inference_mode(False)
 def solve_calibration(
     likelihood: Likelihood,
@@ -175,13 +203,14 @@ def solve_calibration(
     least_scale: float = _LEAST_SCALE,
     steps: int | None = None,
     by_target: bool = False,
+    hold_likelihood: bool = False,
 ) -> tuple[Calibration, Tensor]:
     """The one calibration that best suits all folds, and each row's loss under it, or ``by_target`` n×T losses."""
     # Tensors that were made under inference_mode cannot enter a graph.
     folds = tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, list(folds))
     likelihood = copy_module(likelihood).double().eval()
-    observations, own = as_observation_model(likelihood), dict(likelihood.named_parameters())
-    free, first = observations.calibration_parameters(), folds[0]["likelihood"]
+    observations = as_observation_model(likelihood)
+    free, first = {} if hold_likelihood else observations.calibration_parameters(), folds[0]["likelihood"]
     starts = observations.calibration_start(folds[0]["marginals"]["log_noise"])
     units = [observations.calibration_unit(name, first[name].double()) for name in free]
     values, fallback = kind_held_out(observations, folds[0]) == "values", folds[0].get("fallback")
@@ -205,8 +234,7 @@ def solve_calibration(
 
     def losses(calibration: Calibration, log_scale: Tensor, share: Tensor) -> Iterator[Tensor]:
         for fold in folds:
-            for name, parameter in own.items():
-                parameter.data = fold["likelihood"][name].double() + calibration["shifts"].get(name, 0.0)
+            _set_parameters(likelihood, fold, calibration["shifts"])
             yield from losses_in_parts(observations, fold, log_scale, share)
 
     @torch.enable_grad()
@@ -218,11 +246,11 @@ def solve_calibration(
         total = (ridges @ near**2 + ridge * np.log1p(moves**2).sum()) * num_rows / counted
         gradient = 2 * np.append(ridges * near, ridge * moves / (1 + moves**2)) * num_rows / counted
         for rows in losses(calibration, *leaves):
-            slopes = torch.autograd.grad(
+            gradients = torch.autograd.grad(
                 rows.sum(), [*leaves, *free.values()], materialize_grads=True, allow_unused=True
             )
             parts = [
-                (slope * unit).flatten().cpu() for slope, unit in zip(slopes, [*torch.ones(2), *units], strict=True)
+                (part * unit).flatten().cpu() for part, unit in zip(gradients, [*torch.ones(2), *units], strict=True)
             ]
             total, gradient = total + rows.sum().item(), gradient + torch.cat(parts).detach().numpy()
         if not np.isfinite([total, *gradient]).all():  # The line search then steps back.
@@ -238,6 +266,19 @@ def solve_calibration(
     with torch.no_grad():
         found = torch.cat(list(losses(calibration, *leaves)))
     return calibration, found if by_target else found.sum(-1)
+
+
+def rough_losses(log_marginal: Callable[[Tensor, Tensor], Tensor], *, floors: bool = True) -> Tensor:
+    """Each row's loss if each target's noise were roughly calibrated. This is cheap enough to score every epoch.
+
+    Args:
+        log_marginal: From G factors on the noise's variance or the squared temperature, and G shares of the typical
+            noise to add to it (each G×1×1×1), to the weighted log predictive densities of T targets, G×n×T.
+        floors: Whether there is a noise to add to.
+    """
+    scales, shares = ((0.5, 1.0, 2.0, 4.0), (0.0, 0.5, 2.0, 8.0)) if floors else ((0.64, 1.0, 1.5625, 2.56), (0.0,))
+    losses = -log_marginal(*torch.cartesian_prod(torch.tensor(scales), torch.tensor(shares)).T.reshape(2, -1, 1, 1, 1))
+    return losses.take_along_dim(losses.sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0].sum(-1)
 
 
 @torch.no_grad()

@@ -127,7 +127,7 @@ def from_marginals(
 
     if observations.elementwise and dense:  # Only draws need more than each value's own variance, and it is large.
         chunks = (m if m.root is None else replace(m, root=None, diag=m.component_variance) for m in chunks)
-    marginals = _joined(chunks)
+    marginals = joined(chunks)
     if observations.takes_known_noise and not noises:
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=3)
     noise = _known_noise(noises, marginals, dense) if noises else None
@@ -177,7 +177,9 @@ def _checked(observations: ObservationModel, chunks: Iterable[Marginals], grid: 
         raise ValueError("Expected at least one row of inputs, got an empty data set.")
 
 
-def _joined(chunks: Iterator[Marginals]) -> Marginals:
+def joined(chunks: Iterator[Marginals]) -> Marginals:
+    """As `Marginals.concatenate`, without keeping every chunk until the end."""
+
     def fields(marginals: Marginals) -> list[Tensor]:
         found: list[Tensor] = []
         marginals.map_rows(lambda values, dim: found.append(values.movedim(dim, 0)) or values)  # type: ignore[func-returns-value]

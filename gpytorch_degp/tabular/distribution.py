@@ -12,7 +12,7 @@ from ..likelihoods import as_observation_model
 from ..likelihoods.packed import is_packed
 from ..prediction import RegressionPrediction
 from ..prediction.laws import LawMixture
-from ..prediction.predict import _joined
+from ..prediction.predict import joined
 from .frames import as_array
 from .metadata import read_numbers
 from .predictor import Predictor
@@ -36,7 +36,7 @@ class TargetDistribution(RegressionPrediction):
     @torch.no_grad()
     def of(cls, predictor: Predictor, x: np.ndarray, exposure: np.ndarray | None = None) -> "TargetDistribution":
         observations = as_observation_model(copy_module(predictor.likelihood).requires_grad_(False))
-        mixture = LawMixture(observations, _joined(predictor.in_chunks(x)), exposure)
+        mixture = LawMixture(observations, joined(predictor.in_chunks(x)), exposure)
         return cls.from_mixture(mixture, functions=partial(predictor.draw, x.copy()))
 
     def cdf(self, y: Any) -> Tensor:

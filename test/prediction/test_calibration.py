@@ -5,6 +5,7 @@ import torch
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 
 import gpytorch_degp as degp
+from gpytorch_degp.models import as_method
 from gpytorch_degp.prediction import calibration
 from test.helpers import regression_data, small_model
 
@@ -62,11 +63,28 @@ def test_many_targets_take_few_passes(monkeypatch):
     assert len(passes) < 60
 
 
-def test_rows_that_were_trained_on_are_noticed():
-    model, likelihood, rows = small_model(), GaussianLikelihood(), regression_data()
-    degp.fit(model, likelihood, rows, epochs=1, kl_weight=0.1, progress=False)
-    with pytest.warns(UserWarning, match="has been trained on"):
-        degp.calibrate(model, likelihood, *rows)
+def test_forecasts_that_cannot_see_the_noise_do_not_lower_it():
+    def calibrated(epistemic, noise, **options):
+        model, likelihood = small_model(), GaussianLikelihood().initialize(noise=0.1)
+        marginals = degp.Marginals(torch.zeros(1, 400, 1), diag=torch.full((400, 1), epistemic))
+        fold = calibration.held_out_from(likelihood, marginals, noise**0.5 * torch.randn(400))
+        calibration.calibrate_on(as_method(model), likelihood, [fold], least_scale=1.0, **options)
+        return likelihood.noise.item()
+
+    assert calibrated(0.5, 0.3) < 0.05
+    assert calibrated(0.5, 0.3, later=True) == pytest.approx(0.1)
+    assert calibrated(0.001, 0.02, later=True) == pytest.approx(0.02, rel=0.3)
+    assert calibrated(0.05, 2.0, later=True) > 0.15
+
+
+def test_rough_losses_take_each_targets_best_noise():
+    errors = torch.tensor([[1.0, 2.0], [-1.0, -2.0]])
+
+    def log_marginal(scale, floor):
+        return torch.distributions.Normal(0, (scale + floor).sqrt()[..., 0]).log_prob(errors)
+
+    expected = -torch.distributions.Normal(0, errors.abs()).log_prob(errors).sum(-1)
+    torch.testing.assert_close(calibration.rough_losses(log_marginal), expected)
 
 
 def test_it_works_under_inference_mode():
