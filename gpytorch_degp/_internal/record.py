@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..data.rows import Inputs, row_keys
-from ..formats.familiarity import from_ordinary_rows
-from .settings import PREFIX, StoresSettings
+from ..formats.state_dict import upgrade_record
+from .settings import StoresSettings
 
 _MAX_FIRST_BYTES = 2**28
 
@@ -85,22 +85,19 @@ class RemembersTraining(StoresSettings):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.familiarity is not None and not keep_vars:
-            destination.update({f"{prefix}familiarity.{name}": values for name, values in self.familiarity.items()})
-        # Beside the entries, which are the same however a model was trained. Without these it predicts the same.
-        if self.seen_rows is not None and hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["seen_rows"] = self.seen_rows
+        if keep_vars:  # Tracing and export ask for the variables, and expect only parameters and buffers.
+            return
+        destination.update({f"{prefix}familiarity.{name}": values for name, values in (self.familiarity or {}).items()})
+        if self.seen_rows is not None:
+            destination[f"{prefix}seen_rows"] = self.seen_rows
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (scale := state_dict.get(f"{prefix}variance_scale")) is not None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        upgrade_record(state_dict, prefix, metadata)
+        if f"{prefix}variance_scale" in state_dict:
             self._keep_first_weights()
-            if f"{prefix}{PREFIX}trained" not in state_dict:  # Version 1 did not say.
-                self.trained, self.calibrated = True, bool(scale != 1)
             start = f"{prefix}familiarity."
             names = [key.removeprefix(start) for key in state_dict if key.startswith(start)]
             self.familiarity = {name: state_dict.pop(start + name).to("cpu", copy=True) for name in names} or None
-            if ordinary_rows := args[0].get("ordinary_rows"):
-                self.familiarity = from_ordinary_rows(ordinary_rows)
-            seen = args[0].get("seen_rows")
-            self.seen_rows = None if seen is None else seen.cpu()
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+            seen = state_dict.pop(f"{prefix}seen_rows", None)
+            self.seen_rows = None if seen is None or seen.is_floating_point() else seen.cpu()  # A cast spoils hashes.
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..formats.state_dict import VERSION
+
 PREFIX = "setting_"
 _TEXT_LENGTH = 48
 
@@ -42,6 +44,10 @@ class StoresSettings(nn.Module):
                     f"got one saved with {value}. Build the model as it was built then."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The mark by which `state_from_pickle` knows that today's classes can read a pickle."""
+        return {**super().__getstate__(), "_state_version": VERSION}
 
 
 def is_setting(key: str) -> bool:

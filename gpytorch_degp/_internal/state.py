@@ -34,19 +34,28 @@ class Float64State(nn.Module):
         return {**super().__getstate__(), "_buffers": buffers}
 
 
-class Resizable(nn.Module):
-    """Its tensors take the shapes of a state dict's, and stay the objects that an optimiser already holds."""
+def assign(module: nn.Module, **values: Tensor) -> None:
+    """Give a module's tensors these values and shapes. They stay the objects that an optimiser already holds."""
+    for name, value in values.items():
+        own = getattr(module, name)
+        if own.shape == value.shape:
+            own.data.copy_(value)
+        else:
+            with torch.inference_mode(False):
+                own.data, own.grad = value.detach().to(own).contiguous().clone(), None
 
-    def assign(self, **values: Tensor) -> None:
-        for name, value in values.items():
-            own = getattr(self, name)
-            if own.shape == value.shape:
-                own.data.copy_(value)
-            else:
-                with torch.inference_mode(False):
-                    own.data, own.grad = value.detach().to(own).contiguous().clone(), None
+
+def adopt_shapes(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Before ``state_dict`` is loaded, give the module's own tensors the shapes that they have there."""
+    stored = {name: state_dict.get(prefix + name) for name in (*module._parameters, *module._buffers)}
+    assign(module, **{name: value for name, value in stored.items() if value is not None})
+
+
+class Resizable(nn.Module):
+    """Its tensors take the shapes of a state dict's."""
+
+    assign = assign
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        stored = {name: state_dict.get(prefix + name) for name in (*self._parameters, *self._buffers)}
-        self.assign(**{name: value for name, value in stored.items() if value is not None})
+        adopt_shapes(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

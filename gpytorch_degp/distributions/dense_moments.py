@@ -29,7 +29,7 @@ class _MeanAndRoot(torch.autograd.Function):
         return mean, root
 
     @staticmethod
-    def backward(ctx: Any, mean_slope: Tensor, root_slope: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, by_mean: Tensor, by_root: Tensor) -> tuple[Tensor, None]:
         # The basis's columns sum to zero, so nothing reaches the outputs through the root's centring.
-        slope = torch.addmm(mean_slope.flatten() / len(ctx.basis), ctx.basis, root_slope.flatten(0, 1).T)
-        return slope.view(ctx.shape), None
+        gradient = torch.addmm(by_mean.flatten() / len(ctx.basis), ctx.basis, by_root.flatten(0, 1).T)
+        return gradient.view(ctx.shape), None

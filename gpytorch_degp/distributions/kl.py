@@ -171,12 +171,12 @@ class _KLToFixedPrior(torch.autograd.Function):
         return value
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[None, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:  # type: ignore[override]
         mean, root, diag, *gradients = ctx.saved_tensors
         if torch.is_grad_enabled():  # Second derivatives are wanted, so these need a graph.
             gradients = ctx.prior._kl(mean, root, diag)[1]()
-        slope = slope[..., None, None]
-        return None, slope * gradients[0], slope.unsqueeze(-1) * gradients[1], None
+        gradient = gradient[..., None, None]
+        return None, gradient * gradients[0], gradient.unsqueeze(-1) * gradients[1], None
 
 
 def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> tuple[Tensor, Tensor | None] | None:

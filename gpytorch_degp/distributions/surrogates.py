@@ -52,3 +52,23 @@ class _SiteGradients(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         constants = (gradient if gradient is None else gradient.detach() for gradient in gradients)
         return None, None, *gradients, *ctx.rule(*constants)
+
+
+def when_trained(values: Tensor, parameter: Tensor, callback: Callable[[], None]) -> Tensor:
+    """``values``, whose backward pass ends in ``callback`` if that pass is one that gives ``parameter`` a gradient.
+
+    So it is not called when only an input's gradient is asked for. It adds nothing to any gradient.
+    """
+    return values + _Notice.apply(parameter, callback, values.dtype)
+
+
+class _Notice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, callback: Callable[[], None], dtype: torch.dtype) -> Tensor:
+        ctx.callback = callback
+        return parameter.new_zeros((), dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:  # type: ignore[override]
+        ctx.callback()
+        return None, None, None

@@ -25,8 +25,10 @@ class BaseEnsemble(StoresSettings):
             outputs come back in the parameters' dtype, and never in less than float32.
         channels_last: Whether float32 images on a CPU enter the members in the channels-last layout,
             which gives the same values faster. Members that cannot take it get the images as they came.
+        in_features: d, if the members read n×d inputs and know it.
+        out_features: C, if they know it.
         learning_rate: If set, the default of `fit` for these members.
-        output_units: A buffer that an ensemble may have: each output's typical size, if they are in different units.
+        output_units: If set, each output's typical size, for outputs that are in different units.
         input_dtype: If set, real inputs keep this dtype until the members read them, as times need float64 until
             they have been standardised.
 
@@ -42,7 +44,12 @@ class BaseEnsemble(StoresSettings):
         torch.Size([5, 8, 1])
     """
 
+    in_features: int | None = None
+    out_features: int | None = None
+    follows_the_kernel = False
+    """Whether, on a few hundred rows, these members reach a smooth kernel's posterior under the plain ELBO."""
     learning_rate: float | None = None
+    output_units: Tensor | None
     input_dtype: torch.dtype | None = None
     _key_order: tuple[int, ...] | None = None
     """The order of the first dict of inputs, as positions among its sorted keys. A prior reads their columns so."""
@@ -55,6 +62,7 @@ class BaseEnsemble(StoresSettings):
         self.num_members = check_count("num_members", num_members)
         self.autocast_dtype: torch.dtype | None = None
         self.channels_last = True
+        self.register_buffer("output_units", None)
         self._layout = ChannelsLast()
 
     def evaluate_members(self, x: Any) -> Tensor:
@@ -68,6 +76,11 @@ class BaseEnsemble(StoresSettings):
     @property
     def feature_layer(self) -> nn.Module | None:
         """The layer whose input is a member's learned features, if there is one."""
+        return None
+
+    @property
+    def measurement_box(self) -> Tensor | None:
+        """2×d, the corners of the box in which a strategy with no sampler draws extra measurement points."""
         return None
 
     def row_dim(self, x: Tensor) -> int:

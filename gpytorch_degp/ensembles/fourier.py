@@ -131,3 +131,6 @@ class FourierEnsemble(BaseEnsemble):
 
     def parameters_with_fan_in(self) -> Iterator[tuple[nn.Parameter, int | None]]:
         return ((parameter, None) for parameter in self.parameters())  # Each is of unit size, as a bias is.
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, width={self.width}"

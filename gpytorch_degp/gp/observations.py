@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._internal.state import Float64State
 from .process import ROW_DIMS, Process
+from .solver import DenseSolver, solve_lower
 
 MAX_OBSERVED = 4096
 """The most values to condition on, over all updates. Their Cholesky factor then takes 134 MB."""
@@ -31,15 +32,9 @@ class Observations(Float64State):
         """The unconditioned ``q`` given these observations."""
         terms: dict[str, Any] = {name: getattr(self, name, None) for name in ROW_DIMS}
         cross = q.covariance_with(replace(q, **terms))
-        if self.cholesky.dim() == 2:  # One solve, in place of a copy of the factor for each batch.
-            observed = self._whiten(cross.flatten(0, -2)).view(cross.shape)
-        else:
-            observed = self._whiten(cross)
+        observed = solve_lower(self.cholesky, cross.mT).mT
         shift = (observed @ self.residuals).squeeze(-1).unflatten(-1, q.mean.shape[-2:])
         return replace(q, mean=q.mean + shift, observed=observed)
-
-    def _whiten(self, cross: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self.cholesky.mT, cross, upper=True, left=False)
 
 
 def observe(q: Process, earlier: Observations | None, targets: Tensor, noise: Tensor) -> Observations:
@@ -51,8 +46,8 @@ def observe(q: Process, earlier: Observations | None, targets: Tensor, noise: Te
         targets: …×n×C.
         noise: Their noise covariance, …×nC×nC.
     """
-    cholesky = torch.linalg.cholesky(q.covariance() + noise / q.scale)
-    residuals = torch.linalg.solve_triangular(cholesky, (targets - q.mean).flatten(-2).unsqueeze(-1), upper=False)
+    solver = DenseSolver(q.covariance() + noise / q.scale, (targets - q.mean).flatten(-2).unsqueeze(-1))
+    cholesky, residuals = solver.cholesky, solver.whiten(solver.targets)
     terms = {name: getattr(q, name).clone() for name in ROW_DIMS if getattr(q, name) is not None}
     if earlier is not None and q.observed is not None:
         for name in terms:
@@ -62,7 +57,7 @@ def observe(q: Process, earlier: Observations | None, targets: Tensor, noise: Te
         residuals = _join(earlier.residuals, residuals, -2)
     result = Observations(carried=q.carried is not None)
     for name, value in {**terms, "cholesky": cholesky, "residuals": residuals}.items():
-        setattr(result, name, value)
+        setattr(result, name, value.contiguous())
     return result
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..distributions.marginals import normal_draws
 from .process import Process
+from .solver import solve_lower
 
 _ANCHOR_VALUES, _LEAST_ANCHORS, _WAVES = 256, 8, 128
 
@@ -39,7 +40,7 @@ class PathFeatures:
         prior_variance = anchors.prior_std.square().mean(-1, keepdim=True)
         jitter = 1e-7 * covariance.diagonal(dim1=-2, dim2=-1).abs() + 1e-9 * prior_variance
         for factor in (1, 1e3, 1e6, 1e9):  # A kernel in float32 needs more.
-            self._upper, failed = torch.linalg.cholesky_ex(covariance + (factor * jitter).diag_embed(), upper=True)
+            self._cholesky, failed = torch.linalg.cholesky_ex(covariance + (factor * jitter).diag_embed())
             if not failed.any():
                 break
         else:
@@ -51,12 +52,7 @@ class PathFeatures:
 
     def __call__(self, q: Process) -> Tensor:
         """…×nC×size. With waves, each row's squared norm is q's variance."""
-        cross = q.covariance_with(self._anchors)
-        if self._upper.dim() == 2:
-            anchored = torch.linalg.solve_triangular(self._upper, cross.flatten(0, -2), upper=True, left=False)
-            anchored = anchored.view(cross.shape)
-        else:
-            anchored = torch.linalg.solve_triangular(self._upper, cross, upper=True, left=False)
+        anchored = solve_lower(self._cholesky, q.covariance_with(self._anchors).mT).mT
         if self._frequencies is None:
             return anchored * q.scale.sqrt()
         variance = q.variance()

@@ -1,4 +1,4 @@
-"""q with the prior's own part, at some rows: a Gaussian process of full rank.
+"""q with a prior part, at some rows: a Gaussian process of full rank.
 
 Every way in which the prior reaches a prediction gives one of these. Its covariance between outputs c and c′ at x and
 x′ is
@@ -165,20 +165,16 @@ class Process:
             covariance += gram(self.carried)
         return covariance if self.observed is None else covariance - gram(self.observed.unsqueeze(0))
 
-    def moments(self, like: Moments) -> Moments:
-        """Each value's exact mean and variance, in the form of ``like``. The remainder is on the diagonal."""
-        root, diag = self.root, self.own_variance + JITTER * (self.root.square().sum(-1) + self.own_variance)
-        diag = diag + _TINY
+    def moments(self, dtype: torch.dtype) -> Moments:
+        """Each value's exact mean and variance. All but the members' covariance is on the diagonal."""
+        root, spread = self.root, self.root.square().sum(-1)
+        diag = self.own_variance + (JITTER * (spread + self.own_variance) + _TINY)
         if self.observed is not None:
-            left = self.variance() / (root.square().sum(-1) + diag)
+            left = self.variance() / (spread + diag)
             root, diag = root * left.sqrt().unsqueeze(-1), diag * left
-        shape, dtype = self.mean.shape, like.mean.dtype
-        return replace(
-            like,
-            mean=self.mean.to(dtype),
-            root=(root * self.scale.sqrt()).to(dtype).expand(*shape, -1),
-            diag=(diag * self.scale).to(dtype).clamp_min(torch.finfo(dtype).tiny).expand(shape),
-            log_noise=None if like.log_noise is None else like.log_noise.expand(shape),
+        shape, diag = self.mean.shape, (diag * self.scale).to(dtype).clamp_min(torch.finfo(dtype).tiny)
+        return Moments(
+            self.mean.to(dtype), (root * self.scale.sqrt()).to(dtype).expand(*shape, -1), diag.expand(shape), None
         )
 
 

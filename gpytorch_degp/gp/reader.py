@@ -4,8 +4,10 @@ Tensors have the shape ``lead``×G×nT×mT. ``lead`` is the shape of a batch of 
 batch of one for each output. T is 1, or C for a multitask kernel, whose values are interleaved.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import gpytorch
 import torch
@@ -14,10 +16,21 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import to_dense, to_linear_operator
 from torch import Tensor
 
-from .._internal.modes import SETTINGS, without_autocast
+from .._internal.modes import SETTINGS, submodules, without_autocast
 from .regression import kernel_values
 
 Forward = Callable[[Tensor], MultivariateNormal]
+Result = TypeVar("Result")
+
+
+def in_float64(evaluate: Callable[[Tensor], Result], x: Tensor) -> Result:
+    """``evaluate`` at ``x`` in float64. Most priors promote to that, but one with float32 weight matrices cannot."""
+    try:
+        return evaluate(x.double())
+    except RuntimeError as error:  # torch has no class for a mismatch of dtypes, and names them in the message.
+        if x.dtype == torch.float64 or not re.search("double|float64|dtype", str(error), re.IGNORECASE):
+            raise
+    return evaluate(x)
 
 
 class PriorValues:
@@ -40,22 +53,23 @@ class PriorValues:
             order = torch.arange(mean.shape[-2:].numel(), device=mean.device).view(self.tasks, -1).T.flatten()
             self._operator = to_linear_operator(self._operator.to_dense()[..., order, :][..., order])
 
-    def block(self, first: slice, second: slice, diag: bool = False, *, precise: bool = True) -> Tensor:
+    def block(
+        self, first: slice | Tensor, second: slice | Tensor, diag: bool = False, *, precise: bool = True
+    ) -> Tensor:
         """Unless ``precise``, a kernel stays in the precision of its inputs."""
         operator = self._operator
         if isinstance(operator, LazyEvaluatedKernelTensor) and not operator.last_dim_is_batch:
-            x1, x2 = operator.x1[..., first, :], operator.x2[..., second, :]
+            x1 = operator.x1[..., first, :]
+            x2 = x1 if second is first and operator.x2 is operator.x1 else operator.x2[..., second, :]
 
-            def evaluate(x1: Tensor) -> Tensor:
-                return kernel_values(operator.kernel, x1, x1 if diag else x2.to(x1), diag, **operator.params)
+            def evaluate(x: Tensor) -> Tensor:
+                return kernel_values(operator.kernel, x, x if diag or x2 is x1 else x2.to(x), diag, **operator.params)
 
             with without_autocast(x1.device):
-                try:  # What the inducing points leave out is a small difference of large numbers.
-                    values = evaluate(x1.double() if precise else x1)
-                except RuntimeError:  # Most kernels promote to float64, but one with float32 weight matrices cannot.
-                    values = evaluate(x1)
+                # What the inducing points leave out is a small difference of large numbers.
+                values = in_float64(evaluate, x1) if precise else evaluate(x1)
         else:
-            part = operator[..., self._values(first), self._values(second)]
+            part = operator[..., self._values(first), :][..., self._values(second)]
             values = part.diagonal(dim1=-2, dim2=-1) if diag else to_dense(part)
         values = values.double() if precise else values
         return values if values.dim() + diag > self._dims else values.unsqueeze(-3 + diag)
@@ -64,11 +78,21 @@ class PriorValues:
         """``lead``×G×nT."""
         return self.block(rows, rows, diag=True)
 
+    def sources(self, rows: slice) -> list[Tensor] | None:
+        """The kernel's inputs at these rows and its own tensors, if their block depends on nothing else."""
+        operator = self._operator
+        if not isinstance(operator, LazyEvaluatedKernelTensor) or operator.params:
+            return None
+        tensors = (t for m in submodules(operator.kernel) for t in (*m._parameters.values(), *m._buffers.values()))
+        return [operator.x1[..., rows, :], *(tensor for tensor in tensors if tensor is not None)]
+
     def by_row(self, values: Tensor) -> Tensor:
         """From …×G×nT to …×n×GT."""
         return values.mT if self.tasks == 1 else values.squeeze(-2).unflatten(-1, (-1, self.tasks))
 
-    def _values(self, rows: slice) -> slice:
+    def _values(self, rows: slice | Tensor) -> slice | Tensor:
+        if isinstance(rows, Tensor):
+            return (rows.unsqueeze(-1) * self.tasks + torch.arange(self.tasks, device=rows.device)).flatten()
         return slice(*(end and end * self.tasks for end in (rows.start, rows.stop)))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..distributions import FactoredPrior
 from .sites import Sites
+from .solver import DenseSolver
 
 _MAX_WORK = 512**3
 """Rows are left out until the factorisations of a step cost no more than one of 512 rows."""
@@ -59,19 +60,15 @@ class SitePosterior:
         return cls(prior, sites, torch.arange(count, device=sites.mean.device) * n // count, joint)
 
     def _solve(self, dispersion: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = self._signal.clone()
-        _diagonal(matrix).add_(dispersion)
         # Non-finite gradients have to pass through, as a loss scaler relies on seeing them.
-        cholesky = torch.linalg.cholesky_ex(matrix).L
-        _diagonal(cholesky).clamp_(min=torch.finfo(torch.float32).tiny)
-        inverse = torch.cholesky_inverse(cholesky)
-        return inverse, (inverse @ self._observed.unsqueeze(-1)).squeeze(-1)
+        solver = DenseSolver(self._signal, self._observed.unsqueeze(-1), dispersion, check_errors=False)
+        return solver.inverse, solver.weights.squeeze(-1)
 
     def loss(self) -> Tensor:
         """For each batch entry, a value whose gradient in the prior is that of minus the log marginal likelihood."""
-        slope = (self._inverse - self._weights.unsqueeze(-1) * self._weights.unsqueeze(-2)) * self._scales / 2
+        by_covariance = (self._inverse - self._weights.unsqueeze(-1) * self._weights.unsqueeze(-2)) * self._scales / 2
         by_mean = self._scale * self._weights * self._prior_mean
-        return self._thinning * ((slope * self._covariance).sum((-3, -2, -1)) - by_mean.sum((-2, -1)))
+        return self._thinning * ((by_covariance * self._covariance).sum((-3, -2, -1)) - by_mean.sum((-2, -1)))
 
     def missing_variance(self) -> Tensor:
         """…×1×C: by how much q's variance falls short of this posterior's, at a new row like the batch's."""

@@ -1,6 +1,6 @@
 """The split of a prior at inducing points Z: with K(Z, Z) = LLᵀ, φ(x) = L⁻¹k(Z, x) and r(x) = k(x, x) − ‖φ(x)‖²."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,60 +11,60 @@ _JITTERS = (1e-6, 1e-4, 1e-2)
 """Relative to the mean variance. Only a kernel that is computed in low precision needs more than the first."""
 
 
-def inverse_factor(matrix: Tensor, unit: Tensor) -> Tensor:
-    """L⁻¹, where LLᵀ is ``matrix`` plus the least of the jitters, in this ``unit``, that lets it be factored."""
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    unit = unit.clamp_min(1e-200)[..., None, None]
-    for jitter in _JITTERS:
-        cholesky, failed = torch.linalg.cholesky_ex(matrix + jitter * unit * identity)
+def inverse_factor(covariance: Tensor, jitter: float = 0.0) -> Tensor:
+    """L⁻¹, where LLᵀ is ``covariance`` plus an absolute ``jitter``, or else the least relative one that will do."""
+    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    unit = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
+    unit = unit.where(unit > 0, 1)  # As for a linear kernel with its points at the origin.
+    for relative in (0.0, *_JITTERS) if jitter else _JITTERS:
+        matrix = torch.addcmul(covariance, relative * unit + jitter, identity)
+        cholesky, failed = torch.linalg.cholesky_ex(matrix.detach())
         if not failed.any():
-            return torch.linalg.solve_triangular(cholesky, identity, upper=False)
+            inverse = torch.linalg.solve_triangular(cholesky, identity, upper=False)
+            return _InverseFactor.apply(matrix, inverse) if matrix.requires_grad else inverse
     raise ValueError(
         "Expected the prior's covariance at the inducing points to be finite and positive semi-definite. Check the "
         "kernel, and the scale of the inputs. If training has diverged, lower the learning rate."
     )
 
 
-class Whitening:
-    """Gives L⁻¹, and keeps it for as long as the prior stays as it is and needs no gradient."""
+class _InverseFactor(torch.autograd.Function):
+    """W = L⁻¹ as a function of LLᵀ. Its gradient takes three products, where autograd's takes five solves."""
 
-    def __init__(self) -> None:
-        self._kept: tuple[Tensor, Tensor, Tensor] | None = None
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(result := inverse.clone())
+        return result
 
-    def __call__(self, prior: PriorValues, points: Tensor, fixed: bool) -> Tensor:
-        """``prior`` starts with the m inducing ``points``."""
-        if torch.compiler.is_exporting() and self._kept is not None:  # A graph gets the factor as a constant.
-            return self._kept[0]
-        first = slice(points.shape[-2])
-        if not fixed or torch.jit.is_tracing():
-            self._kept = None
-            return _whitening(prior.block(first, first))
-        with torch.no_grad():
-            # A parameter can be changed without a trace, so a few of the kernel's values stand for them all.
-            key = points, prior.block(slice(min(4, first.stop)), first)
-            if self._kept is None or not all(map(_same, self._kept[1:], key)):
-                inverse = _whitening(prior.block(first, first))
-                with torch.inference_mode(False):
-                    self._kept = inverse.clone(), key[0].detach().clone(), key[1].clone()
-        return self._kept[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        (inverse,) = ctx.saved_tensors
+        product = gradient @ inverse.mT
+        return inverse.mT @ ((product.tril() + product.tril(-1).mT) / -2) @ inverse, None
 
 
-def _whitening(covariance: Tensor) -> Tensor:
-    return inverse_factor(covariance, covariance.diagonal(dim1=-2, dim2=-1).mean(-1))
+class Split(NamedTuple):
+    """The prior at n rows.
 
+    Attributes:
+        features: φ, …×G×nT×mT.
+        variance: k(x, x), …×G×nT.
+        residual: r(x), the variance that the inducing points leave out, shaped as ``variance``.
+    """
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(first, second)
+    features: Tensor
+    variance: Tensor
+    residual: Tensor
 
-
-def split(prior: PriorValues, inverse: Tensor, rows: slice, precise: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-    """φ (…×G×nT×mT), and k(x, x) and r (…×G×nT), at these of the prior's points."""
-    cross = prior.block(rows, slice(inverse.shape[-1] // prior.tasks), precise=precise)
-    features, variance = cross @ inverse.mT.to(cross.dtype), prior.variance(rows).clamp_min(1e-200)
-    return features, variance, (variance - squared_norm(features)).maximum(1e-10 * variance)
+    @classmethod
+    def of(cls, prior: PriorValues, inverse: Tensor, jitter: float = 0.0, precise: bool = True) -> "Split":
+        """``prior`` is at Z and then the rows. An absolute ``jitter`` counts at the rows too, as in GPyTorch."""
+        points = slice(inverse.shape[-1] // prior.tasks)
+        rows = slice(points.stop, None)
+        cross, variance = prior.block(rows, points, precise=precise), prior.block(rows, rows, True, precise=precise)
+        features = cross @ inverse.mT.to(cross.dtype)
+        variance = variance + jitter if jitter else variance.clamp_min(torch.finfo(variance.dtype).tiny ** 0.65)
+        return cls(features, variance, (variance - squared_norm(features)).maximum(1e-10 * variance))
 
 
 def squared_norm(vectors: Tensor) -> Tensor:
@@ -80,5 +80,5 @@ class _SquaredNorm(torch.autograd.Function):
         return torch.linalg.vector_norm(vectors, dim=-1).square()
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:  # type: ignore[override]
-        return ctx.saved_tensors[0] * (2 * slope).unsqueeze(-1)
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return ctx.saved_tensors[0] * (2 * gradient).unsqueeze(-1)

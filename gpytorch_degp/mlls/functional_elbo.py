@@ -15,6 +15,7 @@ from .._internal.checks import check_number
 from ..data.rows import check_columns
 from ..distributions import DenseEnsembleNormal
 from ..likelihoods import as_observation_model
+from ..variational import EnsembleVariationalStrategy
 from .regularizers import Regularizer
 
 
@@ -84,8 +85,8 @@ class FunctionalELBO(MarginalLogLikelihood):
                 values.reshape(-1, q.event_shape[1:].numel()) if layout is None else layout.to_rows(values.flatten(1))
             )
             observations.check_values(values)
-        if getattr(strategy, "calibrated", False) and strategy.training and log_probs.requires_grad:
-            log_probs.register_hook(lambda _: observations.forget_calibration())
+        if isinstance(strategy, EnsembleVariationalStrategy) and strategy.training and strategy.record.calibrated:
+            strategy.when_trained(observations.forget_calibration)
         if sample_weight is not None:
             log_probs = log_probs * check_columns({"sample_weight": sample_weight}, num_rows)["sample_weight"].to(
                 log_probs

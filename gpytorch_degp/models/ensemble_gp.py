@@ -41,17 +41,17 @@ class EnsembleGPMethod(Method):
                 f"Expected a model with an EnsembleVariationalStrategy, got one with a "
                 f"{type(model.variational_strategy).__name__}. Train a wrapped strategy in a loop of your own."
             )
-        if model.variational_strategy.output_batch is not None:
+        if model.variational_strategy.batch_shape:
             raise TypeError("Expected one GP, got a strategy with a batch_shape. Train it in a loop of your own.")
         self.model = model
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
         self._has_own_call = type(model).__call__ not in self.plain_calls
         self.validates_itself = model.variational_strategy.has_inducing_points
-        self.reaches_posterior = getattr(model.variational_strategy.ensemble, "follows_the_kernel", False)
+        self.reaches_posterior = model.variational_strategy.ensemble.follows_the_kernel
 
     @property
     def record(self) -> RemembersTraining:
-        return self.model.variational_strategy
+        return self.model.variational_strategy.record
 
     @property
     def variance_scale(self) -> Tensor:  # type: ignore[override]
@@ -98,7 +98,7 @@ class EnsembleGPMethod(Method):
             # The weight of the KL against all rows. A penalty would move q from the optimum that has a closed form.
             steps = max(1.0, data.num_rows / getattr(data, "batch_size", data.num_rows))
             self._tempering = 0.0 if elbo.regularizers else kl_weight * steps
-            if not strategy.inducing_part.evidence.steps:
+            if not strategy.inducing_part.steps:
                 self._solve_values(likelihood, data)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
         free_noise = as_observation_model(likelihood).free_noise() if exact and self.reaches_posterior else None

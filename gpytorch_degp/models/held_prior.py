@@ -9,6 +9,7 @@ from gpytorch.means import Mean
 from torch import Tensor, nn
 
 from ..data.rows import Batch
+from ..data.sampling import sample_batches
 from ..gp.prior_fitting import fit_prior
 
 MAX_ROWS = 500
@@ -38,20 +39,13 @@ def fit_and_hold_prior(model: Any, data: Iterable[Batch]) -> list[nn.Module]:
 
 @torch.no_grad()
 def _sample(strategy: Any, data: Iterable[Batch]) -> tuple[Tensor, Tensor] | None:
-    """A uniform sample of the rows whose targets are all present, in one pass and bounded memory."""
-    kept: list[Tensor] = []
-    for batch in data:
-        if not isinstance(batch.x, Tensor) or batch.weight is not None or batch.y.numel() != len(batch.y):
-            return None
-        x, y = strategy.prior_rows(strategy.ensemble.cast(batch.x)), batch.y.reshape(-1, 1)
-        if not x.is_floating_point() or (kept and x.shape[1] != kept[0].shape[1]):
-            return None
-        present = y.isfinite().all(-1)
-        new = [x[present], y[present], torch.rand(len(y), device=y.device)[present]]
-        kept = [torch.cat(pair) for pair in zip(kept, new, strict=True)] if kept else new
-        chosen = kept[-1].argsort()[:MAX_ROWS]
-        kept = [part[chosen] for part in kept]
-    return (kept[0], kept[1]) if kept and len(kept[0]) > 1 else None
+    """What the prior reads of a uniform sample of the rows whose targets are present, and those targets."""
+    batch, *others = sample_batches(data, MAX_ROWS)
+    if others or not isinstance(batch.x, Tensor) or batch.weight is not None or batch.y.numel() != len(batch.y):
+        return None
+    x, y = strategy.prior_rows(strategy.ensemble.cast(batch.x)), batch.y.reshape(-1, 1)
+    known = y.isfinite().all(-1)
+    return (x[known], y[known]) if x.is_floating_point() and known.sum() > 1 else None
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
-"""Conditioning q on Gaussian observations, in the space of its M − 1 weights.
+"""Conditioning q on Gaussian observations: as a GP if it has a prior part, or else in the space of its M − 1 weights.
 
-q is the law of f = m + Rw + √λ·ε, with w ~ N(0, I) and ε white. An observation says nothing about ε
+With the members alone, f = m + Rw + √λ·ε, where w ~ N(0, I) and ε is white. An observation says nothing about ε
 anywhere else, so conditioning is Bayesian linear regression on w, with λ added to the noise.
 """
 
@@ -15,7 +15,11 @@ from torch import Tensor, nn
 
 from .._internal.checks import as_tensor, check_finite, check_rows
 from ..distributions.moments import Moments
+from ..gp.observations import Observations, observe
+from ..gp.process import Process
+from ..gp.solver import WeightSolver
 from ..likelihoods import as_observation_model
+from .prior_part import marginals
 
 
 class WeightPosterior(nn.Module):
@@ -45,6 +49,9 @@ class WeightPosterior(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A graph back to the observations can be neither copied nor pickled.
         return {**super().__getstate__(), "_buffers": {"shift": self.shift.detach(), "factor": self.factor.detach()}}
+
+
+Conditioning = WeightPosterior | Observations
 
 
 @contextmanager
@@ -87,18 +94,36 @@ def condition(
     else:
         cholesky = torch.linalg.cholesky(shared + variance.diag_embed())
         root, residual = (torch.linalg.solve_triangular(cholesky, t, upper=False) for t in (root, residual))
-    root, residual = root.flatten(-3, -2), residual.flatten(-3, -2)
-
-    # The precision is I + UᵀU. QR of [U; I] factors it without squaring U, which is huge for exact observations.
-    identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-    basis, upper = torch.linalg.qr(torch.cat([root, identity.expand(*root.shape[:-2], -1, -1)], -2))
-    factor = torch.linalg.solve_triangular(upper, identity, upper=True)
-    shift = factor @ (basis[..., : root.shape[-2], :].mT @ residual) * variance_scale.double().sqrt()
-    # With a positive diagonal the factor is unique, and so varies smoothly with the inputs.
-    factor = factor * upper.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+    solver = WeightSolver.from_features(root.flatten(-3, -2), residual.flatten(-3, -2))
+    shift, factor = solver.mean * variance_scale.double().sqrt(), solver.root
     if earlier is not None:
         shift, factor = earlier.shift + earlier.factor.double() @ shift, earlier.factor.double() @ factor
-    return WeightPosterior(shift, factor)
+    return WeightPosterior(shift.contiguous(), factor.contiguous())
+
+
+def observe_in_function_space(
+    q: Process, members: Moments, earlier: Observations | None, targets: Any, noise: Any, likelihood: Likelihood | None
+) -> Observations:
+    """As `condition`, for q with a prior part, where the ``members`` alone have these moments."""
+    shape = members.mean.shape[-2:]
+    targets, variance, shared = noisy_targets(marginals([q], members), targets, noise, likelihood)
+    covariance = (variance + variance.new_zeros(shape)).flatten(-2).diag_embed()
+    if shared is not None:
+        covariance = covariance + torch.kron(torch.eye(shape[0]).to(covariance), shared.contiguous())
+    return observe(q, earlier, targets, covariance)
+
+
+def stored_conditioning(state_dict: dict[str, Any], prefix: str, device: torch.device) -> Conditioning | None:
+    """A module that is ready to load the update under ``prefix``, if there is one."""
+    if f"{prefix}shift" in state_dict:
+        return WeightPosterior(
+            *(state_dict[prefix + name].detach().to(device, copy=True) for name in ("shift", "factor"))
+        )
+    if f"{prefix}cholesky" not in state_dict:
+        return None
+    observations = Observations(carried=f"{prefix}carried" in state_dict)
+    observations.make_room(state_dict, prefix, device)
+    return observations
 
 
 def noisy_targets(

@@ -83,7 +83,7 @@ class Diagnosis:
                 "there are wrong, and too sure. Pass inducing_points= to the strategy, such as inducing_points=64, so "
                 "that the kernel itself makes them.",
                 TrainingWarning,
-                stacklevel=6,
+                stacklevel=5,
             )
 
     def __reduce__(self) -> tuple[Any, ...]:

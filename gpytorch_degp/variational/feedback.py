@@ -19,8 +19,8 @@ from ..gp.sites import Sites
 
 _MIN_ALIGNMENT = 0.99
 
-Observer = Callable[[Sites, Callable[[], SitePosterior | None]], None]
-"""Gets a step's sites, and a function that conditions the prior on them."""
+Observed = tuple[Sites, Callable[[], SitePosterior | None]]
+"""A step's sites, and a function that conditions the prior on them."""
 
 
 class Feedback:
@@ -32,16 +32,16 @@ class Feedback:
 
     Attributes:
         scored: The q to hand to the likelihood.
+        observed: After a backward pass, what it showed.
     """
 
-    def __init__(
-        self, measured: Moments, scored: Moments, hyperparameters: Sequence[Tensor], inputs: Any, observer: Observer
-    ) -> None:
+    def __init__(self, measured: Moments, scored: Moments, hyperparameters: Sequence[Tensor], inputs: Any) -> None:
         # Inputs that come from a network, or from a layer before, are steered too. The prior reads a copy that is
         # cut off from them, so that a parameter that lies on both paths is not counted twice.
         steered = [inputs] if hyperparameters and isinstance(inputs, Tensor) and inputs.requires_grad else []
         self._copies = [part.detach().requires_grad_() for part in steered]
-        self._step = _Step(_detached(measured), _detached(scored), [*hyperparameters, *self._copies], observer)
+        self.observed: list[Observed] = []
+        self._step = _Step(_detached(measured), _detached(scored), [*hyperparameters, *self._copies], self.observed)
         watched = scored.mean, scored.root, scored.mean.new_zeros(scored.mean.shape[:-2])
         mean, root, self._zero = with_site_gradients(self._step.gradients, watched, [*hyperparameters, *steered])
         self.scored = replace(scored, mean=mean, root=root)
@@ -64,7 +64,7 @@ class _Step:
     measured: tuple[Tensor, Tensor, Tensor]
     scored: tuple[Tensor, Tensor, Tensor]
     leaves: list[Tensor]
-    observer: Observer
+    observed: list[Observed]
     prior: FactoredPrior | None = None
 
     @torch.enable_grad()
@@ -81,7 +81,7 @@ class _Step:
             sites = _sites(self.scored, by_mean / weight, by_root / weight.unsqueeze(-1))
             condition = cache(lambda: SitePosterior.of(prior, num_points, sites))
             posterior = condition() if self.leaves else None
-            self.observer(sites, condition)
+            self.observed[:] = [(sites, condition)]
         if not self.leaves:
             return ()
         loss = prior.kl_from(*self.measured) if posterior is None else posterior.loss()

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._internal.modes import in_eval_mode, submodules
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
 from ..gp.reader import Forward
-from ..gp.site_posterior import SitePosterior
-from ..gp.sites import Sites
 from .diagnosis import INTERVAL, Diagnosis
-from .feedback import Feedback
+from .feedback import Feedback, Observed
 from .structure import MAX_COLUMNS, lost_structure
 
 _FORGETTING = 0.2
@@ -37,11 +36,9 @@ class Guidance(nn.Module):
         super().__init__()
         if prior_gradient not in ("sites", "kl"):
             raise ValueError(f"Expected prior_gradient to be 'sites' or 'kl', got {prior_gradient!r}.")
-        fourier = getattr(ensemble, "follows_the_kernel", False)
+        fourier = ensemble.follows_the_kernel
         completes = fourier if complete_variance is None else complete_variance
-        self.register_buffer(
-            "missing_variance", torch.zeros(getattr(ensemble, "out_features", 1)) if completes else None
-        )
+        self.register_buffer("missing_variance", torch.zeros(ensemble.out_features or 1) if completes else None)
         self.prior_gradient = prior_gradient
         self._advice = (
             "Pass inducing_points=, lower the learning rate, standardise the targets, or give the FourierEnsemble a "
@@ -53,29 +50,35 @@ class Guidance(nn.Module):
         self._diagnosis, self._steps = Diagnosis(), 0
 
     def attend(
-        self, measured: Moments, scored: Moments, inputs: Any, hyperparameters: Callable[[], Sequence[Tensor]]
+        self, measured: Moments, scored: Moments, inputs: Any, hyperparameters: Sequence[Tensor]
     ) -> Feedback | None:
         """What reads the backward pass of a training call, if there is a use for that."""
         if not scored.root.requires_grad or scored.output_shape is not None:
             return None
-        steered = hyperparameters() if self.prior_gradient == "sites" else ()
+        steered = hyperparameters if self.prior_gradient == "sites" else ()
         if not steered and self.missing_variance is None:
             return None
-        return Feedback(measured, scored, steered, inputs, self._observe)
+        return Feedback(measured, scored, steered, inputs)
 
-    def check_structure(self, forward: Forward, members: Callable[[Tensor], Tensor], x: Any) -> None:
-        """Warn, at most once, if the members lose what the kernel knows beyond the last batch ``x``."""
-        if (
-            isinstance(x, Tensor)
-            and x.is_floating_point()
-            and x.dim() == 2
-            and x.shape[1] <= MAX_COLUMNS
-            and len(x) > 2
-        ):
-            self._diagnosis.report_structure(lambda: lost_structure(forward, members, x.detach()))
+    def check_structure(
+        self, model: nn.Module, forward: Forward, members: Callable[[Tensor], Moments], x: Any, q: Moments
+    ) -> None:
+        """Warn, at most once, if the ``members`` lose what the kernel knows beyond the last batch, ``x``."""
+        modules = submodules(model)
+        # Networks follow the prior of networks, and GPs in a batch or on dense outputs have no one set of rows.
+        if q.mean.dim() != 2 or q.output_shape or any(getattr(m, "describes_networks", False) for m in modules):
+            return
+        is_table = isinstance(x, Tensor) and x.is_floating_point() and x.dim() == 2
+        if is_table and x.shape[1] <= MAX_COLUMNS and len(x) > 2:
+            with in_eval_mode(modules):
+                self._diagnosis.report_structure(lambda: lost_structure(forward, lambda x: members(x).mean, x.detach()))
 
     @torch.no_grad()
-    def _observe(self, sites: Sites, condition: Callable[[], SitePosterior | None]) -> None:
+    def learn(self, observed: list[Observed]) -> None:
+        """Take in what a `Feedback` has read from the backward pass of a training step."""
+        if not observed:
+            return
+        sites, condition = observed.pop()
         self._steps += 1
         if self._steps % INTERVAL == 0:
             self._diagnosis.look(sites, condition)

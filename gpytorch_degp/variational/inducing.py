@@ -1,4 +1,4 @@
-"""The kernel's own part of q, through inducing points, and the members for what those leave out.
+"""q with inducing points: an SVGP, and the members for what its points leave out.
 
 The prior splits exactly into f = μ + φᵀv + f⊥, with v ~ N(0, I) and f⊥ ~ GP(0, K⊥ = K − φᵀφ). This is the orthogonal
 decomposition of Shi, Titsias and Mnih (arXiv:1910.10596). q(v) is an SVGP's. q(f⊥) has the mean w·h and the covariance
@@ -6,182 +6,282 @@ c·K⊥ + w²·RRᵀ, where h and R are the members' mean and root. With w = 0 a
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from gpytorch.variational import _VariationalDistribution
+from torch import Tensor
 
+from .._internal.memo import Memo
+from .._internal.modes import without_autocast
+from .._internal.settings import StoresSettings
+from .._internal.state import assign
 from ..distributions.moments import Moments
 from ..gp.process import Process
-from ..gp.reader import Folding, Forward, PriorCovariance, PriorValues
-from ..gp.whitening import Whitening, split
-from .cross_fitting import Evidence, hidden_members, mean_of_hidden, member_values
+from ..gp.reader import Folding, PriorCovariance, PriorValues
+from ..gp.solver import WeightSolver
+from ..gp.whitening import Split, inverse_factor
+from . import inducing_values
+from .cross_fitting import CrossFit, row_keys
+from .inducing_points import check_memory, check_width, choose_points
 from .inducing_values import InducingValues
-from .locations import Locations
-
-_GAIN = 3.0
-"""A member's output of 1 stands for this many standard deviations of what the inducing points leave out."""
-
-
-@dataclass(frozen=True)
-class Prior:
-    """The model's prior, as a call needs it.
-
-    Attributes:
-        forward: The model's.
-        lead: The shape of the batch of GPs, which the rows have before their last two dimensions.
-        fixed: Whether none of its parameters needs a gradient.
-    """
-
-    forward: Forward
-    lead: torch.Size
-    fixed: bool
+from .part_data import Observed
+from .prior_part import Prior
+from .region import Region
 
 
-class InducingPart(nn.Module):
-    """What ``inducing_points=`` adds to a strategy.
+class Sparse(Protocol):
+    """What holds Z and q(v). That is the strategy, so that they have the names that they have in GPyTorch."""
+
+    inducing_points: Tensor
+    _variational_distribution: _VariationalDistribution
+    max_measurement_size: int
+
+
+class InducingPart(StoresSettings):
+    """The `PriorPart` of a strategy with inducing points.
 
     Args:
-        points: m×d, with any dimensions of a batch of GPs first, or the number to choose from the data.
-        learn_locations: Whether the points are trained.
-        shared_covariance: Whether all outputs share one covariance of v, which many classes need to fit in memory.
+        sparse: The strategy.
+        num_members: M.
+        chooses: Whether the points are to come from the data.
+        resizes: Whether q(v) is the default one, whose shape follows the outputs.
+        shared: Whether its outputs share one covariance.
+        jitter: An absolute one for K(Z, Z), or 0 for a relative one.
+
+    Attributes:
+        vacant: How many points have yet to be chosen. Until then they repeat the others.
+        scaled: Whether the region's scaling has been set.
+        residual_share: A running mean of r(x)/k(x, x), for the output where it is least.
+        same_rows: While every step has had the same rows, a checksum of them. After that, −1.
     """
 
-    def __init__(self, points: Tensor | int, *, learn_locations: bool = True, shared_covariance: bool = False) -> None:
+    _adopted_settings = ("jitter",)
+    sparse: Sparse
+    vacant: Tensor
+    scaled: Tensor
+    residual_share: Tensor
+    same_rows: Tensor
+
+    def __init__(
+        self, sparse: Sparse, num_members: int, *, chooses: bool, resizes: bool, shared: bool, jitter: float
+    ) -> None:
         super().__init__()
-        self.locations, self.values = Locations(points, learn_locations), InducingValues(shared_covariance)
-        self.evidence, self._whitening, self.token = Evidence(), Whitening(), object()
-        self.to(self.locations.start)
+        object.__setattr__(self, "sparse", sparse)  # As a submodule it would make a cycle.
+        self.chooses, self.resizes, self.shared, self.jitter = chooses, resizes, shared, jitter
+        self.region, self.cross_fit = Region(), CrossFit(num_members)
+        for name in ("vacant", "scaled", "residual_share", "same_rows"):
+            self.register_buffer(name, torch.zeros(()))
+        self.to(sparse.inducing_points)
+        self.restart()
 
     @property
     def landmarks(self) -> Tensor:
-        return self.locations.points.detach()
+        return self.sparse.inducing_points.detach()
 
     @property
     def num_outputs(self) -> int:
-        """0 until it is known."""
-        return len(self.values.mean)
+        return len(self.cross_fit.means)
 
     @property
     def member_weight(self) -> Tensor:
         """w, for each output."""
-        return self.evidence.summary()[0]
+        return self.cross_fit.summary[0].clone()
 
-    def prepare(self, width: int | None, outputs: int | None) -> None:
-        """Give the parameters their shapes, as far as those are known."""
-        if width is not None:
-            self.locations.check_width(width)
-        if outputs is not None and self.values.mean.shape != (shape := (outputs, self.locations.start.shape[-2])):
-            self.values.reset(*shape)
-            self.evidence.reset(outputs)
+    @property
+    def steps(self) -> Tensor:
+        return self.cross_fit.steps
 
-    def place(self, points: Tensor) -> None:
-        """Take other inducing points. q goes back to the prior."""
-        self.locations.place(points)
-        self.restart()
+    @property
+    def is_silent(self) -> bool:
+        """Whether the members are known to have no weight in any output."""
+        return self.num_outputs > 0 and not self.cross_fit.summary[0].any()
+
+    def forget(self) -> None:
+        """Drop what was computed from the weights, and end the functions that were drawn from them."""
+        self.token = object()
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        self._inverse: Memo[Tensor] = Memo()
+        self._values: Memo[InducingValues] = Memo()
 
     def restart(self) -> None:
-        """Undo all training. A frozen q stays, unless the number of points has changed."""
-        outputs, count = self.num_outputs, self.locations.start.shape[-2]
-        if outputs and (self.values.mean.requires_grad or self.values.mean.shape[-1] != count):
-            self.values.reset(outputs, count)
-        self.locations.offset.data.zero_()
-        self.evidence.reset(outputs)
-        self.token = object()
+        """Forget what training has shown of the rows and the members."""
+        count, width = self.landmarks.shape[-2:]
+        self.region.reset(width)
+        self.cross_fit.reset(self.num_outputs)
+        self.vacant.fill_(count * self.chooses)
+        for state in (self.scaled, self.residual_share, self.same_rows):
+            state.zero_()
+        self.forget()
+
+    def settle_width(self, width: int) -> None:
+        """Points that are to be chosen get their width once it is known."""
+        if not self.landmarks.shape[-1]:
+            assign(self.sparse, inducing_points=torch.zeros(len(self.landmarks), width))
+            self.region.reset(width)
+        check_width(self.sparse.inducing_points, width)
+
+    def settle_outputs(self, lead: torch.Size, outputs: int, tasks: int = 1) -> None:
+        """Give q(v) and the members' summary their shapes, for ``outputs`` in each GP of a batch."""
+        distribution, size = self.sparse._variational_distribution, self.sparse.inducing_points.shape[-2] * tasks
+        if self.num_outputs != (total := lead.numel() * outputs):
+            self.cross_fit.reset(total)
+        held, wanted = distribution.batch_shape.numel(), total // tasks
+        if distribution.num_inducing_points == size and (held == wanted or (lead and not self.resizes)):
+            return
+        if not self.resizes:
+            raise ValueError(
+                f"Expected a variational distribution over {size} values for each of {wanted} output(s), got one over "
+                f"{distribution.num_inducing_points} with batch_shape {tuple(distribution.batch_shape)}. Give it the "
+                "number of inducing points, and a batch_shape with one entry for each of the members' outputs."
+            )
+        check_memory(size, 1 if self.shared else wanted, self.sparse.max_measurement_size)
+        inducing_values.resize(distribution, lead or torch.Size([wanted] * (wanted > 1)), size, self.shared)
+
+    def filled(self, rows: Tensor, *, last: bool) -> tuple[Tensor, int]:
+        """Z with vacant points chosen from …×n×d ``rows``, and how many stay vacant for later rows to fill."""
+        rows, points, vacant = rows.detach().flatten(0, -2), self.landmarks, int(self.vacant)
+        found = choose_points(rows, vacant if last else min(vacant, len(rows))).to(points)
+        found = torch.cat([points[: len(points) - vacant], found])
+        return found[torch.arange(len(points), device=points.device) % len(found)], len(points) - len(found)
+
+    def scaling_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns' centres and spreads: the region's, or until it has any, those of these rows and given points."""
+        if self.scaled > 0:
+            return self.region.center, self.region.spread
+        rows = rows.detach().flatten(0, -2)
+        return Region.scaling_of(rows if self.vacant else torch.cat([rows, self.landmarks.flatten(0, -2).to(rows)]))
+
+    def keys(self, rows: Tensor, data: Tensor) -> Tensor:
+        """A whole number for each row, which decides its fold. ``data`` are training rows."""
+        center, spread = self.scaling_of(data)
+        return row_keys((rows.detach().double() - center) / spread)
+
+    @torch.no_grad()
+    def learn_rows(self, rows: Tensor, *, last: bool) -> None:
+        """Take the scaling and any vacant points from these training rows."""
+        if self.scaled == 0:
+            center, spread = self.scaling_of(rows)
+            self.region.assign(center=center, spread=spread)
+            self.scaled.fill_(1)
+        if self.vacant > 0:
+            points, vacant = self.filled(rows, last=last)
+            self.sparse.inducing_points.data.copy_(points)
+            self.vacant.fill_(vacant)
+
+    @torch.no_grad()
+    def replace(self, points: Tensor | None, mean: Tensor, root: Tensor) -> None:
+        """Take this q(v) (C×m and G×m×m), and these points, if any are given."""
+        if points is not None:
+            if points.shape[-1] != self.landmarks.shape[-1]:
+                self.region.reset(points.shape[-1])
+            assign(self.sparse, inducing_points=points)
+            self.chooses = False
+            self.vacant.zero_()
+        self.settle_outputs(torch.Size(), len(mean))
+        inducing_values.write(self.sparse._variational_distribution, mean, root)
+        self.forget()
+
+    def values(self, lead: torch.Size, dtype: torch.dtype) -> InducingValues:
+        distribution = self.sparse._variational_distribution
+        sources = [*distribution.parameters(), torch.empty(*lead, 0, dtype=dtype, device="cpu")]
+        return self._values(lambda: InducingValues.of(distribution, lead).to(dtype), sources)
 
     def split(
-        self, prior: Prior, rows: Tensor, outputs: int, *more: Tensor, precise: bool = True
-    ) -> tuple[PriorValues, Tensor, Tensor, Tensor]:
-        """The prior at Z, ``rows`` and any ``more``, and `split` at ``rows``."""
-        points = self.locations.points
-        if points.shape[:-2] not in ((), prior.lead):
-            raise ValueError(
-                f"Expected inducing_points of shape m×d, after the shape of any batch of GPs, {tuple(prior.lead)}, "
-                f"got {tuple(points.shape)}. Flatten each point."
-            )
-        count, points = points.shape[-2], points.to(rows.dtype).expand(*prior.lead, -1, -1)
-        values = PriorValues(prior.forward, torch.cat([points, rows, *more], -2))
-        fixed = not torch.is_grad_enabled() or (prior.fixed and not points.requires_grad)
-        inverse = self._whitening(values, points, fixed)
-        if any(size != 1 and size != outputs for size in (inverse.shape[-3] * values.tasks, values.mean.shape[-1])):
-            raise ValueError(
-                f"Expected a prior with 1 or {outputs} outputs, as the members have, got "
-                f"{max(inverse.shape[-3] * values.tasks, values.mean.shape[-1])}. For a batch of GPs, pass batch_shape."
-            )
-        if values.tasks > 1:
-            self.values.join_outputs()
-        own = slice(count, count + rows.shape[-2] if more else None)
-        values.mean = values.mean[..., own, :]
-        return values, *split(values, inverse, own, precise)
+        self, prior: Prior, rows: Tensor, outputs: int, points: Tensor | None = None, *, precise: bool = True
+    ) -> tuple[PriorValues, Split]:
+        """The prior at Z followed by ``lead``×n×d ``rows``, with its mean at the rows alone, and its split there."""
+        self.settle_width(rows.shape[-1])
+        points = self.sparse.inducing_points if points is None else points
+        count = points.shape[-2]
+        values = PriorValues(prior.forward, torch.cat([points.to(rows.dtype).expand(*prior.lead, -1, -1), rows], -2))
 
-    def unit(self, lead: torch.Size) -> Tensor:
-        """What a member's output of 1 stands for."""
-        return _GAIN * self.evidence.leftover.sqrt().view(*lead, 1, -1)
+        inverse = self._inverse_factor(values, slice(count), bool(prior.trainable) or points.requires_grad)
+        sizes = inverse.shape[-3] * values.tasks, values.mean.shape[-1]
+        if any(size != 1 and size != outputs for size in sizes):
+            raise ValueError(
+                f"Expected a prior with 1 or {outputs} outputs, as the members have, got {max(sizes)}. For a batch of "
+                "GPs, pass batch_shape."
+            )
+        self.settle_outputs(prior.lead, outputs, values.tasks)
+        values.mean = values.mean[..., count:, :]
+        return values, Split.of(values, inverse, self.jitter, precise)
+
+    def _inverse_factor(self, values: PriorValues, points: slice, trains: bool) -> Tensor:
+        def compute() -> Tensor:
+            return inverse_factor(values.block(points, points), self.jitter)
+
+        if (trains and torch.is_grad_enabled() and not torch.compiler.is_exporting()) or not (
+            sources := values.sources(points)
+        ):
+            return compute()
+        with torch.no_grad():  # The rows beside the points may need a gradient, which this factor does not affect.
+            return self._inverse(compute, sources)
 
     def process(self, prior: Prior, rows: Tensor, members: Moments, variance_scale: Tensor) -> Process:
-        """q at ``rows`` (…×n×d), where the members alone give the calibrated ``members``."""
-        lead, folding, outputs = prior.lead, Folding.of(rows, prior.lead), members.mean.shape[-1]
-        self.prepare(rows.shape[-1], lead.numel() * outputs)
-        values, features, variance, leftover = self.split(prior, folding.fold(rows), outputs)
-        mean, carried = self.values(features, lead, values.tasks)
-        mean = folding.unfold(mean + values.mean)
-        variance, leftover, spread = (
-            folding.unfold(values.by_row(part)) for part in (variance, leftover, carried.square().sum(-1))
+        lead, folding = prior.lead, Folding.of(rows, prior.lead)
+        with without_autocast(rows.device):
+            values, split = self.split(prior, folding.fold(rows), members.mean.shape[-1])
+        mean, carried = self.values(lead, torch.float64).project(split.features)
+        mean, variance, residual, of_points = (
+            folding.unfold(values.by_row(part))
+            for part in (mean, split.variance, split.residual, carried.square().sum(-1))
         )
-        scale, gate = variance_scale.double(), self.locations.gate(rows.double())
-        weight, share, explained = (part.view(*lead, 1, -1) for part in self.evidence.summary())
+        summary, scale = self.cross_fit.summary_for(lead, torch.float64), variance_scale.double()
+        gate = self.region.gate(precise_rows := rows.double(), self.sparse.inducing_points)
         # Where the members fade, what they explain among the data is unknown again, up to the prior's variance.
-        lost = (variance - spread - leftover).clamp_min(0).minimum(explained)
-        own = torch.lerp(leftover + lost, share * leftover, gate.square())
-        factor = gate * weight * self.unit(lead)
+        lost = (variance - of_points - residual).clamp_min(0).minimum(summary.explained)
+        own = torch.lerp(residual + lost, summary.share * residual, gate.square())
+        factor = gate * (summary.weight * summary.unit)
         return Process(
-            PriorCovariance(prior.forward, lead, features.shape[-3], rows.dtype),
-            rows.double(),
-            mean + factor * members.mean,
-            members.root * (factor / scale.sqrt()).unsqueeze(-1),
+            PriorCovariance(prior.forward, lead, split.features.shape[-3], rows.dtype),
+            precise_rows,
+            mean + folding.unfold(values.mean) + factor * members.mean,
+            members.root * (factor * (summary.spread / scale.sqrt())).unsqueeze(-1),
             variance.mean(-1).sqrt(),
-            folding.unfold(features),
-            (own / leftover).sqrt(),
-            own + spread,
+            folding.unfold(split.features),
+            (own / residual).sqrt(),
+            own + of_points,
             scale,
             carried=folding.unfold(carried),
         )
 
-    def leftover_share(self, prior: Prior, rows: Tensor, outputs: int) -> Tensor:
+    def members_factor(self, rows: Tensor, lead: torch.Size) -> Tensor:
+        """What a member's output of 1 adds to the mean at these rows, …×n×C."""
+        summary = self.cross_fit.summary_for(lead, rows.dtype)
+        return self.region.gate(rows, self.sparse.inducing_points) * summary.weight * summary.unit
+
+    def residual_ratio(self, prior: Prior, rows: Tensor, outputs: int) -> Tensor:
         """r(x)/k(x, x), …×n."""
-        self.prepare(rows.shape[-1], None)
         folding = Folding.of(rows, prior.lead)
-        values, _, variance, leftover = self.split(prior, folding.fold(rows), outputs)
-        return folding.unfold(values.by_row(leftover / variance)).mean(-1)
+        values, split = self.split(prior, folding.fold(rows), outputs)
+        return folding.unfold(values.by_row(split.residual / split.variance)).mean(-1)
 
     @torch.no_grad()
-    def fit_values(
-        self, prior: Prior, batches: Iterable[tuple[Tensor, Moments, Tensor, Tensor]], basis: Tensor
-    ) -> None:
-        """Set q(v) to its optimum for batches of rows (n×d), the members there, and targets and their noise (n×C)."""
-        grams: Tensor | float = 0.0
-        projections: Tensor | float = 0.0
-        for rows, members, targets, noise in batches:
-            self.prepare(rows.shape[-1], outputs := targets.shape[-1])
-            values, features, variance, _ = self.split(prior, rows, outputs)
-            factor = self.locations.gate(rows) * self.unit(prior.lead)
-            hidden = hidden_members(self.locations.keys(rows), len(basis))
-            known = values.mean + self.member_weight * mean_of_hidden(member_values(members, basis, factor), hidden)
+    def solve(self, prior: Prior, batches: Iterable[Observed]) -> None:
+        """Set q(v) to its optimum under Gaussian noise, beside the members' mean as training sees it."""
+        gram: Any = None
+        projection: Any = None
+        for rows, outputs, targets, noise, row_ids in batches:
+            self.settle_width(rows.shape[-1])
+            self.learn_rows(rows, last=True)
+            values, (features, variance, _) = self.split(prior, rows, targets.shape[-1])
+            summary = self.cross_fit.summary_for(prior.lead, outputs.dtype)
+            folds = self.cross_fit.folds_of(self.keys(rows, rows) if row_ids is None else row_ids).to(outputs)
+            of_members = summary.unit * summary.shown(outputs @ folds.mT)
             precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean(-2))
-            pulls = precision * (targets - known).nan_to_num()
+            weighted = precision * (targets - values.mean - of_members).nan_to_num()
             if values.tasks > 1:
-                precision, pulls = precision.reshape(-1, 1), pulls.reshape(-1, 1)
+                precision, weighted = precision.reshape(-1, 1), weighted.reshape(-1, 1)
             elif (precision == precision[:, :1]).all():
                 precision = precision[:, :1]
-            grams = grams + (features * precision.T.unsqueeze(-1)).mT @ features
-            projections = projections + (
-                features[0].T @ pulls if len(features) == 1 else (features * pulls.T.unsqueeze(-1)).sum(-2).T
-            )
-        if not isinstance(grams, Tensor) or not isinstance(projections, Tensor):
+            more = (features * precision.T.unsqueeze(-1)).mT @ features, features.mT @ weighted.T.unsqueeze(-1)
+            gram, projection = more if gram is None else (gram + more[0], projection + more[1])
+        if gram is None:
             raise ValueError("Expected at least one batch of rows to fit the inducing values to, got none.")
-        self.values.solve(grams, projections)
-        self.token = object()
-
-    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
-        self.token, self._whitening = object(), Whitening()
-        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[arg-type]
+        solver = WeightSolver(gram, projection)
+        shared = WeightSolver(gram.mean(0, keepdim=True), projection[:1]) if self.shared else solver
+        inducing_values.write(self.sparse._variational_distribution, solver.mean, shared.covariance_cholesky)
+        self.forget()

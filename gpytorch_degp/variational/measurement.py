@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import gpytorch
@@ -16,11 +17,19 @@ from ..data.rows import Inputs
 from ..distributions import FactoredPrior, Layout
 from ..distributions.kl import Jitter, check_factor_size
 from ..distributions.moments import Moments
+from ..ensembles import BaseEnsemble
+from ..gp.reader import in_float64
+from ..measurement import MeasurementSampler, NearDataSampler
 from .batches import OutputBatch
 from .feedback import Feedback
+from .inputs import checked
 
 KL_POSITIONS = 16
 """The most pixels or tokens of a dense output at which the KL is taken."""
+_DEFAULT_EXTRA_POINTS = 16
+
+PriorJitter = Callable[[torch.dtype, Tensor], Tensor]
+"""From the dtype in which the prior was computed and its mean variance, to what is added to its diagonal."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Measurement:
         num_rows: The caller's own rows, if a batch of inputs has the extra points joined to it.
         feedback: What reads this call's backward pass, if anything does.
         own_kl: With inducing points, gives the KL, which needs no prior on the whole set.
+        updates: What is to be done if the model is trained on this call, at the end of its backward pass.
     """
 
     batch: Inputs
@@ -46,6 +56,12 @@ class Measurement:
     num_rows: int | None = None
     feedback: Feedback | None = None
     own_kl: Callable[[], Tensor] | None = None
+    updates: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def points(self) -> Any:
+        """The batch, followed by its extra points."""
+        return self.batch if self.extra is None else _rows.join([self.batch, self.extra])
 
     @property
     def scored(self) -> Moments:
@@ -55,22 +71,41 @@ class Measurement:
 
     def as_batch(self, batch: OutputBatch, own_inputs: bool) -> "Measurement":
         """The same call with each output as a GP of its own."""
-        moments = batch.split(self.moments, own_inputs)
-        points = _rows.join([self.batch] if self.extra is None else [self.batch, self.extra])
-        row_dim = self.moments.mean.dim() - 2
-        if not own_inputs:
-            points = points.unflatten(row_dim, (*[1] * len(batch.shape), -1))
-            points = points.expand(*moments.mean.shape[:-1], *points.shape[moments.mean.dim() - 1 :])
+        moments = batch.split_moments(self.moments, own_inputs)
+        points = self.points if own_inputs else batch.repeat(self.points, self.moments.mean.dim() - 2)
         num_rows = self.num_rows if self.extra is None else _rows.count(self.batch)
         return replace(self, batch=points, extra=None, moments=moments, num_rows=num_rows)
 
     def kl_to(self, prior: FactoredPrior) -> Tensor:
-        if self.own_kl is not None:
-            return self.own_kl()
         q = self.moments
         return prior.kl_from(q.mean, q.root, q.diag) if self.feedback is None else self.feedback.kl(q, prior)
 
-    def at_some_positions(self, prior_outputs: int) -> tuple[Moments, float]:
+    def prior_points(self, read: Callable[..., Tensor]) -> Tensor:
+        """What the prior reads of the whole set, given the strategy's ``prior_rows``."""
+        batch_dims = self.moments.mean.dim() - 2
+        inputs = self.batch if self.feedback is None else self.feedback.for_the_prior(self.batch)
+        if self.extra is None:
+            return read(inputs, batch_dims)
+        if _rows.row_shapes(inputs) == _rows.row_shapes(self.extra):
+            return read(_rows.join([inputs, self.extra]), batch_dims)
+        return join_prior_rows(read(inputs), read(self.extra))
+
+    def compared(
+        self, forward: Callable[..., MultivariateNormal], read: Callable[..., Tensor], jitter: PriorJitter, limit: int
+    ) -> tuple[Moments, FactoredPrior, float | None]:
+        """The two sides of the KL, and for dense outputs how many positions each sampled one stands for."""
+        q, positions, points = self.moments, None, self.prior_points(read)
+        forward, shape = partial(forward, **self.prior_options), q.mean.shape
+        if q.output_shape is not None:
+            q, positions = self._at_some_positions(forward(points[:1]).mean.numel())
+            shape = q.mean.shape[1:]
+
+        def evaluate(points: Tensor) -> FactoredPrior:
+            return _factored_prior(forward, points, shape, jitter=partial(jitter, points.dtype), limit=limit)
+
+        return q, in_float64(evaluate, points) if points.is_floating_point() else evaluate(points), positions
+
+    def _at_some_positions(self, prior_outputs: int) -> tuple[Moments, float]:
         """A dense q with a sample of its positions as a batch dimension, and how many positions each stands for."""
         q = self.moments
         assert q.output_shape is not None
@@ -84,7 +119,45 @@ class Measurement:
         return replace(q, mean=mean, root=root, diag=diag, log_noise=None, output_shape=None), total / len(positions)
 
 
-def factored_prior(
+def join_prior_rows(batch: Tensor, extra: Tensor) -> Tensor:
+    if batch.shape[1:] != extra.shape[1:]:
+        raise ValueError(
+            f"Expected the prior to read rows of one length, got {batch.shape[1]} values for the batch and "
+            f"{extra.shape[1]} for the extra measurement points. Pad them alike, or pass prior_inputs= a "
+            "function that pools each row."
+        )
+    return torch.cat([batch, extra])
+
+
+def extra_points(ensemble: BaseEnsemble, sampler: MeasurementSampler | None, x: Any) -> Inputs | None:
+    """The ``sampler``'s points for this batch, checked."""
+    if sampler is None:
+        return None
+    if isinstance(x, Tensor):
+        x = x.flatten(0, ensemble.row_dim(x))
+    extra: Any = sampler(x)
+    if isinstance(extra, Tensor | dict | tuple) and _rows.first(extra).numel() == 0:
+        return None
+    extra = checked(ensemble, extra, "extra measurement points")[0]
+    own, given = _rows.row_shapes(x), _rows.row_shapes(extra)
+    if isinstance(x, Tensor):  # Only tokens can be of another length.
+        alike = own == given or (isinstance(extra, Tensor) and not x.is_floating_point() and len(own) == len(given))
+    else:
+        alike = not isinstance(extra, Tensor) and own.keys() == given.keys()
+    if not alike:
+        raise ValueError(f"Expected extra measurement points shaped like a row of the inputs, {own}, got {given}.")
+    return extra
+
+
+def default_sampler(ensemble: BaseEnsemble, x: Any) -> MeasurementSampler | None:
+    """For members that know the range of the data, it draws a few points between the batch and the edge."""
+    if (box := ensemble.measurement_box) is None or not isinstance(x, Tensor) or x.shape[-1] != box.shape[-1]:
+        return None  # Inputs of the wrong width are for the ensemble to refuse.
+    sampler = NearDataSampler(box[0], box[1], num_points=_DEFAULT_EXTRA_POINTS, move="line")
+    return lambda rows: sampler(rows.detach())
+
+
+def _factored_prior(
     forward: Callable[[Tensor], MultivariateNormal], points: Tensor, shape: torch.Size, *, jitter: Jitter, limit: int
 ) -> FactoredPrior:
     """The prior over values of ``shape`` (…×n×C) at flat ``points``. One that is too large is refused unbuilt."""

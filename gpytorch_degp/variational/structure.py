@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..gp.process import Process
 from ..gp.reader import Forward, PriorValues
+from ..gp.solver import DenseSolver
 
 MAX_COLUMNS = 32
 _STEPS, _ROWS = 97, 128
@@ -32,7 +33,7 @@ def lost_structure(forward: Forward, members: Callable[[Tensor], Tensor], x: Ten
     near, cross = (Process.shared(prior.block(part, seen), len(points[part])) for part in (seen, beyond))
     spread = values[seen].var(0, correction=0).mean()
     noise = _NOISE * spread + 1e-6 * near.diagonal().mean()
-    expected = cross @ torch.linalg.solve(near + noise * torch.eye(len(near)).to(near), values[seen])
+    expected = cross @ DenseSolver(near, values[seen], noise).weights
     return kind if (values[beyond] - expected).square().mean() > _DEPARTURE * spread else None
 
 

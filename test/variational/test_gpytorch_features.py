@@ -306,14 +306,18 @@ def test_hyperparameter_priors():
 
 
 def test_natural_gradients():
-    model = Model()
-    before = [parameter.clone() for parameter in model.variational_parameters()]
-    optimizer = gpytorch.optim.NGD(model.variational_parameters(), num_data=50)
-    model(X).mean.sum().backward()
-    with pytest.raises(TypeError, match=r"(?i)natural gradients.*Adam"):
-        optimizer.step()
-    torch.testing.assert_close(list(model.variational_parameters()), before)
-    gpytorch.optim.NGD(model.hyperparameters(), num_data=50).step()
+    distribution = variational.NaturalVariationalDistribution(10)
+    model = Model(lambda model: strategy(model, inducing_points=X[::5], variational_distribution=distribution))
+    likelihood, y = likelihoods.GaussianLikelihood(), noisy(wave(X))
+    mll = mlls.VariationalELBO(likelihood, model, num_data=50)
+    natural = gpytorch.optim.NGD(model.variational_parameters(), num_data=50, lr=0.1)
+    adam = torch.optim.Adam([*model.hyperparameters(), *likelihood.parameters()], lr=0.1)
+    for _ in range(80):
+        mll.zero_grad()
+        (-mll(model(X), y)).backward()
+        natural.step()
+        adam.step()
+    assert_learned(model.eval()(GRID), wave(GRID))
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from gpytorch import kernels, likelihoods, means, mlls, variational
 from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import LowRankRootAddedDiagLinearOperator
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 import gpytorch_degp as degp
-from gpytorch_degp.variational import leftover_kl
-from gpytorch_degp.variational.inducing import InducingPart
+from gpytorch_degp.variational.cross_fitting import Summary
 from test.training.tape import Tapes
 
 KERNELS = {
@@ -49,12 +49,15 @@ def descend(model, x, y, steps, lr=0.05, likelihood=None):
 
 def with_active_members(model, x, weight=0.6):
     """A state that training could reach, with no step taken."""
-    part = model.variational_strategy.inducing_part
-    model.train()(x)
+    strategy = model.variational_strategy
+    model.train()(x).mean.square().sum().backward()
+    model.zero_grad()
     with torch.no_grad():
-        part.values.mean.normal_()
-        part.values.root.mul_(0.3).add_(0.05 * torch.randn_like(part.values.root))
-        part.evidence.sums.copy_(torch.tensor([[0.1 * weight], [0.1], [0.0]]))
+        mean, root = strategy._variational_distribution.parameters()
+        mean.normal_()
+        root.mul_(0.3).add_(0.05 * torch.randn_like(root))
+        values = Summary(weight, 0.8, 0.3 * weight, 0.1 * weight, 1 - weight / 2, 0.7, 0.2)
+        strategy.inducing_part.cross_fit.summary.copy_(torch.tensor(values, dtype=torch.float64).unsqueeze(-1))
     return model.eval()
 
 
@@ -94,11 +97,11 @@ def test_with_every_row_as_a_point_the_closed_form_is_the_exact_gp(kind, missing
 def test_outputs_can_share_one_covariance():
     (x, y), results = rows(outputs=2), []
     for shared in (False, True):
-        model = build(InducingPart(x[:9], shared_covariance=shared), outputs=2).double().eval()
+        model = build(x[:9], outputs=2, shared_covariance=shared).double().eval()
         model.variational_strategy.fit_inducing_values([(x, y, torch.linspace(0.1, 1, 20))])
         results.append((model(x).mean, model(x).variance, model.variational_strategy.kl_divergence()))
     torch.testing.assert_close(*results)
-    assert model.variational_strategy.inducing_part.values.root.shape == (1, 9, 9)
+    assert model.variational_strategy.inducing_values()[1].shape == (1, 9, 9)
 
 
 def test_with_silent_members_the_elbo_and_its_gradients_are_an_svgps():
@@ -113,15 +116,15 @@ def test_with_silent_members_the_elbo_and_its_gradients_are_an_svgps():
 
     x, y = rows()
     ours = with_active_members(build(x[:7]).double(), x, weight=0).train()
-    theirs, values = Svgp().double(), ours.variational_strategy.inducing_part.values
+    theirs, values = Svgp().double(), ours.variational_strategy._variational_distribution
     theirs(x)
     distribution = theirs.variational_strategy._variational_distribution
-    distribution.initialize(variational_mean=values.mean[0].data, chol_variational_covar=values.root[0].data)
+    distribution.load_state_dict(values.state_dict())
     results = []
     for model, own in ((ours, values), (theirs, distribution)):
         elbo = mlls.VariationalELBO(likelihoods.GaussianLikelihood().double(), model, num_data=50)(model(x), y)
-        slopes = torch.autograd.grad(elbo, [*own.parameters(), *model.covar_module.parameters()])
-        results.append([elbo, *(slope.flatten() for slope in slopes)])
+        gradients = torch.autograd.grad(elbo, [*own.parameters(), *model.covar_module.parameters()])
+        results.append([elbo, *(gradient.flatten() for gradient in gradients)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
@@ -129,30 +132,27 @@ def test_with_silent_members_the_elbo_and_its_gradients_are_an_svgps():
 def test_the_kl_is_that_of_dense_normals_and_pulls_the_members_towards_the_prior(kind):
     (x, _), points = rows(12), rows(5)[0]
     model = with_active_members(build(points, KERNELS[kind](), 2).double(), x).train()
-    strategy, part = model.variational_strategy, model.variational_strategy.inducing_part
+    strategy = model.variational_strategy
     model(x)
     found, prior = strategy.kl_divergence(), dense_prior(model, torch.cat([points, x]), 2).detach()
     left = prior[10:, 10:] - prior[10:, :10] @ torch.linalg.solve(prior[:10, :10], prior[:10, 10:])
-    level = left.diagonal().view(12, 2).mean(0)
-    left = left + leftover_kl.NUGGET * (level.mean() + 0 * level if kind == "multitask" else level).repeat(12).diag()
-    gate = part.locations.gate(x)
-    values = (3 * part.evidence.leftover.sqrt() * gate * model.ensemble(x)).flatten(1)
-    share = part.evidence.summary()[1]
+    level = left.diagonal().view(12, 2).mean(0) + (0.8 / 3) ** 2
+    left = left + (level.mean() + 0 * level if kind == "multitask" else level).repeat(12).diag()
+    values = (0.8 * model.ensemble(x)).flatten(1)
 
-    def members_kl(weight, share):
-        covariance = share.repeat(12).unsqueeze(-1) * left + weight**2 * values.T.cov(correction=0)
+    def members_kl(weight):
+        covariance = 0.7 * left + (0.7 * weight) ** 2 * values.T.cov(correction=0)
         normals = ((weight * values.mean(0), covariance), (0 * values[0], left))
         return torch.distributions.kl_divergence(*(torch.distributions.MultivariateNormal(*n) for n in normals))
 
-    share = share.mean().expand(2) if kind == "multitask" else share
-    root = part.values.root.tril()
-    own = torch.distributions.MultivariateNormal(part.values.mean.view(root.shape[:-1]), root @ root.mT)
+    mean, root = strategy.inducing_values()
+    own = torch.distributions.MultivariateNormal(mean, root @ root.mT)
     white = torch.distributions.MultivariateNormal(0 * own.mean, torch.eye(root.shape[-1]).double())
-    expected = torch.distributions.kl_divergence(own, white).sum() + members_kl(0.6, share)
+    expected = torch.distributions.kl_divergence(own, white).sum() + members_kl(0.6)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     weights = list(model.ensemble.parameters())
-    slopes = (torch.autograd.grad(value, weights) for value in (found, members_kl(1.0, share)))
-    torch.testing.assert_close(*slopes, rtol=1e-2, atol=1e-2)
+    found, expected = (parameters_to_vector(torch.autograd.grad(value, weights)) for value in (found, members_kl(1.0)))
+    torch.testing.assert_close(found / found.norm(), expected / expected.norm(), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", KERNELS)
@@ -216,7 +216,7 @@ def test_samples_at_many_rows_are_as_smooth_as_the_kernel(kernel, features, step
             assert (first - second).var().item() / 2 == pytest.approx(1 - expected.item(), rel=0.45)
 
 
-@pytest.mark.parametrize("count", [300, 600], ids=["all rows", "a sample of a large batch"])
+@pytest.mark.parametrize("count", [300, 900], ids=["all rows", "a sample of a large batch"])
 def test_the_members_fit_what_few_points_leave_out(count):
     x, new = 2 * torch.rand(2, count, 2) - 1
 
@@ -232,7 +232,7 @@ def test_the_members_fit_what_few_points_leave_out(count):
 
 @pytest.mark.parametrize("members", [lambda x: degp.FourierEnsemble(x, 2, width=8), None])
 def test_a_large_batch_gives_the_q_of_its_rows_whichever_the_members_learn_from(members):
-    x = torch.randn(600, 2)
+    x = torch.randn(1200, 2)
     members = degp.MLPEnsemble(2, (8,), 2, num_members=5) if members is None else members(x)
     model = with_active_members(degp.DeepEnsembleGP(members, kernels.RBFKernel(), inducing_points=x[:6]), x).train()
     sampled = model(x)
@@ -270,19 +270,22 @@ def test_awkward_points_work_in_float32(points, kernel):
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
-def test_a_number_chooses_rows_that_cover_the_data_even_from_small_batches():
+def test_a_number_chooses_points_that_cover_the_data_and_are_no_rows():
     x = torch.cat([torch.randn(200, 2), 20 + torch.randn(10, 2)])
-    strategy = build(12).variational_strategy
-    strategy.choose_inducing_points(x)
-    points = strategy.inducing_points
-    assert (points[:, None] == x).all(-1).any(-1).all() and len(points.unique(dim=0)) == 12 and points.max() > 15
-    model = build(12)
-    for batch in x[:20].split(5):
-        model(batch)
-    assert len(model.variational_strategy.inducing_points.unique(dim=0)) == 12
-    strategy = build(500).variational_strategy
-    strategy.choose_inducing_points(x.repeat(2, 1))
-    assert strategy.inducing_points.shape == (210, 2)
+    for count in (12, 500):
+        strategy = build(count).variational_strategy
+        strategy.choose_inducing_points(x.repeat(2, 1))
+        points = strategy.inducing_points
+        assert torch.cdist(points.double(), x.double()).min() > 1e-4
+        assert len(points.unique(dim=0)) == count and points.max() > 15
+
+
+def test_small_batches_fill_the_points_and_a_column_of_codes_keeps_its_values():
+    x, model = torch.stack([torch.randn(20), 3.0 * torch.randint(3, (20,))], -1), build(12)
+    for batch in x.split(5):
+        model(batch).mean.sum().backward()
+    points = model.variational_strategy.inducing_points
+    assert len(points.unique(dim=0)) == 12 and set(points[:, 1].tolist()) <= {0, 3, 6}
 
 
 def test_members_that_do_not_say_their_sizes_train_and_are_stored():
@@ -375,7 +378,12 @@ def test_the_captured_step_gives_the_eager_steps_weights(monkeypatch):
         (lambda: build(torch.zeros(0, 2)), "at least one"),
         (lambda: build(0), "inducing_points"),
         (lambda: build(2.5), "inducing_points"),
-        (lambda: build(torch.zeros(3, 4, 2))(torch.zeros(3, 2)), "shape m×d"),
+        (lambda: build(20_000), "at most 8,192 inducing points"),
+        (lambda: build(2000, outputs=1000), "at most 518 inducing points"),
+        (lambda: build(4, variational_distribution=variational.NaturalVariationalDistribution(5))(rows()[0]), "over 4"),
+        (lambda: build(4, variational_distribution=variational.NaturalVariationalDistribution), "one of GPyTorch's"),
+        (lambda: build(None, jitter_val=1e-4), "no inducing points"),
+        (lambda: build(torch.zeros(3, 4, 2))(torch.zeros(3, 2)), "members with 3 outputs"),
         (lambda: build(4, remainder=degp.Remainder()), "both inducing_points and a remainder"),
         (lambda: build(4, KERNELS["batch"](), 3)(torch.randn(5, 2)), "1 or 3 outputs"),
         (lambda: build(None).load_state_dict(build(4).state_dict()), "saved with inducing points"),
@@ -399,8 +407,7 @@ def test_dense_outputs_are_refused():
 def test_onnx_runtime_predicts_the_same(tmp_path):
     runtime, x = pytest.importorskip("onnxruntime"), torch.randn(30, 2)
     pair = with_active_members(build(x[:6], outputs=2), x[:20]), degp.TemperedSoftmaxLikelihood(2)
-    evidence = pair[0].variational_strategy.inducing_part.evidence
-    evidence.sums[:, 0] = evidence.leftover[0] = 0  # One output has not been trained.
+    pair[0].variational_strategy.inducing_part.cross_fit.summary[:2, 0] = 0  # One output has not been trained.
     torch.onnx.export(degp.export(*pair, x[:3]), f=str(tmp_path / "model.onnx"), verbose=False)
     session = runtime.InferenceSession(str(tmp_path / "model.onnx"), providers=["CPUExecutionProvider"])
     found, expected = session.run(None, {"x": x.numpy()}), degp.predict(*pair, x)

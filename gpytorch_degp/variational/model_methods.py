@@ -1,19 +1,30 @@
-"""GPyTorch's Pyro interface for a strategy that has no inducing values to sample."""
+"""The methods of the user's model that a strategy has to supply, because GPyTorch gives it no other way to.
 
+GPyTorch finds variational parameters only inside its own distributions, and its Pyro methods sample inducing values.
+The replacements are attributes of the one model. No class is changed.
+"""
+
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
-from torch import Tensor
+from torch import Tensor, nn
 
 
-def attach(model: Any) -> None:
-    """Replace the model's two Pyro methods, unless its class has its own."""
+def attach(model: Any, strategy: Any) -> None:
+    """A Pyro method that the model's class defines itself stays as it is."""
+    for name, variational in (("named_variational_parameters", True), ("named_hyperparameters", False)):
+        object.__setattr__(model, name, partial(_named_parameters, model, strategy, variational))
     for name, function in (("pyro_guide", _guide), ("pyro_model", _model)):
-        method = getattr(type(model), name, None)
-        if method is not None and method.__module__.startswith("gpytorch."):
+        if (method := getattr(type(model), name, None)) is not None and method.__module__.startswith("gpytorch."):
             object.__setattr__(model, name, partial(function, model))
+
+
+def _named_parameters(model: Any, strategy: Any, variational: bool) -> Iterator[tuple[str, nn.Parameter]]:
+    own = set(strategy.variational_parameters())
+    return ((name, parameter) for name, parameter in model.named_parameters() if (parameter in own) == variational)
 
 
 def _guide(model: Any, input: Tensor, beta: float = 1.0, name_prefix: str = "") -> Any:
