@@ -29,7 +29,7 @@ def revert(model: Any) -> None:
     if plan.route == "single" and plan.adapter_rank is None:
         _without_inducing_points(model)
     model.__class__ = DeepEnsembleGP
-    ensemble._buffers.pop("output_units", None)
+    ensemble.output_units = None
     if plan.route != "single":
         _with_odd_units_only(ensemble, plan)
     for module in model.modules():

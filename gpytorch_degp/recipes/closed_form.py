@@ -112,7 +112,10 @@ class ClosedForm(nn.Module):
         kernel, strategy = model.covar_module, model.variational_strategy
         kernel.base_kernel.lengthscale = solution.basis.kernel.lengthscale
         kernel.outputscale = scale if kernel.batch_shape else scale[0]
-        strategy.inducing_part.place(solution.basis.rows.to(sample.features))
+        points = solution.basis.rows.to(sample.features)
+        zeros = points.new_zeros(strategy.inducing_part.num_outputs, len(points))
+        strategy.inducing_part.restart()
+        strategy.set_inducing_values(points, zeros, torch.eye(len(points)).to(points)[None])
         strategy.fit_inducing_values(pseudo_observations([sample] if everything is None else everything()))
         return torch.maximum(solution.noise * solution.scale, self.least_noise)
 

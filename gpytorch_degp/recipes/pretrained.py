@@ -17,7 +17,6 @@ from ..mlls import FunctionalELBO
 from ..models import as_method
 from ..models.ensemble_gp import EnsembleGPMethod
 from ..models.method import Objective, TrainingSet
-from ..variational.inducing import InducingPart
 from .closed_form import ClosedForm
 from .feature_space import LastLayerMean
 from .plan import NetworksGP, Plan
@@ -54,11 +53,14 @@ class PretrainedGP(NetworksGP):
         regression, outputs = plan.task == "regression", shared.last_layer.out_features
         mean = LastLayerMean(shared.last_layer, capped=not regression, dtype=plan.output_dtype)
         kernel = ScaleKernel(RBFKernel(), batch_shape=torch.Size([outputs] if regression and outputs > 1 else []))
-        part = InducingPart(mean.space(shared.centre[None]), learn_locations=False, shared_covariance=True)
-        super().__init__(Heads(shared), kernel, mean_module=mean, inducing_points=part, prior_inputs=self._points)
+        options = {"learn_inducing_locations": False, "shared_covariance": True, "prior_inputs": self._points}
+        points = mean.space(shared.centre[None])
+        super().__init__(Heads(shared), kernel, mean_module=mean, inducing_points=points, **options)
         self.closed_form, self.plan = ClosedForm(), plan
-        part.prepare(None, outputs)
-        for fixed in (kernel, part):
+        strategy = self.variational_strategy
+        strategy.inducing_part.settle_outputs(torch.Size(), outputs)
+        strategy.inducing_points = strategy.inducing_points.to(shared.dtype)
+        for fixed in (kernel, strategy.inducing_part, strategy._variational_distribution):
             fixed.to(shared.dtype).requires_grad_(False)
 
     @property
