@@ -1,6 +1,8 @@
 """What the methods that train a network's weights share."""
 
 from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
+from typing import Self
 
 import torch
 from gpytorch.likelihoods import Likelihood
@@ -66,6 +68,19 @@ class NetworkMethod(Method):
         """The members' outputs with these weights in place of their own."""
         return self._checked(torch.func.functional_call(self.ensemble, weights, (x,)), x)
 
+    def _twin(self) -> Self:
+        """This method with layers of its own, which share their tensors with this one's.
+
+        A prediction that swaps weights or adds hooks does so on a twin, as other threads may be predicting too.
+        """
+        holders = (
+            part for layer in self.ensemble.modules() for part in (layer._parameters, layer._buffers, vars(layer))
+        )
+        tensors = {id(value): value for holder in holders for value in holder.values() if isinstance(value, Tensor)}
+        twin = copy(self)
+        twin._modules = self._modules | {"ensemble": deepcopy(self.ensemble, tensors)}
+        return twin
+
     def _checked(self, outputs: Tensor, x: Inputs) -> Tensor:
         if outputs.dim() > 3 and isinstance(x, Tensor) and self.ensemble.row_dim(x):
             shape = tuple(outputs.shape[1:])
@@ -112,7 +127,7 @@ class NetworkMethod(Method):
         return {name: self.ensemble.get_parameter(name) for name in self._variances}
 
     def _centres(self) -> dict[str, Tensor]:
-        """Where the prior pulls each of them."""
+        """The prior's mean for each of them."""
         return {name: weight.new_zeros(()).expand(weight.shape) for name, weight in self._weights().items()}
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._internal.modes import batch_norm_layers, evaluating
 from ..data.rows import Inputs
+from ..distributions.surrogates import with_gradient_of
 from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
 from ..models import Batch, TrainingSet
@@ -46,23 +47,23 @@ class BootstrapEnsemble(AnchoredEnsemble):
         plain = not observations.reads_log_noise and observations.num_outputs == num_targets
         gaussian = plain and observations.gaussian_noise(None) is not None
         generator = torch.Generator().manual_seed(int(self.perturbation_seed))
-        draws = torch.empty(self.ensemble.num_members, num_positions, num_targets if gaussian else 1)
+        draws = torch.empty(self.ensemble.num_members, num_positions, num_targets if gaussian else 1, device="cpu")
         draws = draws.normal_(generator=generator) if gaussian else draws.exponential_(generator=generator)
 
         def term(batch: Batch) -> Tensor:
             values, log_noise = self._training_values(observations, batch.x)
             log_probs = log_likelihood(observations, batch, values, log_noise)
-            own = draws[:, self._positions(batch)].to(values)
+            own = draws[:, self._positions(batch).cpu()].to(values)
             if not gaussian:
                 return log_probs * own.squeeze(-1)
             with torch.no_grad():
                 stddev = observations.conditional(values[0], **known_noise(batch)).stddev.reshape(values.shape[1:])
-                slope = own / stddev * (batch.y == batch.y).reshape(stddev.shape)
+                shift = own / stddev * (batch.y == batch.y).reshape(stddev.shape)
                 if batch.weight is not None:  # A weight of w is a noise of σ/√w.
-                    slope = slope * batch.weight.to(slope).sqrt().unsqueeze(-1)
-            # Moving y by σε adds ε/σ to the slope in f. Adding only that slope keeps the perturbation out of
-            # the noise's own gradient, where it would make σ grow without end.
-            return log_probs + (slope * (values - values.detach())).sum(-1)
+                    shift = shift * batch.weight.to(shift).sqrt().unsqueeze(-1)
+            # Moving y by σε adds ε/σ to the gradient in f. Adding only that keeps the perturbation out of the
+            # noise's own gradient, where it would make σ grow without end.
+            return with_gradient_of(log_probs, log_probs + (shift * values).sum(-1))
 
         return term
 
@@ -92,6 +93,9 @@ class NTKGPEnsemble(BootstrapEnsemble):
         self._unanchored = [name for name, _ in others if name not in self._variances]
         for position, name in enumerate(self._unanchored):
             self.register_buffer(f"initial_{position}", ensemble.get_parameter(name).detach().clone())
+
+    def _predictive_outputs(self, x: Inputs) -> Tensor:
+        return self._twin()._outputs(x)
 
     def _outputs(self, x: Inputs) -> Tensor:
         initial = {name: self.get_buffer(f"initial_{position}") for position, name in enumerate(self._unanchored)}

@@ -13,6 +13,7 @@ from .._internal.checks import check_count
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import Marginals
+from ..gp.solver import WeightSolver
 from ..likelihoods import as_observation_model
 from ..mlls import Regularizer
 from ..models import Batch, Method, Objective, TrainingSet
@@ -155,17 +156,16 @@ class RandomFeatureDeepGP(Method):
             return
         last, size = self.last, len(self.last.mean)
         assert last.lower is not None
-        identity = torch.eye(size, dtype=torch.float64, device=last.mean.device)
-        precision, shift = identity.clone(), torch.zeros_like(identity[0])
+        gram, projection = (last.mean.new_zeros(size, columns, dtype=torch.float64) for columns in (size, 1))
         for batch in data:
             features = last.features(self._hidden_samples(batch.x)).double()
             y, weight = observed_weights(batch, features)
             weighted = features * weight.unsqueeze(-1) / (self._kl_weight * noise.noise.item() * len(features))
-            precision += weighted.flatten(0, 1).T @ features.flatten(0, 1)
-            shift += weighted.sum(0).T @ y
-        covariance = torch.cholesky_inverse(torch.linalg.cholesky(precision))
-        root = torch.linalg.cholesky(covariance)
-        last.mean.copy_((covariance @ shift).unsqueeze(-1))
+            gram += weighted.flatten(0, 1).T @ features.flatten(0, 1)
+            projection += weighted.sum(0).T @ y.unsqueeze(-1)
+        posterior = WeightSolver(gram, projection)
+        root = posterior.covariance_cholesky
+        last.mean.copy_(posterior.mean)
         last.log_stddev.copy_(root.diagonal().log().unsqueeze(-1))
         last.lower.copy_((root / root.diagonal().unsqueeze(-1)).tril(-1) * math.sqrt(size))
 
@@ -179,7 +179,7 @@ class RandomFeatureDeepGP(Method):
         generator = torch.Generator().manual_seed(0)
         x = hidden = self._cast(inputs).unsqueeze(0)
         for layer in self._layers()[:-1]:
-            draws = torch.randn(self.num_samples, *layer.mean.shape, generator=generator).to(layer.mean)
+            draws = torch.randn(self.num_samples, *layer.mean.shape, generator=generator, device="cpu").to(layer.mean)
             values = layer.features(hidden) @ (layer.mean + layer.log_stddev.exp() * draws)
             hidden = torch.cat([values, x.expand(self.num_samples, -1, -1)], -1)
         return hidden

@@ -1,6 +1,5 @@
 """Dropout left on at prediction."""
 
-from contextlib import ExitStack
 from copy import copy
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from .._internal.checks import check_count
-from .._internal.random import GENERATORS
+from .._internal.random import seeded
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from .base import NetworkMethod, single
@@ -59,16 +58,14 @@ class MCDropout(NetworkMethod):
 
     def _predictive_outputs(self, x: Inputs) -> Tensor:
         num_rows = _rows.count(x)
-        masks, parts = _Masks(self.num_samples, num_rows), []
-        # The masks come from the global generator, and the hooks would act on another thread's pass too.
-        with GENERATORS, ExitStack() as hooks:
-            for layer in self._dropout_layers():
-                hooks.enter_context(layer.register_forward_hook(masks.apply))
-            # Few rows go through the network under several masks at once.
-            for samples in torch.arange(self.num_samples).split(max(1, _ROWS_A_PASS // num_rows)):
-                masks.start_pass(samples)
-                outputs = self._outputs(_rows.join([x] * len(samples)))
-                parts.append(outputs[0].unflatten(0, (len(samples), num_rows)))
+        masks, twin, parts = _Masks(self.num_samples, num_rows), self._twin(), []
+        for layer in twin._dropout_layers():
+            layer.register_forward_hook(masks.apply)
+        # Few rows go through the network under several masks at once.
+        for samples in torch.arange(self.num_samples).split(max(1, _ROWS_A_PASS // num_rows)):
+            masks.start_pass(samples)
+            outputs = twin._outputs(_rows.join([x] * len(samples)))
+            parts.append(outputs[0].unflatten(0, (len(samples), num_rows)))
         return torch.cat(parts)
 
 
@@ -97,8 +94,8 @@ class _Masks:
     def _draw(self, layer: nn.Module, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Given its mask, every kind of dropout is affine. Its values at 0 and 1 give the offset and scale."""
         active, values = copy(layer).train(), []
-        with torch.random.fork_rng(devices=()):
-            for fill in (0.0, 1.0):
-                torch.default_generator.manual_seed(self._calls)
-                values.append(active.forward(torch.full((self._num_samples, *hidden.shape[1:]), fill)).to(hidden))
+        for fill in (0.0, 1.0):
+            with seeded(self._calls):  # A dropout layer takes no generator.
+                constant = torch.full((self._num_samples, *hidden.shape[1:]), fill, device="cpu")
+                values.append(active.forward(constant).to(hidden))
         return values[0], values[1] - values[0]

@@ -163,7 +163,8 @@ class HMC(PostHocMethod):
         if self._posterior is None:
             return self._outputs(x)
         samples = self._posterior["weights"].to(_rows.first(x).device, self.ensemble.dtype)
-        return torch.cat([self._outputs_at(sample, x) for sample in samples])
+        twin = self._twin()
+        return torch.cat([twin._outputs_at(sample, x) for sample in samples])
 
 
 def _joined_by_shape(data: TrainingSet) -> list[Batch]:

@@ -211,7 +211,6 @@ class Laplace(PostHocMethod):
 
     def marginals(self, x: Inputs) -> Marginals:
         root = None if self._posterior is None else self._root(self._posterior, x).to(self.ensemble.dtype)
-        # This pass comes last, as differentiating leaves a weight-normed layer with a weight that cannot be copied.
         return Marginals(self._outputs(x), root)
 
     def _root(self, state: dict[str, Any], x: Inputs) -> Tensor:
@@ -221,7 +220,7 @@ class Laplace(PostHocMethod):
             posterior = self._build(state["task"], torch.ones((), device=device))
             posterior.load_state_dict(tree_map_only(Tensor, lambda t: t.to(device), state["laplace"]))
             self._cache = device, posterior
-        network, roots = _ByRowNumber(self.ensemble, 1.0, x), []
+        network, roots = _ByRowNumber(self._twin().ensemble, 1.0, x), []
         weights: dict[str, Tensor] = {f"ensemble.{n}": self.ensemble.get_parameter(n) for n in self._uncertain}
         step = max(1, _JACOBIAN_ELEMENTS // (self._size * self._cache[1].n_outputs))
         for rows in torch.arange(_rows.count(x), device=device).split(step):

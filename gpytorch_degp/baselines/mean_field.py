@@ -54,7 +54,11 @@ class MeanFieldVI(NetworkMethod):
 
     def _predictive_outputs(self, x: Inputs) -> Tensor:
         generator = torch.Generator().manual_seed(0)
-        return self._sampled_outputs(x, self.num_samples, lambda w: torch.randn(w.shape, generator=generator).to(w))
+
+        def normal_like(weight: Tensor) -> Tensor:
+            return torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
+
+        return self._twin()._sampled_outputs(x, self.num_samples, normal_like)
 
     def _sampled_outputs(self, x: Inputs, count: int, normal_like: Callable[[Tensor], Tensor]) -> Tensor:
         """Draws come in opposite pairs, which cancels the first-order noise in their mean."""

@@ -136,3 +136,17 @@ def test_wrong_arguments_are_refused():
     for name in ("HMC", "Laplace"):
         with pytest.raises(RuntimeError, match="no posterior yet"):
             degp.predict(METHODS[name](1), likelihoods.GaussianLikelihood(), X)
+
+
+@pytest.mark.parametrize("name", ["dropout", "mean field", "HMC", "NTKGP", "Laplace"])
+def test_a_prediction_leaves_the_network_alone_while_it_runs(name):
+    """Otherwise two threads that predict at once would each restore the other's weights."""
+    model, likelihood, seen = METHODS[name](1), likelihoods.GaussianLikelihood(), set()
+    degp.fit(model, likelihood, (X, X[:, 0]), epochs=1, progress=False)
+
+    def state():
+        return *map(id, model.parameters()), *(len(layer._forward_hooks) for layer in model.modules())
+
+    model.ensemble.register_forward_pre_hook(lambda *_: seen.add(state()))
+    degp.predict(model, likelihood, X[:3])
+    assert seen == {state()}
