@@ -51,8 +51,8 @@ def crps(prediction: Numeric, y: Tensor) -> float:
     own ``crps(y)`` supplies the score of each target.
     """
     given, (y, present) = y, _targets(prediction, y)
-    if (own := getattr(prediction, "crps", None)) is not None:
-        return torch.as_tensor(own(given)).double().expand(y.shape)[present].mean().item()
+    if isinstance(prediction, RegressionPrediction) and prediction.crps is not None:
+        return torch.as_tensor(prediction.crps(given)).double().expand(y.shape)[present].mean().item()
     support = prediction.support
     mean, stddev = prediction.mean.double().nan_to_num(0), prediction.stddev.double().nan_to_num(1)
     total = torch.zeros_like(y)
@@ -127,7 +127,7 @@ def reliability_curve(
 
 
 def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
-    """The chance that an unfamiliar input is more uncertain than a familiar one. Needs scikit-learn.
+    """The chance that an unfamiliar input is more uncertain than a familiar one.
 
     Args:
         familiar: Each familiar row's uncertainty, such as ``mutual_information`` or ``epistemic_variance``.

@@ -101,7 +101,7 @@ def plot_uncertainty_histogram(
     edges = np.histogram_bin_edges(np.concatenate(list(values.values())), check_count("num_bins", num_bins))
     ax = _axes(ax)
     for name, group in values.items():
-        ax.hist(group, edges.tolist(), **{"density": True, "alpha": 0.5, "label": name, **style})
+        ax.hist(group, edges.tolist(), **{"density": True, "alpha": 0.5, "label": _as_text(name), **style})
     return _finish(ax, "uncertainty", "density")
 
 
@@ -111,7 +111,7 @@ def plot_history(history: History, *, terms: bool = False, ax: "Axes | None" = N
         raise TypeError(f"Expected a History, as returned by fit, got {type(history).__name__}.")
     curves = {"training": history.loss, "validation": history.validation_loss}
     if terms:
-        curves |= {f"{name} term": [-value for value in values] for name, values in history.terms.items()}
+        curves |= {f"{_as_text(name)} term": [-value for value in values] for name, values in history.terms.items()}
     prefix, ax = style.pop("label", ""), _axes(ax)
     for name, values in curves.items():
         if values:
@@ -124,6 +124,12 @@ def plot_history(history: History, *, terms: bool = False, ax: "Axes | None" = N
 def _epistemic_interval(prediction: RegressionPrediction, level: float) -> tuple[Tensor, Tensor]:
     reach = prediction.epistemic_variance.sqrt() * NormalDist().inv_cdf((1 + check_fraction("level", level)) / 2)
     return prediction.mean - reach, prediction.mean + reach
+
+
+def _as_text(name: Any) -> str:
+    """Matplotlib would read dollar signs as a formula, and leave a name with a leading underscore out of the legend."""
+    text = str(name).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
 
 
 def _axes(ax: "Axes | None") -> "Axes":

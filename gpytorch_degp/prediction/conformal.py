@@ -31,6 +31,8 @@ class SplitConformal:
         tensor([ True, False])
     """
 
+    _labels: Any = None
+
     def __init__(self, prediction: Prediction, y: Tensor) -> None:
         self._scores: dict[str, Tensor] = {}
         if isinstance(prediction, RegressionPrediction | OrdinalPrediction):
@@ -81,7 +83,7 @@ class SplitConformal:
         return torch.le(-prediction.outcome_log_probs, threshold).movedim(-1, prediction.class_dim)
 
     def _class_thresholds(self, classes: int, level: float) -> Tensor:
-        if not hasattr(self, "_labels"):
+        if self._labels is None:
             raise ValueError("This object was pickled without its labels, which by_class needs. Calibrate it again.")
         own = (self._scores["sets"].where(self._labels == label, math.nan) for label in range(classes))
         thresholds = torch.stack([_quantile(scores.sort(0).values, level) for scores in own], -1)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
-from .._internal.random import seeded
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..data.samplers import batches_of, rows_of, sampler_of, with_batches
@@ -37,8 +36,7 @@ def _in_order(loader: DataLoader) -> DataLoader:
         if loader.num_workers > 1:
             raise ValueError(f"{refusal}, but several workers interleave or repeat a stream. Use num_workers=0.")
         return loader
-    with seeded(0):
-        batches = list(batches_of(loader))
+    batches = list(batches_of(loader))
     order = list(chain.from_iterable(map(rows_of, batches)))
     # A list of rows is the user's own choice of them, and of their order.
     sampler = sampler_of(loader)
@@ -78,13 +76,7 @@ def _num_inputs(parts: Sequence[Any], ensemble: BaseEnsemble | None) -> int:
     assert ensemble is not None
     if ensemble.inputs_in_training in (given - 1, given):
         return ensemble.inputs_in_training
-    last = parts[-1]
-    is_input = (
-        isinstance(last, Tensor) and last.dim() > 1 and last.shape[1] > 1 and last.shape[:2] == parts[0].shape[:2]
+    raise ValueError(
+        f"Expected items whose inputs can be told from their targets, but the last of these {given} parts could be "
+        "either. Make the items ((a, b), y) or ((a, b),)."
     )
-    warnings.warn(
-        f"The members could take the last of the items' {given} parts as an input, or it could be the targets. It is "
-        f"taken for {'an input' if is_input else 'the targets'}. To be explicit, make items ((a, b), y) or ((a, b),).",
-        stacklevel=2,
-    )
-    return given if is_input else given - 1

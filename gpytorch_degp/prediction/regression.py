@@ -43,6 +43,7 @@ class RegressionPrediction(HasFamiliarity):
         epistemic_variance: The variance that comes from not knowing f. More data would reduce it.
         aleatoric_variance: The variance of the noise.
         functions: Where `sample` takes its functions from, if not from the members' covariance.
+        crps: A subclass's own score of each target, which `metrics.crps` then uses in place of its integral.
 
     Example:
         >>> prediction = RegressionPrediction(torch.zeros(1, 2, 1), torch.ones(2, 1), degp.CountLikelihood())
@@ -51,6 +52,7 @@ class RegressionPrediction(HasFamiliarity):
     """
 
     functions: Functions | None = None
+    crps: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, loc: Tensor, variance: Tensor, noise: AdditiveNoise | Likelihood) -> None:
         """f is an equal mixture of normals with means ``loc`` (S×n×C) and ``variance`` (n×C)."""
