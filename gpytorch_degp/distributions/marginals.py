@@ -116,6 +116,7 @@ class Marginals:
 def normal_draws(dimension: int, count: int) -> Tensor:
     """Fixed standard normal draws, dimension×count."""
     if dimension > SobolEngine.MAXDIM:
-        return torch.randn(dimension, count, generator=torch.Generator().manual_seed(0))
-    uniform = SobolEngine(dimension, scramble=True, seed=0).draw(count, dtype=torch.float64)
+        return torch.randn(dimension, count, generator=torch.Generator().manual_seed(0), device="cpu")
+    with torch.device("cpu"):  # The engine works only there, whatever the default device is.
+        uniform = SobolEngine(dimension, scramble=True, seed=0).draw(count, dtype=torch.float64)
     return torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T.contiguous()

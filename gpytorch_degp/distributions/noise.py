@@ -5,10 +5,25 @@ such a mixture, and one smooth integral over τ gives its density. Quadrature ov
 fails when the noise is much narrower than the posterior.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def noise_log_prob(squared_error: Tensor, squared_scale: Tensor, deg_free: Tensor | float | None = None) -> Tensor:
+    """The log density of an error under normal noise, or with ``deg_free`` under Student-t noise.
+
+    Given E_q (y − f)², it is E_q log p(y | f) for normal noise, and Jensen's lower bound on that for a Student-t.
+    """
+    if deg_free is None:
+        return -0.5 * (squared_error / squared_scale + (2 * math.pi * squared_scale).log())
+    lgamma: Any = torch.lgamma if isinstance(deg_free, Tensor) else math.lgamma
+    constant = lgamma((deg_free + 1) / 2) - lgamma(deg_free / 2) - math.log(math.pi) / 2
+    width = deg_free * squared_scale
+    return constant - width.log() / 2 - (deg_free + 1) / 2 * (squared_error / width).log1p()
 
 
 @dataclass(frozen=True)

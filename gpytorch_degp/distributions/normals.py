@@ -42,6 +42,12 @@ class Normals(NamedTuple):
         mean = (weight * self.loc).sum(0)
         return mean, (weight * (self.variance + (self.loc - mean).square())).sum(0)
 
+    def draw(self, shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
+        """Independent draws, for a mixture whose fields have no dimension but K."""
+        log_weight, loc, variance = (part.detach().cpu().numpy() for part in self)
+        chosen = random.choice(len(loc), shape, p=np.exp(log_weight))
+        return self.loc.new_tensor(loc[chosen] + np.sqrt(variance)[chosen] * random.standard_normal(shape))
+
     def log_density(self, z: Tensor) -> Tensor:
         return self._in_two_passes(lambda parts: parts._log_density(z), self.variance[0].detach().log() / 2)
 

@@ -1,4 +1,4 @@
-"""What torch's distributions over targets leave out: their support as numbers, some CDFs, and inflated zeros."""
+"""What torch's distributions over targets leave out: their support as numbers, moments and CDFs."""
 
 import math
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 from torch.distributions import Distribution, constraints
-from torch.nn.functional import logsigmoid
 
 from .._internal.random import seeded
+from .negative_binomial import NegativeBinomial
 
 _MAX_SUMMED = 10**5
 _NUM_DRAWS = 64
@@ -110,7 +110,8 @@ def _cdf(outcome: Any, y: Tensor, support: Support) -> Tensor:
     if isinstance(outcome, td.Poisson):
         return torch.special.gammaincc(y + 1, outcome.rate)
     if isinstance(outcome, td.NegativeBinomial):
-        return incomplete_beta(outcome.total_count.clamp_min(1e-300), y + 1, (-outcome.logits).sigmoid())
+        size = outcome.total_count.clamp_min(1e-300)
+        return NegativeBinomial(outcome.logits + size.log(), size).cdf(y)
     if isinstance(outcome, td.Binomial):
         return incomplete_beta((outcome.total_count - y).clamp_min(1e-300), y + 1, (-outcome.logits).sigmoid())
     try:
@@ -132,45 +133,3 @@ def normal_cdf(z: Tensor) -> Tensor:
 def _draws(outcome: Distribution) -> Tensor:
     with seeded(0):
         return outcome.sample(torch.Size([_NUM_DRAWS]))
-
-
-class ZeroInflated(Distribution):
-    """0 with probability sigmoid(``zero_logits``), and otherwise a draw of ``base``, which is never negative.
-
-    `log_prob` gives a probability at 0, and elsewhere whatever ``base`` gives.
-    """
-
-    def __init__(self, base: Distribution, zero_logits: Tensor) -> None:
-        self.base, self.zero_logits = base, zero_logits
-        self._base_support = Support.of(base)
-        if self._base_support.lower < 0:
-            raise ValueError(f"Expected a base likelihood of counts or positive amounts, got a {type(base).__name__}.")
-        super().__init__(base.batch_shape, validate_args=False)
-
-    @property
-    def support(self) -> Any:
-        return constraints.nonnegative_integer if self._base_support.whole else constraints.nonnegative
-
-    @property
-    def mean(self) -> Tensor:
-        return (-self.zero_logits).sigmoid() * self.base.mean
-
-    @property
-    def variance(self) -> Tensor:
-        zero = self.zero_logits.sigmoid()
-        return (1 - zero) * (self.base.variance + zero * self.base.mean.square())
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        draws = self.base.sample(torch.Size(sample_shape))
-        return draws * (torch.rand_like(draws) >= self.zero_logits.detach().sigmoid())
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        is_zero, at_zero = value == 0, logsigmoid(self.zero_logits)
-        drawn = logsigmoid(-self.zero_logits) + self.base.log_prob(
-            value.masked_fill(is_zero, self._base_support.inside)
-        )
-        return torch.where(is_zero, torch.logaddexp(at_zero, drawn) if self._base_support.whole else at_zero, drawn)
-
-    def cdf(self, value: Tensor) -> Tensor:
-        zero = self.zero_logits.sigmoid()
-        return zero * (value >= 0) + (1 - zero) * cdf(self.base, value)

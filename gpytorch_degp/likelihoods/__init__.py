@@ -9,8 +9,9 @@ from .heteroscedastic import HeteroscedasticLikelihood
 from .multilabel import MultiLabelLikelihood
 from .ordinal import OrdinalLikelihood
 from .packed import pack_targets
-from .protocol import ObservationModel, as_observation_model, side_by_side
+from .protocol import ObservationModel, as_observation_model
 from .softmax import TemperedSoftmaxLikelihood
+from .stack import side_by_side
 
 __all__ = [
     "CountLikelihood",

@@ -1,4 +1,4 @@
-"""A base for likelihoods that define only ``forward``."""
+"""Bases for this package's own likelihoods."""
 
 import math
 from typing import Any
@@ -10,15 +10,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._internal.settings import StoresSettings
+from ..formats.likelihoods import add_log_unit
 from .protocol import as_observation_model
+from .targets import noise_output
 
-_LOG_RANGE = 30.0
+_LOG_RANGE = 30.0  # Far from the data, or early in training, an output can be anything.
 _WITHIN_REACH = 2.5 * math.log(10)
-
-
-def bounded_exp(values: Tensor) -> Tensor:
-    """Far from the data, or early in training, an output can be anything."""
-    return values.clamp(-_LOG_RANGE, _LOG_RANGE).exp()
 
 
 class HasUnit(StoresSettings):
@@ -40,7 +37,7 @@ class HasUnit(StoresSettings):
         self.log_unit = math.floor(math.log10(2 * size)) * math.log(10) if 0 < size < math.inf else 0.0
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self.log_unit = 0.0  # Version 2 had none.
+        add_log_unit(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -48,6 +45,7 @@ class ForwardLikelihood(Likelihood):
     """Gives GPyTorch's own objectives the same checked, joint expectations that `FunctionalELBO` gets."""
 
     through_protocol = True
+    reads_log_noise = False
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
@@ -61,8 +59,8 @@ class ForwardLikelihood(Likelihood):
 
     def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> Distribution:
         """One distribution for each sample of f, as in GPyTorch."""
-        if getattr(self, "reads_log_noise", False):
-            kwargs.setdefault("log_noise", getattr(function_dist, "log_noise", None))
+        if self.reads_log_noise:
+            kwargs.setdefault("log_noise", noise_output(function_dist))
         return super().marginal(function_dist, *args, **kwargs)
 
 
@@ -81,8 +79,8 @@ class DispersedLikelihood(HasUnit, ForwardLikelihood):
         if abs(self.log_unit) < _WITHIN_REACH:  # Then f stays the logarithm itself, which callers may rely on.
             self.log_unit = 0.0
 
-    def mean_of(self, values: Tensor) -> Tensor:
-        return bounded_exp(values) * math.exp(self.log_unit)
+    def log_mean(self, values: Tensor) -> Tensor:
+        return values.clamp(-_LOG_RANGE, _LOG_RANGE) + self.log_unit
 
     def dispersion(self, log_noise: Tensor | None = None) -> Tensor:
         """With ``noise_outputs=True`` on the model, the members' noise output adds to its logarithm."""

@@ -6,7 +6,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 from torch.distributions import Gamma, LogNormal
 
-from ..distributions.outcomes import ZeroInflated
+from ..distributions.zero_inflated import ZeroInflated
 from ._base import DispersedLikelihood, ForwardLikelihood
 from .protocol import as_observation_model
 
@@ -41,7 +41,7 @@ class GammaLikelihood(DispersedLikelihood):
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Gamma:
         shape = 1 / self.dispersion(kwargs.get("log_noise"))
-        return Gamma(shape, shape / self.mean_of(function_samples), validate_args=False)
+        return Gamma(shape, shape / self.log_mean(function_samples).exp(), validate_args=False)
 
 
 class ZeroInflatedLikelihood(ForwardLikelihood):
@@ -62,7 +62,7 @@ class ZeroInflatedLikelihood(ForwardLikelihood):
         if not isinstance(base, Likelihood | None):
             raise TypeError(f"Expected base to be a likelihood such as GammaLikelihood(), got {base!r}.")
         self.base = GammaLikelihood() if base is None else base
-        self.reads_log_noise = getattr(self.base, "reads_log_noise", False)
+        self.reads_log_noise = as_observation_model(self.base).reads_log_noise
 
     def adapt(self, y: Tensor) -> None:
         """Let the base take its unit from the training targets."""
@@ -72,4 +72,9 @@ class ZeroInflatedLikelihood(ForwardLikelihood):
         if kwargs.get("log_noise") is not None:
             kwargs["log_noise"] = kwargs["log_noise"][..., 0]
         values, zero_logits = function_samples.unbind(-1)
-        return ZeroInflated(self.base.forward(values, *args, **kwargs), zero_logits)
+        outcome = ZeroInflated(self.base.forward(values, *args, **kwargs), zero_logits)
+        if outcome.base_support.lower < 0:
+            raise ValueError(
+                f"Expected a base likelihood of counts or positive amounts, got a {type(outcome.base).__name__}."
+            )
+        return outcome

@@ -1,6 +1,5 @@
 """What likelihoods over classes share."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,13 +8,14 @@ from torch import Tensor
 from . import targets
 from .protocol import Kind, ObservationModel
 
+_ROWS_TO_TELL = 4
+
 
 class ClassObservations(ObservationModel):
     """One label a row, or a soft label. A subclass gives `class_log_probs`."""
 
     learning_rate = 1e-3  # A temperature that moves fast destabilises the members.
     predicts_values = False
-    class_weight: Tensor | None = None
 
     @property
     def num_classes(self) -> int:
@@ -23,17 +23,19 @@ class ClassObservations(ObservationModel):
 
     @property
     def num_outputs(self) -> int:
-        return getattr(self.likelihood, "num_features", self.num_classes)
+        return super().num_outputs or self.num_classes
 
     def kind(self, values: Tensor, log_noise: Tensor | None = None) -> Kind:
         return "classes"
 
     def check_values(self, values: Tensor) -> None:
-        if values.shape[-1] > 1 and values.min() >= 0 and (values.sum(-1) - 1).abs().max() < 1e-2:
-            warnings.warn(
+        totals = values.sum(-1)
+        # Logits can sum to 1 by chance in a row or two, but not in rows that otherwise differ.
+        constant = len(values) >= _ROWS_TO_TELL and totals.std() < values.std(0).mean() / 10
+        if values.shape[-1] > 1 and constant and values.min() >= 0 and (totals - 1).abs().max() < 1e-2:
+            raise ValueError(
                 f"The members' outputs are probabilities, but {self.name} expects logits and applies the softmax "
-                "itself, so it will be far too unsure. Remove the softmax at the end of the network.",
-                stacklevel=2,
+                "itself, so it would be far too unsure. Remove the softmax at the end of the network."
             )
 
     def check_targets(self, y: Tensor) -> None:

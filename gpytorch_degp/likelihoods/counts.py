@@ -3,8 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import Distribution, NegativeBinomial, Poisson
+from torch.distributions import Distribution, Poisson
 
+from ..distributions.negative_binomial import NegativeBinomial
 from ._base import DispersedLikelihood
 
 
@@ -29,8 +30,7 @@ class CountLikelihood(DispersedLikelihood):
             self.register_parameter("log_dispersion", None)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Distribution:
-        mean = self.mean_of(function_samples)
+        log_mean = self.log_mean(function_samples)
         if self.log_dispersion is None:
-            return Poisson(mean, validate_args=False)
-        dispersion = self.dispersion(kwargs.get("log_noise"))
-        return NegativeBinomial(1 / dispersion, logits=(mean * dispersion).log(), validate_args=False)
+            return Poisson(log_mean.exp(), validate_args=False)
+        return NegativeBinomial(log_mean, 1 / self.dispersion(kwargs.get("log_noise")))

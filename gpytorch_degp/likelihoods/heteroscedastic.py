@@ -3,25 +3,21 @@
 import math
 from typing import Any
 
-import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import Likelihood
 from linear_operator.operators import DiagLinearOperator
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution, Normal, StudentT
 
 from .._internal.checks import check_count, check_number, match_targets
 from ..distributions import AdditiveNoise
+from ..distributions.noise import noise_log_prob
 from . import targets
 from ._base import HasUnit
+from .noise_output import NoiseOutputHooks, NoiseOutputLikelihood, weighted_by_noise
 from .protocol import AdditiveObservations, as_observation_model
 
-# Far from the data a noise output can be anything; these bounds keep its exponential usable.
-_LOG_NOISE_RANGE = (-16.0, 16.0)
-_FIRST_RAW_DEG_FREE = math.log(6.0)
 
-
-class HeteroscedasticLikelihood(HasUnit, Likelihood):
+class HeteroscedasticLikelihood(HasUnit, NoiseOutputLikelihood):
     """Noise whose log variance s(x) is an output of the members.
 
     Use it with ``noise_outputs=True`` on the model. In training the noise's squared scale is exp s(x).
@@ -41,22 +37,10 @@ class HeteroscedasticLikelihood(HasUnit, Likelihood):
         tensor([1., 1.])
     """
 
-    reads_log_noise = True
-
     def __init__(self, num_tasks: int = 1, *, noise_weighting: float = 0.5, heavy_tails: bool = False) -> None:
-        super().__init__()
-        self.num_tasks = check_count("num_tasks", num_tasks)
+        super().__init__(check_count("num_tasks", num_tasks), heavy_tails)
+        self.num_tasks = int(num_tasks)
         self.noise_weighting = check_number("noise_weighting", noise_weighting)
-        self.log_scale = nn.Parameter(torch.zeros(num_tasks))
-        self.log_offset = nn.Parameter(torch.full((num_tasks,), _LOG_NOISE_RANGE[0]))
-        self.raw_deg_free = nn.Parameter(torch.tensor(_FIRST_RAW_DEG_FREE)) if heavy_tails else None
-
-    @property
-    def deg_free(self) -> Tensor | None:
-        """The Student-t's degrees of freedom, or None for normal noise. Above 2, so that a variance exists."""
-        if self.raw_deg_free is None:
-            return None
-        return 2.5 + self.raw_deg_free.clamp_max(5).exp()
 
     def noise(self, log_noise: Tensor | None) -> Tensor:
         """The noise's squared scale, from the members' noise output."""
@@ -65,8 +49,7 @@ class HeteroscedasticLikelihood(HasUnit, Likelihood):
                 "HeteroscedasticLikelihood needs a noise output. Give the members twice as many outputs as "
                 "there are targets, and pass noise_outputs=True to the model."
             )
-        noise = log_noise.clamp(*_LOG_NOISE_RANGE).exp()
-        noise = noise if self.training else self.log_scale.exp() * noise + self.log_offset.exp()
+        noise = super().noise(log_noise)
         return noise * math.exp(2 * self.log_unit) if self.log_unit else noise
 
     def _typical(self, y: Tensor) -> Tensor:
@@ -81,9 +64,7 @@ class HeteroscedasticLikelihood(HasUnit, Likelihood):
 
     def marginal(self, function_dist: MultivariateNormal, *args: Any, **kwargs: Any) -> MultivariateNormal:
         """The normal with the predictive mean and covariance."""
-        variance = self.noise(getattr(function_dist, "log_noise", None))
-        if self.deg_free is not None:
-            variance = variance * self.deg_free / (self.deg_free - 2)
+        variance = AdditiveNoise(self.noise(targets.noise_output(function_dist)), self.deg_free).variance
         noise = DiagLinearOperator(variance.reshape(function_dist.loc.shape))
         return type(function_dist)(function_dist.mean, function_dist.lazy_covariance_matrix + noise)
 
@@ -95,20 +76,14 @@ class HeteroscedasticLikelihood(HasUnit, Likelihood):
         mean = function_dist.mean
         y, mask = targets.observed(match_targets(observations, mean))
         squared_error = (y - mean).square() + function_dist.variance
-        log_prob = self.weighted_log_prob(squared_error, getattr(function_dist, "log_noise", None))
+        log_prob = self.weighted_log_prob(squared_error, targets.noise_output(function_dist))
         return _by_row(targets.masked(log_prob, mask), function_dist)
 
     def weighted_log_prob(self, squared_error: Tensor, log_noise: Tensor | None) -> Tensor:
         """The log density of each error. Only its gradient carries the noise weighting."""
         noise, deg_free = self.noise(log_noise), self.deg_free
-        if deg_free is None:
-            log_prob = -0.5 * (squared_error / noise + noise.log() + math.log(2 * math.pi))
-        else:
-            nu = deg_free.detach()
-            normalizer = ((nu + 1) / 2).lgamma() - (nu / 2).lgamma() - (nu * math.pi * noise).log() / 2
-            log_prob = normalizer - (nu + 1) / 2 * (squared_error / (nu * noise)).log1p()
-        weight, value = noise.detach() ** self.noise_weighting, log_prob.detach()
-        return value + (log_prob - value) * (weight / weight.mean())
+        log_prob = noise_log_prob(squared_error, noise, None if deg_free is None else deg_free.detach())
+        return weighted_by_noise(log_prob, noise, self.noise_weighting)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
@@ -125,7 +100,7 @@ def _by_row(log_probs: Tensor, q: MultivariateNormal) -> Tensor:
 
 
 @as_observation_model.register(HeteroscedasticLikelihood)
-class _Heteroscedastic(AdditiveObservations):
+class _Heteroscedastic(NoiseOutputHooks, AdditiveObservations):
     @property
     def gradient_is_exact(self) -> bool:
         return not self.likelihood.noise_weighting
@@ -137,16 +112,3 @@ class _Heteroscedastic(AdditiveObservations):
 
     def additive_noise(self, log_noise: Tensor | None, noise: Tensor | None) -> AdditiveNoise:
         return AdditiveNoise(self.likelihood.noise(log_noise), self.likelihood.deg_free)
-
-    def calibration_start(self, log_noise: Tensor | None) -> dict[str, Tensor]:
-        """The offset is almost 0 after training, where it has no slope. Start it near the typical noise."""
-        return {} if log_noise is None else {"log_offset": log_noise.mean((0, 1)) - 1}
-
-    def forget_calibration(self) -> None:
-        for name, value in (
-            ("log_scale", 0),
-            ("log_offset", _LOG_NOISE_RANGE[0]),
-            ("raw_deg_free", _FIRST_RAW_DEG_FREE),
-        ):
-            if (parameter := getattr(self.likelihood, name)) is not None and parameter.requires_grad:
-                parameter.data.fill_(value)

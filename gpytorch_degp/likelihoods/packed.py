@@ -7,9 +7,11 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from .._internal.checks import as_tensor, check_rows
+from .protocol import as_observation_model
 
 _OPEN = 2.0**127  # Stands for an infinite end. Unlike infinity it passes checks, and it is the same in float32.
 _NO_EXPOSURE = -1.0
@@ -42,7 +44,7 @@ class Observed(NamedTuple):
         """With each limit in place of what it becomes in float32, as 0.1 does."""
         low, high = self.low, self.high
         for limit in limits:
-            if (rounded := torch.tensor(limit, dtype=torch.float32).item()) != limit:
+            if (rounded := torch.tensor(limit, dtype=torch.float32, device="cpu").item()) != limit:
                 low, high = low.masked_fill(low == rounded, limit), high.masked_fill(high == rounded, limit)
         return Observed(low, high, self.exposure)
 
@@ -112,9 +114,9 @@ def values_of(y: Any) -> Any:
     return values if isinstance(y, Tensor) else values.numpy()
 
 
-def check_exposure_given(likelihood: Any, exposure: Any) -> None:
+def check_exposure_given(likelihood: Likelihood, exposure: Any) -> None:
     """A prediction needs an exposure if, and only if, the training targets had one."""
-    if (exposure is None) == getattr(likelihood, "has_exposure", False):
+    if (exposure is None) == as_observation_model(likelihood).has_exposure:
         raise ValueError(
             "Expected exposure=, because the model was fitted with one. Pass each row's, or exposure=1 for rates."
             if exposure is None

@@ -1,6 +1,7 @@
 """The one protocol through which training, prediction, calibration and export see a likelihood."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import singledispatch
 from typing import Any, Literal
 
@@ -8,20 +9,22 @@ import torch
 from gpytorch import likelihoods
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from .._internal.checks import check_rows
 from .._internal.modes import device_of
 from ..distributions import AdditiveNoise, DenseEnsembleNormal, Layout, Marginals
 from ..distributions.outcomes import unwrapped
 from . import targets
-from .stack import LikelihoodStack
+from .calibration import CalibrationHooks
 
 Kind = Literal["values", "classes", "ordered", "labels"]
 
 
-class ObservationModel:
+class ObservationModel(CalibrationHooks):
     """A likelihood as the rest of the package sees it. It holds no state of its own.
 
     This class needs nothing but the likelihood's ``forward``. Register a subclass with `as_observation_model` to
@@ -30,38 +33,44 @@ class ObservationModel:
     Attributes:
         learning_rate: The default for the likelihood's parameters. A noise has orders of magnitude to travel.
         takes_known_noise: Whether rows bring their own noise variances.
-        has_laws: Whether the likelihood gives each target's predictive law itself, as `TargetLikelihood` does.
+        has_families: Whether the likelihood gives its own predictive distribution, as `TargetLikelihood` does.
+        has_exposure: Whether the training targets had an exposure, which every prediction then needs.
         predicts_values: False if it is known to predict classes or labels.
         ignore_index: The label of a row or position that has none.
+        class_weight: The factor on each class's log likelihood, if there is one.
     """
 
     learning_rate = 0.05
-    takes_known_noise = has_laws = False
+    takes_known_noise = has_families = has_exposure = False
     predicts_values = True
+    class_weight: Tensor | None = None
 
     def __init__(self, likelihood: Any) -> None:
         self.likelihood = likelihood
         self.name = type(likelihood).__name__
-        self.ignore_index: int | None = getattr(likelihood, "ignore_index", None)
+        self.ignore_index: int | None = self._declared("ignore_index")
+
+    def _declared(self, name: str, default: Any = None) -> Any:
+        """One of the optional attributes by which any GPyTorch likelihood may describe itself."""
+        return getattr(self.likelihood, name, default)
 
     # What it takes
 
     @property
     def num_outputs(self) -> int | None:
         """The function values that one observation needs, or None for any number."""
-        names = ("num_outputs", "num_features", "num_tasks")
-        return next((getattr(self.likelihood, name) for name in names if hasattr(self.likelihood, name)), None)
+        return self._declared("num_outputs") or self._declared("num_features") or self._declared("num_tasks")
 
     @property
     def elementwise(self) -> bool:
         """Whether each function value has a target of its own, which depends on no other."""
         stock = likelihoods._OneDimensionalLikelihood | likelihoods._GaussianLikelihoodBase
-        return getattr(self.likelihood, "elementwise", isinstance(self.likelihood, stock))
+        return self._declared("elementwise", isinstance(self.likelihood, stock))
 
     @property
     def reads_log_noise(self) -> bool:
         """Whether ``forward`` takes the members' noise output, as the keyword ``log_noise``."""
-        return getattr(self.likelihood, "reads_log_noise", False)
+        return self._declared("reads_log_noise", False)
 
     def check_outputs(self, num_outputs: int) -> None:
         """Raise unless the likelihood can take this many function values a row."""
@@ -75,7 +84,7 @@ class ObservationModel:
         return f"Give the members {self.num_outputs} output(s), or build the likelihood for {num_outputs}."
 
     def check_values(self, values: Tensor) -> None:
-        """Warn if the members' first outputs, n×C, show that they do part of the likelihood's work."""
+        """Raise if the members' first outputs, n×C, show that they do part of the likelihood's work."""
 
     def check_targets(self, y: Tensor) -> None:
         """Raise for a data set's targets, as far as that can be told without the model's outputs."""
@@ -114,14 +123,15 @@ class ObservationModel:
 
     # Training
 
+    @property
+    def adapts(self) -> bool:
+        """Whether the likelihood needs `adapt`, so that it is worth reading all targets for it."""
+        return self._declared("adapt") is not None
+
     def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
         """Take the targets' unit from the training rows, before an untrained model's first step."""
-        if (adapt := getattr(self.likelihood, "adapt", None)) is not None:
-            adapt(y if weight is None else y[weight.to(y.device) > 0])
-
-    def side_by_side(self, runs: Sequence["ObservationModel"]) -> LikelihoodStack:
-        """Several likelihoods of this kind as one, for runs that train in the same steps."""
-        return LikelihoodStack(runs)
+        if self.adapts:
+            self.likelihood.adapt(y if weight is None else y[weight.to(y.device) > 0])
 
     def conditional(self, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Distribution:
         """p(y | f). One output reaches ``forward`` without its last dimension, as in GPyTorch."""
@@ -131,13 +141,9 @@ class ObservationModel:
             # GPyTorch's softmax would transpose as many rows as there are classes.
             padded: Any = self.conditional(torch.cat([values, values[..., :1, :]], -2), **kwargs)
             return Categorical(logits=padded.logits[..., :-1, :], validate_args=False)
-        try:
+        own = type(self.likelihood).forward.__module__.startswith(("gpytorch.", "gpytorch_degp."))
+        with nullcontext() if own or values.dtype != torch.float64 else _ProductsInFloat64():
             result = self.likelihood.forward(values.squeeze(-1), **kwargs)
-        except RuntimeError:
-            if values.dtype != torch.float64:
-                raise
-            # Predictions work in float64, which a constant that is not a buffer does not follow.
-            result = self.likelihood.forward(values.squeeze(-1).float(), **kwargs)
         if not isinstance(result, Distribution):
             raise TypeError(f"Expected {self.name}.forward to return a distribution, got {type(result).__name__}.")
         return unwrapped(result)
@@ -224,43 +230,16 @@ class ObservationModel:
         """The module that holds the variance, if y is f plus normal noise with a single one."""
         return None
 
-    # Calibration
 
-    def calibration_parameters(self) -> dict[str, nn.Parameter]:
-        """What `calibrate` fits. A matrix, such as mixing weights, is part of the model rather than of its noise."""
-        return {name: p for name, p in self.likelihood.named_parameters() if p.requires_grad and p.dim() < 2}
+class _ProductsInFloat64(TorchFunctionMode):
+    """Predictions work in float64. A user's constant that is not a buffer stays in float32, which products refuse."""
 
-    def calibration_start(self, log_noise: Tensor | None) -> dict[str, Tensor]:
-        """Values to start from, for parameters whose own have no slope."""
-        return {}
+    _PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "dot", "linear", "einsum", "tensordot")
 
-    def calibration_unit(self, name: str, value: Tensor) -> Tensor:
-        """The step in a raw parameter that changes what it stands for by about its own size, whatever that is."""
-        constraint = self.likelihood.constraint_for_parameter_name(name)
-        if constraint is None or not constraint.enforced or constraint.upper_bound.isfinite().any():
-            # Any other may go through a softplus, which is linear above 1.
-            return torch.ones_like(value) if "log_" in name else value.clamp_min(1)
-        with torch.enable_grad():
-            above = constraint.transform(raw := value.detach().requires_grad_()) - constraint.lower_bound
-            return (above.detach() / torch.autograd.grad(above.sum(), raw)[0]).nan_to_num(1, 1, 1).clamp_min(1)
-
-    def forget_calibration(self) -> None:
-        """Reset the parameters that only calibration moves, as further training would not correct them."""
-
-    @property
-    def refines(self) -> bool:
-        """Whether the next three methods have anything to fit to a trained model's residuals."""
-        return False
-
-    def with_noise_shape(self, marginals: Marginals, y: Tensor, weight: Tensor) -> "ObservationModel | None":
-        """A copy whose noise has the shape of these rows' residuals, if that is clearly another."""
-        return None
-
-    def adopt(self, other: "ObservationModel", better: Sequence[bool] | None = None) -> None:
-        """Take over that copy's noise, for all targets or for those where it is ``better``."""
-
-    def match_mean(self, marginals: Marginals, y: Tensor, weight: Tensor) -> None:
-        """Adjust a long tail, so that these rows' average prediction is near their average target."""
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in self._PRODUCTS:
+            args, kwargs = tree_map_only(Tensor, Tensor.double, (args, kwargs))
+        return function(*args, **kwargs or {})
 
 
 class AdditiveObservations(ObservationModel):
@@ -321,7 +300,7 @@ class _Derived(ObservationModel):
 
     def log_prob(self, y: Any, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Tensor:
         log_probs = super().log_prob(y, values, log_noise, **kwargs)
-        if getattr(self._parent, "class_weight", None) is None:
+        if self._parent.class_weight is None:
             return log_probs
         return log_probs * self.row_weights(torch.as_tensor(y)).view(log_probs.shape[1:])
 
@@ -336,9 +315,3 @@ class _Derived(ObservationModel):
 
 
 as_observation_model = _Dispatch()
-
-
-def side_by_side(likelihoods: Sequence[Likelihood]) -> LikelihoodStack:
-    """The likelihoods of several runs, of one class and with one number of outputs, as one."""
-    runs = [as_observation_model(likelihood) for likelihood in likelihoods]
-    return runs[0].side_by_side(runs)

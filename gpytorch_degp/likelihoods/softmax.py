@@ -17,8 +17,7 @@ from ..distributions import DenseEnsembleNormal, Layout
 from ..distributions.operators import EnsembleCovariance
 from . import targets
 from .classes import ClassObservations
-from .protocol import ObservationModel, as_observation_model
-from .stack import LikelihoodStack, SoftmaxStack
+from .protocol import as_observation_model
 
 _CHUNK_ELEMENTS = 2**18
 """A CPU samples this many logits at a time, which stay in its cache however many classes there are."""
@@ -48,7 +47,7 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
     """
 
     _adopted_settings = ("class_dim", "ignore_index")
-    class_dim, ignore_index = -1, -100
+    class_weight: Tensor | None
 
     def __init__(
         self,
@@ -107,10 +106,11 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
     ) -> Tensor:
         if type(self).forward is not TemperedSoftmaxLikelihood.forward:
             return as_observation_model(self).expected_log_prob(observations, function_dist, **kwargs)
-        weight = getattr(self, "class_weight", None)
-        return self._score(
-            observations, function_dist, lambda log_probs, y: targets.pick(log_probs, y, weight).mean(-1)
-        )
+
+        def score(log_probs: Tensor, y: Tensor) -> Tensor:
+            return targets.pick(log_probs, y, self.class_weight).mean(-1)
+
+        return self._score(observations, function_dist, score)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
@@ -120,7 +120,7 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
 
         def score(log_probs: Tensor, y: Tensor) -> Tensor:
             mean = log_probs.logsumexp(-1, keepdim=True) - math.log(log_probs.shape[-1])
-            return targets.pick(mean, y, getattr(self, "class_weight", None)).squeeze(-1)
+            return targets.pick(mean, y, self.class_weight).squeeze(-1)
 
         return self._score(observations, function_dist, score)
 
@@ -173,7 +173,7 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
 class _TemperedSoftmax(ClassObservations):
     def __init__(self, likelihood: TemperedSoftmaxLikelihood) -> None:
         super().__init__(likelihood)
-        self.ignore_index, self.class_weight = likelihood.ignore_index, getattr(likelihood, "class_weight", None)
+        self.ignore_index, self.class_weight = likelihood.ignore_index, likelihood.class_weight
 
     def layout(self, shape: tuple[int, ...]) -> Layout:
         layout = Layout(shape, 0 if self.likelihood.class_dim == 1 else len(shape) - 1)
@@ -190,9 +190,6 @@ class _TemperedSoftmax(ClassObservations):
         if not isinstance(q, DenseEnsembleNormal):
             self.check_outputs(q.event_shape[1:].numel())
         return self.likelihood.expected_log_prob(y, q, **kwargs)
-
-    def side_by_side(self, runs: Sequence[ObservationModel]) -> LikelihoodStack:
-        return SoftmaxStack(runs)
 
     def class_log_probs(self, points: Tensor) -> Tensor:
         return (points / self.likelihood.temperature.to(points.dtype)).log_softmax(-2)

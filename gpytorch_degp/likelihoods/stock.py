@@ -13,6 +13,7 @@ from torch.distributions import Distribution, Normal
 
 from .._internal.checks import match_targets
 from ..distributions import AdditiveNoise, Marginals
+from ..distributions.noise import noise_log_prob
 from . import targets
 from .classes import ClassObservations
 from .protocol import AdditiveObservations, ObservationModel, as_observation_model
@@ -50,7 +51,7 @@ class _Gaussian(AdditiveObservations):
     def _log_density(self, y: Any, mean: Tensor, like: Tensor, spread: Tensor | None, noise: Tensor) -> Tensor:
         y, mask = targets.observed(match_targets(y, like))
         squared_error = (y - mean).square() if spread is None else (y - mean).square() + spread
-        return targets.masked(-0.5 * (squared_error / noise + (2 * math.pi * noise).log()), mask)
+        return targets.masked(noise_log_prob(squared_error, noise), mask)
 
     def conditional(self, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Distribution:
         return Normal(values.squeeze(-1), self._variance(values.shape[-2], **kwargs).sqrt(), validate_args=False)

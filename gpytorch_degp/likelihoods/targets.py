@@ -79,7 +79,7 @@ def log_prob(name: str, outcome: Any, y: Any, rows: torch.Size, ignored: int | N
         labels = class_shares(y, rows[1:], outcome.param_shape[-1], ignored)
         return pick(outcome.logits.movedim(0, -1), labels).movedim(-1, 0)
     y, shape = check_rows("targets", y, missing=True), (outcome.batch_shape + outcome.event_shape)[1:]
-    stock = type(outcome).log_prob.__module__.startswith(("torch.", "pyro.", "gpytorch."))
+    stock = type(outcome).log_prob.__module__.startswith(("torch.", "pyro.", "gpytorch.", "gpytorch_degp."))
     if not stock and not same_but_for_a_column(y.shape, shape):
         return sum_to(rows, outcome.log_prob(y))  # Only the distribution knows what its targets look like.
     like = next(value for value in _tensors(outcome) if value.is_floating_point())
@@ -127,9 +127,14 @@ def own_expectation(likelihood: Any, y: Any, q: MultivariateNormal, elementwise:
     return sum_to((*q.batch_shape, q.event_shape[0]), likelihood.expected_log_prob(y, q, **kwargs))
 
 
+def noise_output(q: MultivariateNormal) -> Tensor | None:
+    """The members' noise output, shaped as q's mean. GPyTorch's own normals carry none."""
+    return getattr(q, "log_noise", None)
+
+
 def log_noise(q: MultivariateNormal) -> Tensor | None:
     """The members' noise output, …×n×C."""
-    values = getattr(q, "log_noise", None)
+    values = noise_output(q)
     return values.unsqueeze(-1) if values is not None and len(q.event_shape) == 1 else values
 
 

@@ -139,17 +139,17 @@ def calibrate_on(
         method: The final model.
         likelihood: Its likelihood.
         folds: The held-out rows. With none, only what rests on ``seen`` is fitted.
-        seen: The final model's view of some training rows, for a likelihood that ``refines`` itself: held-out rows
+        seen: The final model's view of some training rows, for a likelihood with a `ResidualFit`: held-out rows
             are too few to show the shape of the noise or the weight of a long tail.
         spread: Whether to fit the posterior's scale.
         least_scale: The smallest that it may be.
         later: Whether the held-out rows are forecasts. Where the variance of f hides the noise, they cannot lower it.
     """
     observations, calibration = as_observation_model(likelihood), Calibration(variance_scale=1.0, shifts={})
-    seen, other = seen if observations.refines else None, None
-    if seen is not None:
+    residual_fit, other = None if seen is None else observations.residual_fit(), None
+    if seen is not None and residual_fit is not None:
         rows = seen["y"], torch.ones(len(seen["y"])) if (weight := seen.get("weight")) is None else weight
-        other = observations.with_noise_shape(posterior_of(seen, torch.zeros(()), None), *rows)
+        other = residual_fit.with_noise_shape(posterior_of(seen, torch.zeros(()), None), *rows)
 
     def solve(candidate: Likelihood) -> tuple[Calibration, Tensor]:
         solve_for = partial(solve_calibration, candidate, folds, spread=spread, least_scale=least_scale, by_target=True)
@@ -160,16 +160,16 @@ def calibrate_on(
 
     if folds:
         calibration, losses = solve(likelihood)
-        if other is not None:
-            shaped, other_losses = solve(other.likelihood)
-            observations.adopt(other, better := (other_losses < losses).tolist())
+        if residual_fit is not None and other is not None:
+            shaped, other_losses = solve(other)
+            residual_fit.adopt(other, better := (other_losses < losses).tolist())
             calibration = shaped if all(better) else solve(likelihood)[0] if any(better) else calibration
         apply_calibration(method, likelihood, calibration)
-    elif other is not None:
-        observations.adopt(other)
-    if seen is not None:
+    elif residual_fit is not None and other is not None:
+        residual_fit.adopt(other)
+    if seen is not None and residual_fit is not None:
         log_scale = torch.tensor(calibration["variance_scale"], dtype=torch.float64).log()
-        observations.match_mean(posterior_of(seen, log_scale, calibration.get("share")), *rows)
+        residual_fit.match_mean(posterior_of(seen, log_scale, calibration.get("share")), *rows)
     return calibration
 
 

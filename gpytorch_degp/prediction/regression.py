@@ -16,8 +16,8 @@ from ..likelihoods import ObservationModel, as_observation_model
 from ..likelihoods.packed import is_packed
 from .conditional import ConditionalMixture
 from .familiarity import HasFamiliarity
+from .families import FamilyMixture
 from .grid import Grid
-from .laws import LawMixture
 from .mixtures import CHUNK_ELEMENTS, Mixture
 from .noise import AdditiveMixture
 
@@ -27,8 +27,8 @@ Functions = Callable[[int, np.random.Generator], Tensor]
 
 def mixture_of(observations: ObservationModel, marginals: Marginals, noise: Tensor | None) -> Mixture:
     """The predictive distribution over real targets, for a likelihood in float64."""
-    if observations.has_laws:
-        return LawMixture(observations, marginals)
+    if observations.has_families:
+        return FamilyMixture(observations, marginals)
     additive = observations.additive_noise(marginals.log_noise, noise)
     return ConditionalMixture(observations, marginals) if additive is None else AdditiveMixture(marginals, additive)
 

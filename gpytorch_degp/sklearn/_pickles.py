@@ -60,7 +60,9 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
             model = TabularModel(*parts["architecture"])
         if "variational_strategy.remainder.rows" in parts["model"]:
             model.variational_strategy.remainder = Remainder(AdaptiveKernel(parts["architecture"][0]))
-        predictor = Predictor(Encoder(parts["encoder"]), model, [Family(**family) for family in parts["families"]])
+        predictor = Predictor(
+            Encoder(parts["encoder"]), model, [Family.from_dict(family) for family in parts["families"]]
+        )
         _load(predictor.model, parts["model"])
         _load(predictor.likelihood, parts["likelihood"])
         if parts.get("own_part"):

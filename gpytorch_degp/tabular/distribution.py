@@ -11,7 +11,7 @@ from .._internal.modes import copy_module
 from ..likelihoods import as_observation_model
 from ..likelihoods.packed import is_packed
 from ..prediction import RegressionPrediction
-from ..prediction.laws import LawMixture
+from ..prediction.families import FamilyMixture
 from ..prediction.predict import joined
 from .frames import as_array
 from .metadata import read_numbers
@@ -30,13 +30,13 @@ class TargetDistribution(RegressionPrediction):
         torch.Size([100, 40])
     """
 
-    _mixture: LawMixture
+    _mixture: FamilyMixture
 
     @classmethod
     @torch.no_grad()
     def of(cls, predictor: Predictor, x: np.ndarray, exposure: np.ndarray | None = None) -> "TargetDistribution":
         observations = as_observation_model(copy_module(predictor.likelihood).requires_grad_(False))
-        mixture = LawMixture(observations, joined(predictor.in_chunks(x)), exposure)
+        mixture = FamilyMixture(observations, joined(predictor.in_chunks(x)), exposure)
         return cls.from_mixture(mixture, functions=partial(predictor.draw, x.copy()))
 
     def cdf(self, y: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..likelihoods import as_observation_model
 from ..prediction import RegressionPrediction
-from ..prediction.laws import LawMixture
+from ..prediction.families import FamilyMixture
 from ..prediction.portable import PortableOperations
 from ..prediction.program import Outputs, trace
 from .predictor import Predictor
@@ -30,7 +30,7 @@ class _Summary(nn.Module):
         predictor, marginals = self.predictor, self.predictor.marginals(x)
         if not predictor.families:
             return predictor.classes(marginals)
-        mixture = LawMixture(as_observation_model(predictor.likelihood), marginals, exposure)
+        mixture = FamilyMixture(as_observation_model(predictor.likelihood), marginals, exposure)
         return RegressionPrediction.from_mixture(mixture)
 
 

@@ -59,7 +59,7 @@ def finish(runs: Sequence[Run], sample: Sample, calibrate: bool, keep_rows: bool
         view_of(predictor if run is final else _with_own_part(run, sample, rough), sample, run.fold.held_out)
         for run in scored
     ]
-    refines = as_observation_model(predictor.likelihood).refines
+    refines = as_observation_model(predictor.likelihood).residual_fit() is not None
     seen = view_of(predictor, sample, final.sample_rows(MAX_SEEN)) if refines else None
     later = calibrate and sample.times is not None and bool(final.families)
     # A calm period would scale down the members' doubt about later ones.

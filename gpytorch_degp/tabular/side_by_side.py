@@ -19,7 +19,7 @@ from .._internal.processes import alone
 from ..data.folds import Fold
 from ..data.rows import Batch
 from ..distributions import FactoredPrior
-from ..distributions.moments import centring_basis, white_variance
+from ..distributions.moments import Moments, centring_basis, white_variance
 from ..likelihoods import side_by_side
 from ..likelihoods.families.family import Family
 from ..mlls.functional_elbo import elbo_terms
@@ -138,13 +138,17 @@ class Stack(Method):
         (x, prior), size = batch.x, batch.y.shape[1]
         values, log_noise = self._outputs(self.weights, x)
         f, noise = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
-        log_probs = self._terms.expected_log_prob(batch.y, f, noise, self._white) * batch.weight
+        log_probs = self._terms.expected_log_prob(batch.y, self._q(f, noise)) * batch.weight
         kl = self._latest_kl
         if prior is not None:  # Its value stands for the steps without one, and its gradient makes up for them.
             kl = self.kl_divergence(values, prior) @ self._kl_weights
             self._latest_kl = kl.detach()
             kl = torch.lerp(self._latest_kl, kl, _KL_EVERY)
         return elbo_terms(log_probs.flatten(), kl, 1.0, size)
+
+    def _q(self, values: Tensor, log_noise: Tensor | None) -> Moments:
+        q = Moments.of_members(values.transpose(0, 1), self._basis, self._white)
+        return q if log_noise is None else replace(q, log_noise=log_noise.mean(1))
 
     def kl_divergence(self, values: Tensor, prior: FactoredPrior) -> Tensor:
         """Each run's, from its members' function values, R×M×n×C."""
@@ -196,7 +200,9 @@ class Stack(Method):
             self.runs, self.weights.chunk(len(self.runs)), self._watched, strict=True
         ):
             values, log_noise = zip(*(self._outputs(own, x[None]) for x in run.features[rows].split(128)), strict=True)
-            losses = terms.rough_losses(y, torch.cat(values, 2), torch.cat(log_noise, 2) if self._regression else None)
+            q = self._q(torch.cat(values, 2), torch.cat(log_noise, 2) if self._regression else None)
+            widenings = [(a, b) for a in (0.5, 1, 2, 4) for b in (0, 0.5, 2, 8)[: 4 if self._regression else 1]]
+            losses = -terms.log_marginal(y, q, *q.mean.new_tensor(widenings).T.reshape(2, -1, 1, 1, 1))
             parts.append(losses[:, 0] * self._row_weight[rows].unsqueeze(-1))
         grid = torch.cat(parts, 1)
         return grid.take_along_dim(grid.sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0].sum(-1)

@@ -30,7 +30,7 @@ def ours(kind: str, training: Rows, test: Rows, **options) -> dict:
         return found | {"losses": (-model.log_predictive_density(test.x, test.y, **test.about)).tolist()}
     found |= _shape(model, training, test)
     likelihood = model.likelihood_
-    likelihood.families = [family._replace(stretch=1.0, widest=np.inf) for family in likelihood.families]
+    likelihood.families = [family._replace(stretch=1.0, max_log_variance=np.inf) for family in likelihood.families]
     return found | {"free tail": _shape(model, training, test) | {"losses": None}}
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..packed import Observed, refuse
-from .piles import MIN_ROWS
+from .family import Family
+from .histogram import MIN_ROWS
 
 NAMES = ("auto", "symmetric", "skewed", "positive", "count", "zero_inflated", "binary", "multimodal")
 Bounds = tuple[float, float]
@@ -60,6 +61,15 @@ def check_support(observed: Observed, name: str, label: Any, bounds: Bounds | No
         refuse(f"{label} within its bounds, {bounds[0]:g} to {bounds[1]:g}", y, outside, advice)
 
 
+def check_guess(observed: Observed, family: Family, label: Any) -> None:
+    """Raise for training targets beyond a guessed limit. The members could not learn from them."""
+    if family.declared is not None:
+        observed = observed.snapped(family.lower, family.upper)
+        outside = observed.informative & ((observed.high < family.least) | (observed.low > family.upper))
+        expected = f"{label} from {family.least:g} to {family.upper:g}, as the likelihood's own targets suggested"
+        refuse(expected, observed.values, outside, " Build the TargetLikelihood from all the training targets.")
+
+
 def check_learnable(observed: Observed, name: str, label: Any) -> None:
     """Raise for training targets that say too little as a whole."""
     if not observed.informative.any():
@@ -90,10 +100,3 @@ def strays(y: np.ndarray) -> np.ndarray:
         return order[:0]
     gaps = np.flatnonzero(distances[order[:-1]] > _STRAY_GAP * distances[order[1:]])
     return order[: gaps.max(initial=-1) + 1]
-
-
-def ends_in_total(y: np.ndarray) -> bool:
-    """Whether the last target is the sum of so many others that chance is no explanation."""
-    if np.count_nonzero(y) <= 10 or abs(y[-1]) <= np.abs(y[:-1]).max():
-        return False
-    return math.isclose(y[-1], y[:-1].sum(), rel_tol=1e-4)

@@ -1,74 +1,77 @@
-"""The law of a count."""
+"""The predictive distribution of a count."""
 
 import math
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ...distributions.normals import Normals, even_nodes
+from ...distributions.negative_binomial import NegativeBinomial
+from ...distributions.normals import even_nodes
 from ...distributions.outcomes import Support
-from ...distributions.quantiles import Function, invert_whole
-from ..packed import Observed
-from . import negative_binomial
+from ...distributions.quantiles import invert_whole
+from .base import FamilyPredictive, Outputs
 from .family import Family
-from .gates import Moments
-from .reins import MAX_LOG_VARIANCE, Reins
+from .mixtures import Moments
+from .tails import MAX_COUNT_LOG_VARIANCE, upper_tail
 
 _MAX_LOG_MEAN = 40.0  # The largest that NumPy can draw from.
 
 
-def log_mean_of(family: Family, z: Tensor, multiplier: Tensor) -> Tensor:
-    """Only the families of format 2 have a ``high``, which caps their mean."""
-    log_mean = (z + family.center + math.log(family.stretch)).clamp(-30, math.log(2 * family.high + 2))
-    return (log_mean + multiplier.log()).clamp_max(_MAX_LOG_MEAN)
-
-
-class Counts:
+class Count(FamilyPredictive):
     """A negative binomial with the variance μ + dμ², for the dispersion d, averaged over the posterior of log μ."""
 
-    def __init__(self, family: Family, f: Normals, dispersion: Tensor, multiplier: Tensor, reins: Reins) -> None:
-        f = f._replace(variance=f.variance.clamp_max(MAX_LOG_VARIANCE))
-        z, self._log_weight = f.grid(*even_nodes(41, 5.0))
-        self._family, self._log_mean = family, log_mean_of(family, reins(z), multiplier)
-        # Blurring each node by the gap to the next keeps the sum smooth where counts are large.
-        self._size = 1 / (dispersion + f.variance / 100 + 1e-7)
+    def __init__(self, family: Family, f: Outputs, multiplier: Tensor) -> None:
+        super().__init__(multiplier.shape, validate_args=False)
+        self.family, self._f, self._multiplier, self._tail = family, f, multiplier, upper_tail(family, f)
+        self._variance = f.variance[:, 0].clamp_max(MAX_COUNT_LOG_VARIANCE)
+
+    def _given(self, z: Tensor, dispersion: Tensor) -> NegativeBinomial:
+        log_mean = (self._tail(z) + math.log(self.family.stretch)).clamp(-30, math.log(2 * self.family.high + 2))
+        # Blurring each node of the grid by the gap to the next keeps their sum smooth where counts are large.
+        size = 1 / (dispersion + self._variance / 100 + 1e-7)
+        return NegativeBinomial((log_mean + self._multiplier.log()).clamp_max(_MAX_LOG_MEAN), size)
 
     @cached_property
-    def _cumulative(self) -> Function:
-        return negative_binomial.cumulative(self._log_mean, self._size)
+    def _grid(self) -> tuple[NegativeBinomial, Tensor]:
+        """p(y | f) at Q×S×n nodes, and their log weights."""
+        z, log_weights = self._f.output(0)._replace(variance=self._variance).grid(*even_nodes(41, 5.0))
+        return self._given(z, self._f.noise[..., 0]), log_weights
 
     def _average(self, values: Tensor) -> Tensor:
-        return (self._log_weight.exp() * values).sum((0, 1))
+        return (self._grid[1].exp() * values).sum((0, 1))
 
     def moments(self) -> Moments:
-        return self._moments(self._family.lower, self._family.upper)
+        return self._moments(self.family.lower, self.family.upper)
 
     def _moments(self, lower: float, upper: float) -> Moments:
-        means, variances = negative_binomial.limited_moments(self._log_mean, self._size, lower, upper)
+        means, variances = self._grid[0].clipped_moments(lower, upper)
         mean = self._average(means)
         return mean, self._average((means - mean).square()), self._average(variances)
 
-    def log_prob(self, observed: Observed) -> Tensor:
-        family, (low, high) = self._family, self._family.interval(observed)
-        log_masses = negative_binomial.log_mass(low.clamp_min(0), self._log_mean, self._size)
-        if (rows := low != high).any():
-            parts = (part[..., rows] for part in (low, high, self._log_mean, self._size))
-            log_masses = log_masses.masked_scatter(rows, negative_binomial.log_interval_mass(*parts))
-        outside = (observed.high < family.least) | (observed.low > family.upper)
-        return (self._log_weight + log_masses).logsumexp((0, 1)).masked_fill(outside, -math.inf)
+    def interval_log_prob(self, low: Tensor, high: Tensor) -> Tensor:
+        nodes, log_weights = self._grid
+        return (log_weights + nodes.interval_log_prob(*self.family.unclipped(low, high))).logsumexp((0, 1))
 
-    def cdf(self, y: Tensor) -> Tensor:
-        return torch.where(y >= self._family.upper, 1, self._unlimited(y.floor()) * (y >= self._family.least))
+    def cdf(self, value: Tensor) -> Tensor:
+        below = self._unclipped_cdf(value.floor()) * (value >= self.family.least)
+        return torch.where(value >= self.family.upper, 1, below)
 
-    def _unlimited(self, k: Tensor) -> Tensor:
-        return self._average(self._cumulative(k))
+    def _unclipped_cdf(self, k: Tensor) -> Tensor:
+        return self._average(self._grid[0].cdf(k))
 
-    def quantile(self, probability: Tensor) -> Tensor:
+    def icdf(self, value: Tensor) -> Tensor:
         def mass(k: Tensor) -> Tensor:
-            return self._average(negative_binomial.log_mass(k.nan_to_num(), self._log_mean, self._size).exp())
+            return self._average(self._grid[0].log_prob(k.nan_to_num()).exp())
 
         mean, epistemic, aleatoric = self._moments(0, math.inf)
         stddev = (epistemic + aleatoric).sqrt()
-        found = invert_whole(self._unlimited, mass, probability, mean, stddev, Support(0, whole=True))
-        return found.clamp(self._family.least, self._family.upper)
+        found = invert_whole(self._unclipped_cdf, mass, value, mean, stddev, Support(0, whole=True))
+        return found.clamp(self.family.least, self.family.upper)
+
+    def draw(self, functions: Outputs, random: np.random.Generator) -> Tensor:
+        center, narrowing = self._f.loc[..., 0].mean(0), (MAX_COUNT_LOG_VARIANCE / self._f.variance[:, 0]).clamp_max(1)
+        given = self._given(center + (functions.loc[..., 0] - center) * narrowing.sqrt(), functions.noise[..., 0])
+        rates = random.gamma(given.total_count.cpu().numpy(), given.logits.exp().cpu().numpy())
+        return center.new_tensor(random.poisson(rates.clip(0, 9e18))).clamp(self.family.least, self.family.upper)

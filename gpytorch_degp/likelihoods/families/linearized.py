@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .family import Family
-from .gates import log_chances
+from .mixtures import log_weights as log_chances
 from .terms import Encoded, TargetTerms
 
 _NUDGE = 1e-3
@@ -15,8 +15,8 @@ _NUDGE = 1e-3
 class Linearized:
     """The log likelihood of n rows' plain or packed targets. Outputs and their noise are n×O, in float64."""
 
-    def __init__(self, families: Sequence[Family], y: Tensor) -> None:
-        self._families, self._terms = families, TargetTerms([families])
+    def __init__(self, families: Sequence[Family], y: Tensor, num_outputs: int | None = None) -> None:
+        self._families, self._terms = families, TargetTerms([families], num_outputs or families[0].num_outputs)
         self._y = self._terms.encode(y, torch.float64)
 
     def log_probs(self, loc: Tensor, noise: Tensor) -> Tensor:
@@ -35,15 +35,17 @@ class Linearized:
         noise = noise.expand_as(loc)
         for c, family in enumerate(self._families):
             targets, f, own = Encoded(*self._y[0, :, c].unbind(-1)), loc[:, c::count], information[:, c::count]
-            reached = targets.present * (1 - targets.zero * (family.gate is not None and family.base != "count"))
-            if family.gate is not None:
+            reached = targets.present * (
+                1 - targets.zero * (family.nonzero_logit is not None and family.base != "count")
+            )
+            if family.nonzero_logit is not None:
                 chances = None if family.base == "count" else targets.exposure
-                shut, opened = (part.exp() for part in log_chances(f[:, 1] + family.gate, chances))
-                slope = (f[:, 1] + family.gate).sigmoid() * (1 if chances is None else chances)
+                shut, opened = (part.exp() for part in log_chances(f[:, 1] + family.nonzero_logit, chances))
+                slope = (f[:, 1] + family.nonzero_logit).sigmoid() * (1 if chances is None else chances)
                 own[:, 1] = targets.present * slope.square() * shut / opened.clamp_min(1e-12)
             if family.base == "count":
                 mean = (f[:, 0] + family.center).clamp_max(40).exp() * targets.exposure
-                own[:, 0] = reached * mean / (1 + noise[:, c] * mean) * (1 if family.gate is None else opened)
+                own[:, 0] = reached * mean / (1 + noise[:, c] * mean) * (1 if family.nonzero_logit is None else opened)
                 continue
             for k, (odds, _, log_noise) in reversed(list(enumerate(family.each_mode))):
                 chance = (f[:, 2 * k - 1] + odds).sigmoid() if k else torch.ones_like(reached)

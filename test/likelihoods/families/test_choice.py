@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpytorch_degp import RegressionPrediction, TargetLikelihood
 from gpytorch_degp.likelihoods.families.choice import candidates, suits
 from gpytorch_degp.likelihoods.families.linearized import Linearized
-from gpytorch_degp.likelihoods.families.refinement import _fit_mixture
+from gpytorch_degp.likelihoods.families.residuals import _fit_mixture
 from gpytorch_degp.likelihoods.packed import Observed, pack_targets
 
 Z = np.random.default_rng(0).normal(size=1000)

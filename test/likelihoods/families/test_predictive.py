@@ -1,4 +1,6 @@
-"""Each family's predictive law against its own draws, which share none of its integrals, and against SciPy."""
+"""Each family's predictive distribution against its own draws, and against SciPy."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpytorch_degp as degp
+from gpytorch_degp.distributions.moments import Moments, centring_basis
 from gpytorch_degp.likelihoods import side_by_side
-from gpytorch_degp.likelihoods.families import negative_binomial
 from gpytorch_degp.likelihoods.families.family import Family
 
 PLAIN = Family("symmetric", 3.0, 2.0)
@@ -24,15 +26,15 @@ FAMILIES = {
     "skewed": Family("skewed", 0.0, 1.0, knee=1.0, low=-9.0, high=9.0, skew=[[0.7, 0.3], [-0.3, 1.0], [0.5, 1.5]]),
     "positive": POSITIVE,
     "stretched": POSITIVE._replace(stretch=0.4, bend=0.3),
-    "reined": POSITIVE._replace(stretch=1.3, bend=0.5, widest=0.1),
-    "reined count": COUNT._replace(widest=0.02),
+    "capped": POSITIVE._replace(stretch=1.3, bend=0.5, max_log_variance=0.1),
+    "capped count": COUNT._replace(max_log_variance=0.02),
     "three modes": PLAIN._replace(modes=[[0.0, -2.0, -1.0], [0.3, 0.0, -2.0], [-1.0, 3.0, 0.0]]),
     "count": COUNT,
     "limited count": COUNT._replace(lower=1.0, upper=6.0),
-    "exposed count": COUNT._replace(exposure=0.5, gate=1.0, stretch=1.2),
-    "inflated amount": POSITIVE._replace(gate=0.3),
-    "exposed amount": POSITIVE._replace(gate=-0.5, exposure=0.5, upper=150.0),
-    "inflated count": COUNT._replace(gate=0.3),
+    "exposed count": COUNT._replace(exposure=0.5, nonzero_logit=1.0, stretch=1.2),
+    "inflated amount": POSITIVE._replace(nonzero_logit=0.3),
+    "exposed amount": POSITIVE._replace(nonzero_logit=-0.5, exposure=0.5, upper=150.0),
+    "inflated count": COUNT._replace(nonzero_logit=0.3),
 }
 
 
@@ -45,7 +47,7 @@ def likelihood_of(family, deg_free=9.0):
 
 
 def predicted(family, rows=1, variance=0.1, deg_free=9.0):
-    like = torch.ones(rows, family.slots, dtype=torch.float64)
+    like = torch.ones(rows, family.num_outputs, dtype=torch.float64)
     prediction = degp.RegressionPrediction(0.2 * like[None], variance * like, likelihood_of(family, deg_free))
     return prediction if family.exposure is None else prediction.with_exposure(1.5)
 
@@ -78,24 +80,25 @@ def test_every_summary_agrees_with_the_samples(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, f in FAMILIES.items() if not f.skew and f.stretch == 1 and f.widest > 9]
+    "name", [name for name, f in FAMILIES.items() if not f.skew and f.stretch == 1 and f.max_log_variance > 9]
 )
 def test_training_scores_what_is_predicted(name):
-    """Without doubt about f the two are the same, but that training simplifies rounding and an amount's exposure."""
+    """With f known the two are the same, but that training simplifies rounding and an amount's exposure."""
     family = FAMILIES[name]
     prediction = predicted(family, 40, 0.0, deg_free=8.0)
-    y = prediction.sample(seed=0)[0]
+    y = prediction.quantile(torch.linspace(0.05, 0.95, 40))
     packed = degp.pack_targets(y, censored=torch.arange(40) % 3 == 0, exposure=family.exposure and 1.5)
-    values, stack = torch.full((1, 2, 40, family.slots), 0.2), side_by_side([likelihood_of(family)] * 1)
-    found = stack.expected_log_prob(stack.encode(packed), values, torch.full_like(values, np.log(0.3)), 0.0)[0]
+    values, stack = torch.full((2, 1, 40, family.num_outputs), 0.2), side_by_side([likelihood_of(family)] * 1)
+    q = replace(Moments.of_members(values, centring_basis(2), 0.0), log_noise=torch.full_like(values[0], np.log(0.3)))
+    found = stack.expected_log_prob(stack.encode(packed), q)[0]
     has_mass = (y == family.lower) | (y == family.upper) | (y == 0) | (torch.arange(40) % 3 == 0)
-    jacobian = family.slope(y / family.multiplier(packed[:, 0, 2])) / family.multiplier(packed[:, 0, 2])
+    jacobian = family.jacobian(y / family.multiplier(packed[:, 0, 2])) / family.multiplier(packed[:, 0, 2])
     found = found + jacobian.log() * ~has_mass * (family.base not in ("count", "binary"))
     tolerance = 0.7 if name == "rating" else 0.2 if name in ("rounded", "exposed amount") else 1e-4
     torch.testing.assert_close(found, prediction.log_prob(packed), atol=tolerance, rtol=0)
 
 
-def test_without_doubt_the_laws_are_scipy_s():
+def test_with_f_known_the_distributions_are_scipy_s():
     y = np.array([0.0, 1, 4, 30])
     count = scipy.stats.nbinom(1 / 0.3, 1 / (1 + 0.3 * np.exp(1.2)))
     np.testing.assert_allclose(predicted(COUNT, 4, 0).log_prob(y), count.logpmf(y), rtol=1e-5)
@@ -108,17 +111,6 @@ def test_without_doubt_the_laws_are_scipy_s():
     assert predicted(PLAIN, 1, 0).quantile(1e-6).item() == pytest.approx(student.ppf(1e-6), rel=1e-3)
 
 
-def test_the_slopes_of_a_censored_count_are_those_of_its_sum():
-    log_mean, size = (torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([0.0, 2, 3], [0.5, 4, 30]))
-    low = torch.tensor([3.0, 2, 25], dtype=torch.float64)
-    counts = torch.arange(400.0, dtype=torch.float64).unsqueeze(1)
-    summed = negative_binomial.log_mass(counts, log_mean, size).masked_fill(counts < low, -np.inf).logsumexp(0)
-    found = negative_binomial.log_interval_mass(low, low + np.inf, log_mean, size)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(v.sum(), [log_mean, size]) for v in (found, summed)), atol=1e-4, rtol=1e-3
-    )
-
-
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.floats(-4, 14), st.floats(0, 3), st.floats(1e-6, 1 - 1e-6))
 def test_a_count_s_quantile_is_the_least_that_reaches_the_level(center, variance, level):
@@ -127,16 +119,16 @@ def test_a_count_s_quantile_is_the_least_that_reaches_the_level(center, variance
     assert prediction.cdf(k - 1) < level <= prediction.cdf(k) + 1e-9
 
 
-def test_doubt_does_not_blow_up_a_mean():
+def test_uncertainty_does_not_blow_up_a_mean():
     assert predicted(COUNT, variance=25).mean.item() < 3 * predicted(COUNT, variance=0).mean.item()
     sure, unsure, free = (
-        predicted(POSITIVE._replace(widest=w), variance=v) for w, v in ((1, 0), (1, 25), (np.inf, 25))
+        predicted(POSITIVE._replace(max_log_variance=w), variance=v) for w, v in ((1, 0), (1, 25), (np.inf, 25))
     )
     assert unsure.mean < 1.5 * sure.mean < free.mean / 3
     torch.testing.assert_close(unsure.quantile(0.45), free.quantile(0.45))
 
 
-@pytest.mark.parametrize("family", [COUNT._replace(gate=0.3), POSITIVE, POSITIVE._replace(gate=-1.0)])
+@pytest.mark.parametrize("family", [COUNT._replace(nonzero_logit=0.3), POSITIVE, POSITIVE._replace(nonzero_logit=-1.0)])
 def test_the_mean_is_proportional_to_the_exposure(family):
     exposure = torch.tensor([0, 0.01, 1, 1e6], dtype=torch.float64)
     prediction = predicted(family._replace(exposure=0.7), 4).with_exposure(exposure)

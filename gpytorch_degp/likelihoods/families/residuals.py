@@ -1,8 +1,10 @@
 """What is fitted to a trained model's residuals: the shape of the noise, and the weight of a long tail."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import cache
+from typing import Any
 
 import numpy as np
 import scipy.optimize
@@ -11,33 +13,69 @@ import scipy.stats
 import torch
 from torch import Tensor
 
+from ...distributions import Marginals
 from ...distributions.normals import normal_log_mass
 from ..packed import Observed
+from .base import Outputs
 from .family import Family
-from .laws import Outputs
-from .reins import log_variance
+from .likelihood import TargetLikelihood
+from .predictive import TargetPredictive, outputs_of
+from .tails import log_variance
 from .terms import Encoded
 
 _MIN_ROWS = 100
 _GAIN = 8.0  # In nats: one for each of the mixture's parameters.
 _TOLERANCE, _BEND = 0.025, 0.9
-_SEARCHED_ROWS = 128
-_ORDINARY, _LEAST_WIDEST = 0.95, 0.5
+_SEARCHED_ROWS, _ROWS_AT_ONCE = 128, 512
+_ORDINARY, _HARMLESS_LOG_VARIANCE = 0.95, 0.5
 _LOG_STRETCH_RANGE = (-3.0, 1.0)
 
 
-def with_noise_shape(family: Family, observed: Observed, mean: Tensor, noise: Tensor, weight: Tensor) -> Family:
+class FamilyResiduals:
+    """The `ResidualFit` of a `TargetLikelihood`."""
+
+    def __init__(self, likelihood: TargetLikelihood) -> None:
+        self._likelihood = likelihood
+
+    def with_noise_shape(self, marginals: Marginals, y: Tensor, weight: Tensor) -> TargetLikelihood | None:
+        other, observed, mean = deepcopy(self._likelihood), Observed.of(y), marginals.loc.mean(0)
+        noise = other.noise(None) if marginals.log_noise is None else other.raw_noise(marginals.log_noise.mean(0))
+        other.families = [
+            _with_noise_shape(family, observed.column(c), mean[:, c], noise.expand_as(mean)[:, c], weight.to(mean))
+            for c, family in enumerate(other.families)
+        ]
+        return None if other.families == self._likelihood.families else other
+
+    def adopt(self, other: Any, better: Sequence[bool] | None = None) -> None:
+        choices = zip(self._likelihood.families, other.families, better or [True] * len(other.families), strict=True)
+        self._likelihood.families = [theirs if chosen else own for own, theirs, chosen in choices]
+
+    def match_mean(self, marginals: Marginals, y: Tensor, weight: Tensor) -> None:
+        likelihood, observed = deepcopy(self._likelihood).double().eval(), Observed.of(y)
+        families, f = likelihood.families, likelihood.outputs(marginals)
+
+        def matched(c: int, family: Family) -> Family:
+            def means(trial: Family, rows: Tensor) -> Tensor:
+                columns, exposure = slice(c, None, len(families)), observed.exposure[rows, c : c + 1]
+                own = Outputs(*(part[..., rows, columns] for part in f))
+                return TargetPredictive([trial], own, likelihood.deg_free, exposure, exposure).mean[:, 0]
+
+            family = _with_capped_log_variance(family, outputs_of(families, c, f))
+            return _with_matched_mean(family, observed.column(c), weight.to(f.loc), means)
+
+        self._likelihood.families = [matched(c, family) for c, family in enumerate(families)]
+
+
+def _with_noise_shape(family: Family, observed: Observed, mean: Tensor, noise: Tensor, weight: Tensor) -> Family:
     """The family, with a mixture for the noise if the residuals are clearly not a Student-t's.
 
     A Student-t is centred on the bulk of skewed residuals, and so misses their mean.
     """
-    targets, kept = (
-        Encoded.of(family, observed),
-        observed.informative & family.from_base(observed.values) & (weight > 0),
-    )
+    targets = Encoded.of(family, observed)
+    kept = observed.informative & family.from_base(observed.values) & (weight > 0)
     if not family.may_skew or (kept & (targets.inexact == 0)).sum() < _MIN_ROWS:
         return family
-    dither = (12 * targets.hidden).sqrt() * mean.new_tensor(np.random.default_rng(0).uniform(-0.5, 0.5, len(mean)))
+    dither = (12 * targets.rounding).sqrt() * mean.new_tensor(np.random.default_rng(0).uniform(-0.5, 0.5, len(mean)))
     ends = (end.where(targets.inexact > 0, targets.value + dither) for end in (targets.low, targets.high))
     low, high = (((end - mean) / noise.sqrt())[kept].cpu() for end in ends)
     shares = (weight[kept] / weight[kept].mean()).cpu()
@@ -65,9 +103,9 @@ def _fit_mixture(low: Tensor, high: Tensor, weight: Tensor) -> tuple[Tensor, flo
         before, total = total, float(weight @ joint.logsumexp(0))
         if total - before < 3e-4 * len(weight):
             break
-        claims = joint.softmax(0) * weight + 1e-12
-        sizes = claims.sum(1, keepdim=True)
-        move, square = ((claims * part.nan_to_num()).sum(1, keepdim=True) / sizes for part in (first, second))
+        responsibilities = joint.softmax(0) * weight + 1e-12
+        sizes = responsibilities.sum(1, keepdim=True)
+        move, square = ((responsibilities * part.nan_to_num()).sum(1, keepdim=True) / sizes for part in (first, second))
         share, mean = sizes / sizes.sum(), mean + stddev * move
         variance = least + variance * (square - move.square()).clamp_min(0)
     return torch.cat([share, mean, variance.sqrt()], 1).T, total
@@ -92,18 +130,20 @@ def has_long_tail(family: Family) -> bool:
     return (family.base == "count" or bool(family.knee)) and family.upper == math.inf
 
 
-def with_reins(family: Family, f: Outputs) -> Family:
+def _with_capped_log_variance(family: Family, f: Outputs) -> Family:
     """The family with upper tails that are no wider than those of ordinary rows like these.
 
-    Away from the data the members' doubt and their noise output can be anything, and the mean of an amount is
+    Away from the data the members' variance and their noise output can be anything, and the mean of an amount is
     exponential in both. Up to a variance of 0.5 that does no harm.
     """
     if family.base not in ("count", "positive") or family.upper < math.inf:
         return family
-    return family._replace(widest=max(_LEAST_WIDEST, float(log_variance(family, *f).quantile(_ORDINARY))))
+    return family._replace(
+        max_log_variance=max(_HARMLESS_LOG_VARIANCE, float(log_variance(family, f).quantile(_ORDINARY)))
+    )
 
 
-def with_matched_mean(
+def _with_matched_mean(
     family: Family, observed: Observed, weight: Tensor, means: Callable[[Family, Tensor], Tensor]
 ) -> Family:
     """The family with its upper tail stretched or shrunk, until the average of the rows' means is near their targets'.
@@ -116,10 +156,11 @@ def with_matched_mean(
         return family
     y, weight = observed.values.nan_to_num(), weight / weight.sum()
     z = Encoded.of(family, observed).value[(weight > 0) & family.from_base(y)]
-    family = family._replace(stretch=1.0, bend=float(z.quantile(_BEND)) if len(z) else 0.0)
+    # Rounded, as the quantile itself would give a target away.
+    family = family._replace(stretch=1.0, bend=round(float(z.quantile(_BEND)), 1) if len(z) else 0.0)
     actual = float(weight @ y)
     slack = _TOLERANCE * abs(actual - family.origin * float(weight @ family.relative(observed.exposure)))
-    each = means(family, torch.arange(len(y), device=y.device))
+    each = torch.cat([means(family, rows) for rows in torch.arange(len(y), device=y.device).split(_ROWS_AT_ONCE)])
     found = float(weight @ each)
     if not abs(found - actual) > slack > 0:
         return family

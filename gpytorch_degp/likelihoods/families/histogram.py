@@ -1,4 +1,4 @@
-"""Where a target's values pile up: at a limit, or in several groups."""
+"""What a target's histogram shows: a point mass at a limit, or several modes."""
 
 import math
 from itertools import pairwise
@@ -6,10 +6,12 @@ from itertools import pairwise
 import numpy as np
 import scipy.ndimage
 import scipy.signal
+import scipy.stats
 
 MIN_ROWS = 30
 """Fewer say too little about the support."""
-_MIN_PILE, _MIN_MISSING = 5, 10
+_MIN_SHARING = 10  # The fewest rows behind a limit or a mode, which are stored.
+_MIN_MISSING = 10
 _MAX_MODES, _MIN_MODE_SHARE, _BANDWIDTH = 3, 0.05, 0.15
 
 
@@ -17,7 +19,7 @@ def is_whole(y: np.ndarray) -> bool:
     return bool((y == y.round()).all())
 
 
-def noticed_limits(y: np.ndarray) -> tuple[float, float]:
+def guessed_limits(y: np.ndarray) -> tuple[float, float]:
     """The smallest and the largest value if a limit seems to hold targets there, and otherwise −∞ and ∞.
 
     Zeros are left to the families, which have several ways to explain them.
@@ -25,17 +27,27 @@ def noticed_limits(y: np.ndarray) -> tuple[float, float]:
     values, counts = np.unique(y, return_counts=True)
     if len(y) < MIN_ROWS or len(values) < 3:
         return -math.inf, math.inf
-    steps = is_whole(y) and np.ptp(y) == len(values) - 1
+    steps = is_whole(y) and np.ptp(y) == len(values) - 1 and not _is_even(counts)
     return (
-        float(values[0]) if values[0] != 0 and _is_pile(counts, steps) else -math.inf,
-        float(values[-1]) if _is_pile(counts[::-1], steps) else math.inf,
+        float(values[0]) if values[0] != 0 and _is_limit(counts, steps) else -math.inf,
+        float(values[-1]) if _is_limit(counts[::-1], steps) else math.inf,
     )
 
 
-def _is_pile(counts: np.ndarray, steps: bool) -> bool:
+def _is_even(counts: np.ndarray) -> bool:
+    """Whether all values are about equally common, as when the inputs were sampled evenly and simply end there.
+
+    Rounding may leave each end as little as half its share.
+    """
+    expected = np.full(len(counts), counts[1:-1].mean())
+    expected[[0, -1]] = counts[[0, -1]].clip(expected[0] / 2, expected[0])
+    return bool(scipy.stats.chi2.sf(np.sum((counts - expected) ** 2 / expected), len(counts) - 1) > 1e-3)
+
+
+def _is_limit(counts: np.ndarray, steps: bool) -> bool:
     """Whether the first value is far more common than its neighbours, or on a scale without gaps, whether the next
     value would have been seen many times if the counts went on falling as they do."""
-    if counts[0] < max(_MIN_PILE, 0.01 * counts.sum()):
+    if counts[0] < max(_MIN_SHARING, 0.01 * counts.sum()):
         return False
     usual = counts[1:6].max()
     return bool(counts[0] > 2 * usual + 3 * math.sqrt(usual) or (steps and counts[0] ** 2 > _MIN_MISSING * counts[1]))
@@ -66,7 +78,7 @@ def _valleys(z: np.ndarray, cell: float) -> list[float]:
     while len(peaks) > 1:
         cuts = [first + int(density[first:second].argmin()) for first, second in pairwise(peaks)]
         sizes = np.add.reduceat(heights, [0, *cuts])
-        if len(peaks) <= _MAX_MODES and sizes.min() >= max(2 * _MIN_PILE, _MIN_MODE_SHARE * len(z)):
+        if len(peaks) <= _MAX_MODES and sizes.min() >= max(_MIN_SHARING, _MIN_MODE_SHARE * len(z)):
             return edges[cuts].tolist()
         peaks.pop(int(sizes.argmin()))
     return []
