@@ -1,17 +1,17 @@
 """A model of each action's reward that takes contexts and rewards in their own units."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
 
 from .._internal.modes import device_of, evaluating
 from .._internal.scaling import Scaling
-from ..data.order import order_by_value
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
@@ -65,22 +65,20 @@ class RewardModel(nn.Module):
         """Take ``steps`` gradient steps from the current weights. If that fails, nothing has changed."""
         before = {name: value.clone() for name, value in self.state_dict().items()}
         try:
-            self.center, self.scale = map(torch.tensor, _context_scaling(contexts.numpy()))
-            self.reward_center, self.reward_scale = (torch.tensor(part[0]) for part in _reward_scaling(rewards.numpy()))
+            self.center, self.scale = _context_scaling(contexts.numpy()).tensors(contexts)
+            self.reward_center, self.reward_scale = _reward_scaling(rewards)
             x = self._standardise(contexts)
             y = torch.stack([actions.double(), (rewards - self.reward_center) / self.reward_scale], -1)
-            order = order_by_value(x, y)
-            x, y, actions = x[order], y[order], actions[order]
             table = _Table(x, y.to(x.dtype))
             sampler = RandomSampler(table, num_samples=steps * batch_size)
             loader = DataLoader(table, batch_size, sampler=sampler, collate_fn=_collate)
-            with torch.enable_grad(), _without_remainder(self.model) as strategy:
+            with torch.enable_grad():
                 fit(self.model, self.likelihood, loader, epochs=1, **_ONE_RUN, **options)
-            if strategy is not None and options["kl_weight"] > 0:
-                known = y.new_full((len(y), self.likelihood.num_tasks), torch.nan).scatter(
-                    1, actions[:, None], y[:, 1:]
-                )
-                strategy.fit_remainder(x.to(device_of(self.model)), known)
+            if isinstance(self.model, ApproximateGP) and self.model.variational_strategy.has_remainder:
+                # `fit` cannot know that a round says nothing of the actions that were not played.
+                played = F.one_hot(actions, self.likelihood.num_tasks).bool()
+                known = y[:, 1:].where(played, torch.nan)
+                self.model.variational_strategy.fit_remainder(x.to(device_of(self.model)), known)
         except BaseException:
             self.load_state_dict(before)
             raise
@@ -119,25 +117,10 @@ class RewardModel(nn.Module):
         return self.reward_center + self.reward_scale * mean, self.reward_scale * deviation
 
 
-@contextmanager
-def _without_remainder(model: nn.Module) -> Iterator[Any]:
-    """Yield the strategy if it has a remainder, and hide that from `fit`, which cannot read (action, reward) pairs."""
-    strategy: Any = getattr(model, "variational_strategy", None)
-    if (remainder := getattr(strategy, "remainder", None)) is None:
-        yield None
-        return
-    remainder.clear()
-    strategy.remainder = None
-    try:
-        yield strategy
-    finally:
-        strategy.remainder = remainder
-
-
-def _reward_scaling(rewards: np.ndarray) -> Scaling:
+def _reward_scaling(rewards: Tensor) -> tuple[Tensor, Tensor]:
     """A rare large reward is what the agent is after, so it counts in full. Equal ones get a scale of at most 1."""
-    center, scale = Scaling.of(rewards[:, None], constant_spread=0.0, robust=False)
-    return Scaling(center, scale if scale.all() else np.array([min(abs(center[0]), 1.0) or 1.0]))
+    center, scale = (part[0] for part in Scaling.of(rewards.unsqueeze(-1), robust=False).tensors(rewards))
+    return center, scale if rewards.max() > rewards.min() else scale.clamp_max(1)
 
 
 def _context_scaling(contexts: np.ndarray) -> Scaling:

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from .._internal import storage as _storage
 from .._internal.checks import as_tensor, check_count, check_finite, check_number
 from .._internal.random import derive_seed, seeded
-from .._internal.settings import is_setting
 from .._internal.storage import CheckpointError
+from ..formats import bandit as _format
 from ._history import Rounds
 from ._reward_model import RewardModel, default_model
 
 _MAX_REFITS_AT_ONCE = 20
-_FORMAT, _VERSION = "gpytorch_degp.bandit", 2
 
 
 class ThompsonSampling:
@@ -191,7 +190,7 @@ class ThompsonSampling:
             "num_refits": self._num_refits,
             "num_fitted": self._num_fitted,
         }
-        _storage.write(Path(path), _FORMAT, _VERSION, state)
+        _storage.write(Path(path), _format.NAME, _format.VERSION, state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, model: nn.Module | None = None) -> "ThompsonSampling":
@@ -205,26 +204,22 @@ class ThompsonSampling:
             CheckpointError: The file is damaged, foreign or newer, or does not fit ``model``.
         """
         expected = f"Expected an agent written by ThompsonSampling.save at {path}"
-        state = _storage.read(Path(path), _FORMAT, _VERSION, lambda why: CheckpointError(f"{expected}, but {why}."))
+        state = _storage.read(
+            Path(path), _format.NAME, _format.VERSION, lambda why: CheckpointError(f"{expected}, but {why}.")
+        )
+        state = _format.upgrade(state)
         if model is None and not state["own_model"]:
             raise CheckpointError(f"The agent in {path} was given a model. Build that again and pass it as model=.")
-        agent = cls(**{"remainder": False, **state["settings"]}, model=model)  # Version 1 had no remainder.
-        if misfits := _layout(agent._rewards.state_dict()) ^ _layout(state["weights"]):
-            raise CheckpointError(f"Expected a model like the one saved in {path}, but {min(misfits)[0]} differs.")
+        agent = cls(**state["settings"], model=model)
         try:
             agent._rewards.load_state_dict(state["weights"])
-        except ValueError as error:
+        except (RuntimeError, ValueError) as error:  # Torch reports other keys and shapes as the former.
             raise CheckpointError(f"Expected a model like the one saved in {path}. {error}") from error
         if len(state["rounds"][0]):
             agent._rounds.add(*state["rounds"])
         agent._generator.set_state(state["generator"])
         agent._num_refits, agent._num_fitted = state["num_refits"], state["num_fitted"]
         return agent
-
-
-def _layout(weights: dict[str, Tensor]) -> set[tuple[str, torch.Size]]:
-    """Without the settings, which version 1 lacks, and the remainder, whose size follows the history."""
-    return {(key, value.shape) for key, value in weights.items() if not is_setting(key) and ".remainder." not in key}
 
 
 def _check_mask(available: Any, shape: tuple[int, int]) -> Tensor:

@@ -29,10 +29,10 @@ def check_variances(name: str, value: Any, shape: torch.Size) -> Tensor:
     check_finite(name, variances)
     if (variances < 0).any():
         raise ValueError(f"Expected {name} to hold variances of at least 0, got {variances.min().item():g}.")
-    try:
-        return variances.expand(shape)
-    except RuntimeError:
-        raise ValueError(f"Expected {name} of shape {tuple(shape)}, got {tuple(variances.shape)}.") from None
+    sizes = zip(reversed(variances.shape), reversed(shape), strict=False)
+    if variances.dim() > len(shape) or any(size not in (1, expected) for size, expected in sizes):
+        raise ValueError(f"Expected {name} of shape {tuple(shape)}, got {tuple(variances.shape)}.")
+    return variances.expand(shape)
 
 
 def check_bounds(bounds: Any, like: Tensor) -> Tensor:

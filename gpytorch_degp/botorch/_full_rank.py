@@ -33,7 +33,7 @@ def _on_demand(compute: Callable[[Any], Any]) -> Any:
 
 
 class FullRankPosterior(GPyTorchPosterior):
-    """The law of shift + scale·(f + √noise·ε), or of a weighted sum over its outcomes, which are independent.
+    """The distribution of shift + scale·(f + √noise·ε), or of a weighted sum of its independent outcomes.
 
     Only what is asked for is computed, so means and variances stay linear in the points. Base samples go point by
     point into a Cholesky factor, so appending points leaves the samples at the earlier ones as they were.
@@ -100,7 +100,7 @@ class FullRankPosterior(GPyTorchPosterior):
 
     @_on_demand
     def distribution(self) -> MultivariateNormal:
-        if not self._exact:  # The law of the functions that are drawn.
+        if not self._exact:  # The distribution of the functions that are drawn.
             root = self._draw_paths(torch.eye(self._path_size).to(self._scale), centred=True).movedim(0, -1)
             diag = self._outputs(self._noise, 2) + 1e-9 * self.variance
             build = normal_by_outcome if self._by_outcome else ensemble_normal

@@ -36,7 +36,7 @@ def normal_by_outcome(mean: Tensor, root: Tensor, diag: Tensor) -> MultitaskMult
 
 
 class LowRankPosterior(GPyTorchPosterior):
-    """The law of mean + root·w + √diag·ε, with ``mean`` and ``diag`` …×q×m and ``root`` …×q×m×K.
+    """The distribution of mean + root·w + √diag·ε, with ``mean`` and ``diag`` …×q×m and ``root`` …×q×m×K.
 
     A base sample is w followed by each point's ε. Appending points therefore leaves the samples at the
     earlier ones as they were. The noisy acquisition functions rely on that to compare candidates with a

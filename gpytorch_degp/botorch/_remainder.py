@@ -1,14 +1,16 @@
 """A remainder that corrects each member, so that q passes through exact observations."""
 
 import torch
-from gpytorch.kernels import Kernel
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..distributions.moments import Moments
 from ..gp.regression import Basis, Regression
-from ..variational.remainder import Remainder, observed_groups, usual_variance
+from ..variational.remainder import ConditionedPrior, usual_variance
 
+LEAST_INFLATION = 1.6
+"""Even the exact GP is too sure, as it takes its fitted hyperparameters for known."""
 LEAST_VARIANCE = 0.1
+"""However small the amplitude, the prior's conditional variance counts at least this much."""
 
 
 def rarity(deviation: Tensor, prior_variance: Tensor | float) -> Tensor:
@@ -16,67 +18,94 @@ def rarity(deviation: Tensor, prior_variance: Tensor | float) -> Tensor:
     return 1 - 1 / (1 + (deviation.square() / (9 * prior_variance)) ** 3)
 
 
-class CorrectingRemainder(Remainder):
-    """Replaces each member g by w·g + GP(y − w·g), where GP is the prior's regression on the training rows.
+class Correction(nn.Module):
+    """The settings of a `CorrectingRemainder`. By default they give the exact GP.
 
-    The prior's conditional covariance is added to theirs. With w = 0 that is the exact GP. It needs the
-    observations' noise, and w needs members that have not seen some rows, so the adapters set it up themselves.
+    Attributes:
+        active: If False, the members are the whole posterior.
+        noise: The regression's noise variance, where it is not known.
+        member_weight: w.
+        amplitude: A factor on the kernel. Below 1 the correction follows the rows less closely, but the variance far
+            from them is still at least the prior's.
+        inflation: A factor on q's covariance.
+        rare_amplitude: The least factor on the prior's conditional variance where the mean is a rare outcome.
     """
 
-    member_weight: Tensor  # w, C.
-    root_weights: Tensor  # The regression of the members' root, Z×C×K.
-    inflation: Tensor  # A factor on the whole covariance, C.
-    rare_amplitude: Tensor  # The least factor on the prior's conditional variance at rare outcomes, C.
-    _own_state = ("member_weight", "root_weights", "inflation", "rare_amplitude")
+    active: Tensor
+    noise: Tensor
+    member_weight: Tensor
+    amplitude: Tensor
+    inflation: Tensor
+    rare_amplitude: Tensor
 
-    def fit(self, kernel: Kernel, rows: Tensor, mean: Tensor, targets: Tensor, variance_scale: Tensor) -> None:
-        raise TypeError("This remainder is set up by the adapter that owns it. Refit that instead.")
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("active", torch.tensor(True))
+        for name in ("noise", "member_weight", "amplitude", "inflation", "rare_amplitude"):
+            self.register_buffer(name, torch.zeros(()))
+        self.set(noise=1e-2)
+
+    def set(
+        self,
+        *,
+        noise: float,
+        active: bool = True,
+        member_weight: float = 0.0,
+        amplitude: float = 1.0,
+        inflation: float = LEAST_INFLATION,
+        rare_amplitude: float = 1.0,
+    ) -> None:
+        self.active.fill_(active)
+        self.noise.fill_(noise)
+        self.member_weight.fill_(member_weight)
+        self.amplitude.fill_(amplitude)
+        self.inflation.fill_(inflation)
+        self.rare_amplitude.fill_(rare_amplitude)
+
+
+class CorrectingRemainder(ConditionedPrior):
+    """Replaces each member g by w·g + GP(y − w·g), where GP is the prior's regression on the training rows.
+
+    The prior's conditional covariance is added to theirs. With w = 0 that is the exact GP. There is one output.
+    """
+
+    member_weight: Tensor
+    root_weights: Tensor  # The regression of the members' root, Z×1×K.
+    inflation: Tensor
+    rare_amplitude: Tensor
+
+    def __init__(self, max_rows: int) -> None:
+        super().__init__(None, max_rows, "member_weight", "root_weights", "inflation", "rare_amplitude")
 
     def correct(
-        self,
-        basis: Basis,
-        q: Moments,
-        targets: Tensor,
-        noise: Tensor | float,
-        *,
-        offset: float = 0.0,
-        member_weight: float = 1.0,
-        amplitude: float = 1.0,
-        inflation: float = 1.0,
-        rare_amplitude: float = 0.0,
+        self, basis: Basis, q: Moments, y: Tensor, noise: Tensor | None, offset: Tensor, settings: Correction
     ) -> None:
-        """Fit the correction to the members' uncalibrated ``q`` at the basis's inputs.
+        """Regress what the members leave of the outcomes.
 
         Args:
             basis: The training rows and the kernel.
-            q: The members alone.
-            targets: n×C, NaN where unknown.
-            noise: Their variance: a number, or one for each row.
+            q: The members alone, at those rows.
+            y: The outcomes, n.
+            noise: Their variances, if they are known.
             offset: The prior's constant mean.
-            member_weight: w.
-            amplitude: A factor on the kernel. Below 1 the correction follows the rows less closely, but the
-                variance far from them is still at least the prior's.
-            inflation: A factor on q's covariance.
-            rare_amplitude: The least factor on the prior's conditional variance where the mean is a rare outcome.
+            settings: They are copied.
         """
-        numbers = {"offset": offset, "member_weight": member_weight, "amplitude": amplitude}
-        numbers |= {"inflation": inflation, "rare_amplitude": rare_amplitude}
-        residuals, parts = targets - offset - member_weight * (q.mean.double() - offset), []
-        for columns, seen in observed_groups(targets):
-            values = torch.cat([residuals[:, columns, None], q.root[:, columns].double()], -1)
-            plain = Regression(basis, values.flatten(1), noise, seen)
-            damped = plain if amplitude == 1 else Regression(basis, values.flatten(1), noise / amplitude, seen)
-            weights = damped.weights().unflatten(1, values.shape[1:])
-            parts.append(
-                {
-                    "explained": plain.explained().unsqueeze(0),
-                    "weights": weights[..., 0],
-                    "root_weights": weights[..., 1:],
-                    "usual_variance": usual_variance(plain.leave_one_out()[1]),
-                    **{name: values.new_full(values.shape[1:2], number) for name, number in numbers.items()},
-                }
-            )
-        self._store(basis, torch.ones(()), parts)
+        offset, noise = offset.double(), (settings.noise if noise is None else noise).double()
+        residuals = y.unsqueeze(-1) - offset - settings.member_weight * (q.mean.double() - offset)
+        values = torch.cat([residuals, q.root[:, 0].double()], -1)
+        plain = Regression(basis, values, noise)
+        damped = plain if settings.amplitude == 1 else Regression(basis, values, noise / settings.amplitude)
+        weights = damped.weights()
+        state = {
+            "explained": plain.explained().unsqueeze(0),
+            "weights": weights[:, :1],
+            "root_weights": weights[:, None, 1:],
+            "usual_variance": usual_variance(plain.leave_one_out()[1]),
+            "offset": offset.view(1),
+        }
+        for name in ("member_weight", "amplitude", "inflation", "rare_amplitude"):
+            state[name] = settings.get_buffer(name).double().view(1)
+        self._store(basis, torch.ones(()), [state])
 
     def _combine(
         self, members: Moments, cross: Tensor, variance: Tensor, novelty: Tensor, unexplained: Tensor

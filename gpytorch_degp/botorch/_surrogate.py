@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +12,23 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
-from ..data.order import order_by_value
+from ..data.sampling import sample_rows
+from ..gp.adaptive_kernel import AdaptiveKernel
+from ..gp.grid import descend, left_out_loss
 from ..gp.prior_fitting import fit_prior
+from ..gp.regression import Basis, Regression
 from ..training.fitting import fit
 from ..training.optimization import default_lr
+from ..variational.conditioning import frozen
 from . import _correction as correction
-from ._remainder import CorrectingRemainder
+from ._output import OutputGP, importance
 
+_PRIOR_ROWS = 300
+"""The prior's few hyperparameters are fitted exactly, at a cubic cost, on at most this many rows."""
+_NOISE_PRIOR = (-4.0, 1.0)
+"""BoTorch's log-normal prior on the noise variance."""
+_ROUGH_EVIDENCE = 1.0
+"""Rows count as rough if they favour the Matérn kernel over the RBF by more than this many nats."""
 _MIN_TRAINING_NOISE = 1e-2
 """Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
 _TRIAL_STEPS = 300
@@ -25,14 +37,14 @@ _MANY_ROWS = 1000
 
 
 class Training(NamedTuple):
-    """The options of `fit_degp_model`, and the most rows on which the prior's hyperparameters are fitted."""
+    """The options of `fit_degp_model`, and the sampler of the KL's extra points."""
 
     steps: int | None
     batch_size: int
     kl_weight: float
     lr: float | None
     progress: bool
-    prior_rows: int
+    sampler: Callable[[Tensor], Tensor]
 
     def options(self, num_rows: int) -> dict[str, Any]:
         """The arguments of `fit`."""
@@ -42,110 +54,120 @@ class Training(NamedTuple):
         return sizes | {"kl_weight": self.kl_weight / batches, "lr": self.lr, "progress": self.progress}
 
 
-Sampler = Callable[[Tensor], Tensor]
-
-
-def fit_surrogate(
-    output: Any, X: Tensor, y: Tensor, noise: Tensor | None, training: Training, sampler: Sampler, warm: bool
-) -> None:
+def fit_surrogate(output: OutputGP, X: Tensor, y: Tensor, noise: Tensor | None, training: Training, warm: bool) -> None:
     """Fit ``output`` in place to inputs in the unit cube, standardised outcomes and any known noise variances."""
-    X, y, noise = _in_one_order(X, y, noise)
-    strategy, growth = output.variational_strategy, min(max(1.0, len(y) / _MANY_ROWS) ** 0.5, 4.0)
+    growth = min(max(1.0, len(y) / _MANY_ROWS) ** 0.5, 4.0)
     trial_steps = round(_TRIAL_STEPS * min(growth, 2.0)) if training.steps is None else math.ceil(training.steps / 2)
     training = training._replace(steps=training.steps or round((200 if warm else 600) * growth))
-    strategy.conditioning = None  # Those observations are among the rows.
-    if strategy.remainder is not None:
-        strategy.remainder.clear()
-    if strategy.remainder is None or training.kl_weight == 0:
-        _fit_members(output, X, y, noise, training, sampler)
+    output.forget_posterior()
+    level, smooth = _fit_prior(output, X, y, noise)
+    level = level if noise is None else noise.mean().item()
+    output.noise.fill_(level)
+    if output.wants_remainder and training.kl_weight > 0:
+        _fit_with_remainder(output, _exact_gp(output, X, y, noise, level, smooth), X, y, noise, training, trial_steps)
     else:
-        _fit_with_remainder(output, X, y, noise, training, sampler, trial_steps)
+        _fit_members(output, X, y, noise, level, training)
+        output.correction.set(noise=output.noise.item(), active=False, member_weight=1.0, inflation=1.0)
 
 
-@torch.no_grad()
-def recondition(output: Any, X: Tensor, y: Tensor, noise: Tensor | None) -> None:
-    """Give a surrogate that does not use its members other rows, and keep its hyperparameters."""
-    X, y, noise = _in_one_order(X, y, noise)
-    strategy, remainder = output.variational_strategy, output.variational_strategy.remainder
-    strategy.conditioning = None
-    basis = correction.basis_of(remainder.kernel, X, y, remainder.max_rows)
-    kept = {
-        name: getattr(remainder, name).item() for name in ("offset", "member_weight", "inflation", "rare_amplitude")
-    }
-    output.noise = output.noise if noise is None else noise.mean()
-    noise = output.noise if noise is None else noise
-    remainder.correct(basis, strategy.member_moments(X), y.double().unsqueeze(-1), noise.double(), **kept)
+def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, noise: Tensor | None) -> tuple[float, bool]:
+    """Fit the kernel and the mean. Returns the noise, and whether the rows are known to look smooth.
+
+    An `AdaptiveKernel` takes the smoothness that has the higher marginal likelihood.
+    """
+    if len(y) > _PRIOR_ROWS:
+        rows = sample_rows(len(y), _PRIOR_ROWS, importance(y))
+        X, y, noise = X[rows], y[rows], None if noise is None else noise[rows]
+    kernel, mean, noise_prior = output.covar_module, output.mean_module, LogNormalPrior(*_NOISE_PRIOR).to(X.device)
+    maximize = partial(fit_prior, kernel, X, y, mean_module=mean, noise=noise, noise_prior=noise_prior)
+    if not isinstance(kernel, AdaptiveKernel):
+        return maximize().noise, False
+    kernel.smooth.fill_(False)
+    matern, states = maximize(), deepcopy((kernel.state_dict(), mean.state_dict()))
+    kernel.smooth.fill_(True)
+    if (rbf := maximize()).log_evidence > matern.log_evidence:
+        return rbf.noise, True
+    kernel.load_state_dict(states[0])
+    mean.load_state_dict(states[1])
+    return matern.noise, matern.log_evidence - rbf.log_evidence < _ROUGH_EVIDENCE
 
 
-def _in_one_order(X: Tensor, y: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    order = order_by_value(X, y) if noise is None else order_by_value(X, y, noise)
-    return X[order], y[order], None if noise is None else noise[order]
+def _noise_of_all_rows(basis: Basis, y: Tensor, guess: float) -> float:
+    """A few of many rows lie too far apart to tell noise from signal."""
+    rows = sample_rows(len(y), correction.CHECKED_ROWS)
+
+    def best_multiple(level: float, factor: float, reach: int) -> float:
+        def loss(step: int) -> float:
+            noise = level * factor**step
+            errors, variances = Regression(basis, y.unsqueeze(-1), noise, rows).leave_one_out()
+            return left_out_loss(errors, variances + noise)
+
+        return level * factor ** descend(loss, limits=(-reach, reach))
+
+    return best_multiple(best_multiple(guess, 3.0, 4), 1.2, 3)
+
+
+def _exact_gp(
+    output: OutputGP, X: Tensor, y: Tensor, known: Tensor | None, level: float, smooth: bool
+) -> correction.ExactGP:
+    basis, offset, y = output.basis(X, y), output.mean_module.constant.item(), y.double()
+    if known is None and len(y) > _PRIOR_ROWS:
+        level = _noise_of_all_rows(basis, y - offset, level)
+    return correction.ExactGP(basis, offset, torch.full_like(y, level) if known is None else known.double(), smooth)
 
 
 def _fit_with_remainder(
-    output: Any,
+    output: OutputGP,
+    gp: correction.ExactGP,
     X: Tensor,
     y: Tensor,
-    known_noise: Tensor | None,
+    known: Tensor | None,
     training: Training,
-    sampler: Sampler,
     trial_steps: int,
 ) -> None:
-    """Fit the exact GP, train the members only if they would improve on it, and join the two."""
-    strategy, inputs, y64 = output.variational_strategy, X.double(), y.double()
-    remainder: CorrectingRemainder = strategy.remainder
-    known = None if known_noise is None else known_noise.double()
-    kernel = remainder.kernel_for(output)
-    prior = correction.fit_kernel(kernel, inputs, y64, known, training.prior_rows, remainder.max_rows)
-    choice = correction.choose(prior, output.untrained[0], inputs, y64, trial_steps, training.batch_size)
-    noise = prior.noise
+    """Train the members only if they would improve on the exact GP, and find the settings that join the two."""
+    y64, noise = y.double(), gp.noise
+    choice = correction.choose(gp, output.untrained.members, X, y64, trial_steps, training.batch_size)
+    root = None
     if choice.member_weight:
         rows: Any = slice(None)
         if len(y) > _MANY_ROWS:
-            rows = correction.with_extremes_repeated(prior, y64)
+            rows = correction.with_extremes_repeated(gp, y64)
             training = training._replace(lr=3 * default_lr(output) if training.lr is None else training.lr)
-        _fit_members(output, X[rows], y[rows], None if known_noise is None else known_noise[rows], training, sampler)
-        if known is None:  # The GP takes for noise whatever it cannot follow.
-            noise = noise.clamp_max(choice.errors.square().mean())
-    with torch.no_grad():
-        q = strategy.eval().member_moments(X)
-    settings = {"offset": prior.offset, "member_weight": choice.member_weight, "amplitude": choice.amplitude}
-    settings["inflation"] = correction.inflation(choice, prior, q.root[:, 0], noise)
-    settings["rare_amplitude"] = correction.rare_amplitude(choice, prior, y64, noise)
-    remainder.correct(prior.basis, q, y64.unsqueeze(-1), prior.noise, **settings)
-    output.noise = noise.mean().to(X)
-
-
-def _fit_prior(output: Any, X: Tensor, y: Tensor, known_noise: Tensor | None, max_rows: int) -> None:
-    output.unfreeze("covar_module", "mean_module")
-    noise_prior = LogNormalPrior(*correction.NOISE_PRIOR)
-    options: dict[str, Any] = {"noise": known_noise, "noise_prior": noise_prior, "max_rows": max_rows}
-    found = fit_prior(output.covar_module, X, y, mean_module=output.mean_module, **options)
-    output.noise = X.new_tensor(found.noise) if known_noise is None else known_noise.mean()
-    output.requires_grad_(False)
+        # These members have been seen to follow what the GP takes for noise, so they are told of none.
+        _fit_members(output, X[rows], y[rows], None if known is None else known[rows], 0.0, training)
+        noise = noise.clamp_max(choice.errors.square().mean()) if known is None else noise
+        with torch.no_grad():
+            root = output.variational_strategy.member_moments(X).root[:, 0]
+    output.noise.fill_(noise.mean())
+    output.correction.set(
+        noise=gp.noise.mean().item(),
+        member_weight=choice.member_weight,
+        amplitude=choice.amplitude,
+        inflation=correction.inflation(choice, gp, root, noise),
+        rare_amplitude=correction.rare_amplitude(choice, gp, y64, noise),
+    )
 
 
 def _fit_members(
-    output: Any, X: Tensor, y: Tensor, known_noise: Tensor | None, training: Training, sampler: Sampler
+    output: OutputGP, X: Tensor, y: Tensor, known: Tensor | None, level: float, training: Training
 ) -> None:
-    _fit_prior(output, X, y, known_noise, training.prior_rows)
-    # A few of many rows lie too far apart to tell noise from signal, and their estimate of it can be far too low.
-    learn_noise = known_noise is None and len(y) > training.prior_rows
+    """Maximise the functional ELBO under the fitted prior. ``level`` is the noise of a few rows, if it is not known."""
+    learn_noise = known is None and len(y) > _PRIOR_ROWS  # The estimate from a few of many rows can be far too low.
     if learn_noise:
         likelihood = GaussianLikelihood(noise_constraint=GreaterThan(_MIN_TRAINING_NOISE)).to(X.device)
         likelihood.noise = output.noise.item() + 2 * _MIN_TRAINING_NOISE
     else:
-        noise = output.noise.expand(len(y)) if known_noise is None else known_noise
-        if known_noise is None and output.variational_strategy.remainder is not None:
-            noise = torch.zeros_like(y)  # These members have been seen to follow what the prior takes for noise.
+        noise = torch.full_like(y, level) if known is None else known
         likelihood = FixedNoiseGaussianLikelihood(noise.float().clamp_min(_MIN_TRAINING_NOISE))
     strategy = output.variational_strategy
-    remainder, strategy.remainder, strategy.measurement_sampler = strategy.remainder, None, sampler
-    output.unfreeze("variational_strategy")
+    remainder, strategy.remainder, strategy.measurement_sampler = strategy.remainder, None, training.sampler
     output.ensemble.float()  # Faster, and the KL is in float64 regardless.
-    fit(output, likelihood, (X.float(), y.float()), familiarity=False, **training.options(len(y)))
+    with frozen(output.covar_module, output.mean_module):
+        fit(output, likelihood, (X.float(), y.float()), familiarity=False, **training.options(len(y)))
     strategy.remainder, strategy.measurement_sampler = remainder, None
-    output.requires_grad_(False).to(X)
+    output.to(X).eval().zero_grad()
     if learn_noise:
-        q = output.eval()(X)
-        output.noise = ((y - q.mean).square() + q.variance).mean()  # The ELBO's optimum, free of the lower limit.
+        with torch.no_grad():
+            q = output(X)
+        output.noise.fill_(((y - q.mean).square() + q.variance).mean())  # The ELBO's optimum, free of the lower limit.

@@ -17,27 +17,35 @@ def steps_of(transform: Any) -> list[OutcomeTransform]:
     return [] if transform is None else [transform]
 
 
-def learn(transform: OutcomeTransform, Y: Tensor, Yvar: Tensor | None, X: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Train the transform on the outcomes, and return them transformed."""
-    for step in steps_of(transform):
-        if type(step) is Standardize and Y.isfinite().all():
+def transform(
+    steps: list[OutcomeTransform], Y: Tensor, Yvar: Tensor | None, X: Tensor, *, learn: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The outcomes and their noise after the steps, each of which with ``learn`` is first trained on them."""
+    for step in steps:
+        if learn and type(step) is Standardize and Y.isfinite().all():
             _standardize(step, Y)
-        else:
+        elif learn:
             step.train()(Y, Yvar, X=X)
         Y, Yvar = step.eval()(Y, Yvar, X=X)
-    transform.eval()
+    return Y, Yvar
+
+
+def untransform(
+    steps: list[OutcomeTransform], Y: Tensor, Yvar: Tensor | None, X: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    for step in reversed(steps):
+        Y, Yvar = step.untransform(Y, Yvar, X=X)
     return Y, Yvar
 
 
 def _standardize(step: Standardize, Y: Tensor) -> None:
     """BoTorch takes any spread under 1e-8 for a constant. Here only a spread within rounding error is one."""
-    step.train()(Y)
-    columns = list(range(Y.shape[-1])) if step._outputs is None else step._outputs
-    center, spread = map(Y.new_tensor, Scaling.of(Y.double().cpu().numpy(), constant_spread=0.0, robust=False))
-    size = center.abs().where(center != 0, 1.0)
-    spread = (spread * (len(Y) / max(len(Y) - 1, 1)) ** 0.5).where(spread > 0, size.clamp_max(1))
-    step.stdvs[..., columns] = spread[columns]
-    step._stdvs_sq = step.stdvs.square()
+    step.train()(Y.new_ones(2, Y.shape[-1]))
+    chosen = step.means == 1  # It may have been told to leave some outcomes alone.
+    center, spread = Scaling.of(Y, robust=False).tensors(Y)
+    unbiased = spread * (len(Y) / max(len(Y) - 1, 1)) ** 0.5
+    spread = unbiased.where(Y.amax(0) > Y.amin(0), spread.clamp_max(1)).where(chosen, 1.0)
+    step.load_state_dict(step.state_dict() | {"means": center * chosen, "stdvs": spread, "_stdvs_sq": spread.square()})
 
 
 def untransform_posterior(posterior: Posterior, steps: list[OutcomeTransform], X: Tensor) -> Posterior:
@@ -48,9 +56,7 @@ def untransform_posterior(posterior: Posterior, steps: list[OutcomeTransform], X
     if len(steps) < 2:
         return nested
 
-    def untransform(samples: Tensor) -> Tensor:
-        for step in reversed(steps):
-            samples = step.untransform(samples, X=X)[0]
-        return samples
+    def values(samples: Tensor) -> Tensor:
+        return untransform(steps, samples, None, X)[0]
 
-    return TransformedPosterior(posterior, untransform, lambda *_: nested.mean, lambda *_: nested.variance)
+    return TransformedPosterior(posterior, values, lambda *_: nested.mean, lambda *_: nested.variance)

@@ -1,28 +1,33 @@
 """Fitting a `DEGPModel`: first each outcome's prior and noise, then its members."""
 
+from copy import deepcopy
+from typing import TypeVar
+
 import torch
 
 from .._internal.checks import check_count, check_number
-from ._surrogate import Training
-from ._training import train
-from .model import DEGPModel
+from .._internal.random import seeded
+from ..measurement.samplers import NearDataSampler
+from ._state import ModelState
+from ._surrogate import Training, fit_surrogate
 
-_PRIOR_ROWS = 300
-"""The prior's few hyperparameters are fitted exactly, at a cubic cost, on at most this many rows."""
+_EXTRA_POINTS = 32
+
+Surrogate = TypeVar("Surrogate", bound=ModelState)
 
 
 def fit_degp_model(
-    model: DEGPModel,
+    model: Surrogate,
     *,
-    warm_start: DEGPModel | None = None,
+    warm_start: ModelState | None = None,
     steps: int | None = None,
     batch_size: int = 128,
     kl_weight: float = 1.0,
     lr: float | None = None,
     progress: bool = False,
     seed: int | None = None,
-) -> DEGPModel:
-    """Fit the model in place, from its current weights, and return it.
+) -> Surrogate:
+    """Fit a `DEGPModel` in place, from its members' current weights, and return it.
 
     For each outcome, the prior's hyperparameters and the noise maximise the exact marginal likelihood of
     at most 300 rows. Cross-validation then decides how much weight the members get beside the exact GP. Unless
@@ -41,14 +46,50 @@ def fit_degp_model(
         progress: Whether to show a progress bar.
         seed: Makes fitting repeatable from the same weights, and leaves the global random state alone.
     """
-    if not isinstance(model, DEGPModel) or not isinstance(warm_start, DEGPModel | None):
-        wrong = warm_start if isinstance(model, DEGPModel) else model
+    if not isinstance(model, ModelState) or not isinstance(warm_start, ModelState | None):
+        wrong = warm_start if isinstance(model, ModelState) else model
         raise TypeError(f"Expected a DEGPModel, got {type(wrong).__name__}.")
-    if model.batch_shape:
-        raise ValueError(f"Cannot fit a batch {tuple(model.batch_shape)} of fantasies. Fit the model they came from.")
+    if batch_shape := model.train_Y.shape[:-2]:
+        raise ValueError(f"Cannot fit a batch {tuple(batch_shape)} of fantasies. Fit the model they came from.")
     kl_weight, batch_size = check_number("kl_weight", kl_weight), check_count("batch_size", batch_size)
     steps = None if steps is None else check_count("steps", steps)
     lr = None if lr is None else check_number("lr", lr, allow_zero=False)
     seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, minimum=0) % 2**32
-    train(model, Training(steps, batch_size, kl_weight, lr, progress, _PRIOR_ROWS), seed, warm_start)
+    with torch.inference_mode(False), seeded(seed), torch.enable_grad():
+        draft, source = deepcopy(model), model if warm_start is None else warm_start
+        if warm_start is not None:
+            _copy_members(warm_start, draft)
+        X, Y, Yvar = draft.transformed_data(learn=True)
+        training = Training(steps, batch_size, kl_weight, lr, progress, _measurement_sampler(draft))
+        for index, output in enumerate(draft.models):
+            if model._fitted:  # Hyperparameters that suited fewer rows can be a local optimum, such as all noise.
+                output.reset_prior()
+            noise, warm = None if Yvar is None else Yvar[:, index], source.models[index].uses_members
+            fit_surrogate(output, X, Y[:, index], noise, training, warm)
+        model.adopt_fit(draft)
     return model
+
+
+def _copy_members(source: ModelState, target: ModelState) -> None:
+    given, own = (
+        {
+            (index, name, value.shape)
+            for index, output in enumerate(model.models)
+            for name, value in output.ensemble.named_parameters()
+        }
+        for model in (source, target)
+    )
+    if given != own:
+        index, name, _ = min(given ^ own)
+        raise ValueError(
+            f"Expected warm_start to have the same inputs, outcomes and members, but {name} of outcome {index} differs."
+        )
+    for earlier, output in zip(source.models, target.models, strict=True):
+        output.ensemble.load_state_dict(earlier.ensemble.state_dict())
+
+
+def _measurement_sampler(model: ModelState) -> NearDataSampler:
+    """Extra points throughout the bounds and around the observations, which is where the next proposals fall."""
+    lower, upper = model.bounds
+    pool = torch.cat([model.bounds, torch.lerp(lower, upper, torch.rand(1024, len(lower)).to(lower))])
+    return NearDataSampler(*model.as_training_inputs(pool).aminmax(dim=0), num_points=_EXTRA_POINTS, move="line")

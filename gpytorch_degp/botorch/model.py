@@ -20,16 +20,15 @@ from torch import Tensor, nn
 
 from .._internal.checks import as_tensor, check_finite
 from ..ensembles import BaseEnsemble, MLPEnsemble
-from . import _transforms
-from ._data import append_rows, check_bounds, check_points, check_training_data, check_variances
+from . import _ax, _transforms
+from ._data import check_bounds, check_points, check_training_data, check_variances
 from ._full_rank import FullRankPosterior
-from ._output import OutputGP
+from ._output import OutputGP, conditioned
 from ._posterior import LowRankPosterior
-from ._state import KeepsItsData
-from ._training import transformed_data
+from ._state import ModelState
 
 
-class DEGPModel(KeepsItsData, Model, FantasizeMixin):
+class DEGPModel(ModelState, Model, FantasizeMixin):
     """A BoTorch surrogate with an independent DE-GP for each outcome. Fit it with `fit_degp_model`.
 
     Args:
@@ -41,11 +40,16 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         num_members: M for the default members, which are MLPs with two hidden layers of 48 SiLU units.
         ensemble: Builds one outcome's members, with one output each, from the number of transformed inputs.
         covar_module: The prior's kernel on transformed inputs, copied for each outcome. By default Matérn-5/2
-            with a lengthscale for each input. Its parameters are fitted unless they are frozen.
+            or RBF, whichever suits the data, with a lengthscale for each input. Its parameters are fitted unless they
+            are frozen.
         input_transform: Should map the search space to the unit cube, as the default `Normalize` does.
         outcome_transform: Should give mean 0 and variance 1, as the default `Standardize` does.
-        remainder: Whether to join the members to the prior's exact regression on at most 512 stored rows. The model
-            then interpolates, and conditions at full rank. Without it the posterior is the members' alone.
+        remainder: Whether to join the members to the prior's exact regression through at most 512 rows. The model
+            then interpolates, and conditions at full rank. Without it the posterior is the members' alone. Its
+            covariance then has rank M − 1 plus a diagonal, so keep ``num_members`` well above q.
+
+    Attributes:
+        models: Each outcome's DE-GP, with its fitted ``covar_module`` and ``mean_module``.
 
     Example:
         >>> train_X = torch.rand(8, 2, dtype=torch.float64)
@@ -54,8 +58,6 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         torch.Size([3, 1])
     """
 
-    bounds: Tensor
-    _fitted: Tensor
     likelihood = None  # FantasizeMixin looks for a fixed-noise one, whose work `posterior` does here.
 
     def __init__(
@@ -72,15 +74,11 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         outcome_transform: OutcomeTransform | _DefaultType | None = DEFAULT,
         remainder: bool = True,
     ) -> None:
-        super().__init__()
         if not isinstance(remainder, bool):
             raise TypeError(f"Expected remainder to be True or False, got {type(remainder).__name__}.")
         X, Y, Yvar = check_training_data(train_X, train_Y, train_Yvar)
         box = torch.stack(X.aminmax(dim=0)) if bounds is None else check_bounds(bounds, X)
-        # Not in the state_dict, so that a model with more data can load another's.
-        for name, value in (("train_X", X), ("train_Y", Y), ("train_Yvar", Yvar), ("bounds", box)):
-            self.register_buffer(name, value, persistent=False)
-        self.register_buffer("_fitted", torch.tensor(False))
+        super().__init__(X, Y, Yvar, box)
         if isinstance(input_transform, _DefaultType):
             # A feature with one value has no width to divide by.
             margin = (box[0] == box[1]) * box[0].abs().where(box[0] != 0, 1) / 2
@@ -100,18 +98,26 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         build = ensemble or partial(
             MLPEnsemble, hidden_features=(48, 48), out_features=1, num_members=num_members, activation=nn.SiLU
         )
-        width = transformed_data(self, learn=True)[0].shape[-1]
-        self.models: Any = nn.ModuleList(OutputGP(build(width), deepcopy(covar_module), width, remainder) for _ in Y.T)
+        width = self.transformed_data(learn=True)[0].shape[-1]
+        self.models = nn.ModuleList(OutputGP(build(width), deepcopy(covar_module), width, remainder) for _ in Y.T)
         self.to(X).eval()
 
     @classmethod
     def construct_inputs(cls, training_data: SupervisedDataset, **options: Any) -> dict[str, Any]:
         """The constructor's arguments for a data set, with any others passed on, as Ax's ``model_options`` are."""
+        _ax.register_if_imported(cls)
         return {**super().construct_inputs(training_data), **options}
 
     @property
     def num_outputs(self) -> int:
         return len(self.models)
+
+    @property
+    def covar_module(self) -> Kernel:
+        """The kernel, on transformed inputs. With several outcomes, read each one's ``models[i].covar_module``."""
+        if self.num_outputs > 1:
+            raise AttributeError("covar_module")
+        return self.models[0].covar_module
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -142,8 +148,7 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
                 observation_noise = observation_noise[..., output_indices]
             return self.subset_output(output_indices).posterior(X, None, observation_noise, posterior_transform)
         X = check_points(X, self.train_X).clone()  # The posterior reads it only when it is asked for something.
-        self._prepare()
-        inputs = self.transform_inputs(X)
+        outputs, inputs = self._prepare(), self.transform_inputs(X)
         zeros = inputs.new_zeros(
             *torch.broadcast_shapes(self.batch_shape, inputs.shape[:-2]), inputs.shape[-2], self.num_outputs
         )
@@ -152,11 +157,11 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
             noise = check_variances("observation_noise", observation_noise, zeros.shape).to(zeros, copy=True)
         elif observation_noise:
             noise = zeros + torch.stack([model.noise for model in self.models])
-        steps, shift, scale = _transforms.steps_of(getattr(self, "outcome_transform", None)), zeros, zeros + 1
-        while steps and steps[-1]._is_linear:  # Their own method would lose the structure.
+        steps, shift, scale = self.outcome_steps(), zeros, zeros + 1
+        while steps and isinstance(steps[-1], Standardize):  # Its own method would lose the structure.
             shift, squared_scale = steps.pop().untransform(shift, scale.square(), X=X)
             scale = cast(Tensor, squared_scale).sqrt()
-        posterior: Any = self._gaussian_posterior(inputs, noise, shift, scale)
+        posterior: Any = _gaussian_posterior(outputs, inputs, noise, shift, scale)
         if steps:
             posterior = _transforms.untransform_posterior(posterior, steps, X)
         elif type(posterior_transform) is ScalarizedPosteriorTransform:
@@ -171,17 +176,14 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         The result maps any …×n×d inputs to ``num_samples``×…×n×m outcomes, is differentiable, and gives
         the same values at each call, even after this model is refitted.
         """
-        self._prepare()
-        model = deepcopy(self)
-        draws = [output.variational_strategy.sample_functions(num_samples) for output in model.models]
+        outputs, model = self._prepare(), self._copy_with([])
+        draws = [output.variational_strategy.sample_functions(num_samples) for output in outputs]
 
         def functions(X: Tensor) -> Tensor:
             X = check_points(X, model.train_X)
             inputs = model.transform_inputs(X)
             values = torch.cat([draw(inputs) for draw in draws], -1)
-            if hasattr(model, "outcome_transform"):
-                return model.outcome_transform.untransform(values, X=X)[0]
-            return values
+            return _transforms.untransform(model.outcome_steps(), values, None, X)[0]
 
         return functions
 
@@ -202,14 +204,9 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         if Y.shape[-2:] != (X.shape[-2], self.num_outputs):
             raise ValueError(f"Expected Y of shape …×{X.shape[-2]}×{self.num_outputs}, got {tuple(Y.shape)}.")
         check_finite("Y", Y)
-        self._prepare()
+        outputs = self._prepare()
         Y = Y.expand(*torch.broadcast_shapes(self.batch_shape, X.shape[:-2], Y.shape[:-2]), -1, -1)
-        inputs, targets = X, Y
-        if hasattr(self, "input_transform"):  # As training data: a transform that perturbs candidates is skipped.
-            inputs = self.input_transform.preprocess_transform(X)
-        if hasattr(self, "outcome_transform"):
-            targets = self.outcome_transform(Y, X=X)[0]
-            check_finite("Y after the outcome transform", targets)
+        inputs, targets, _ = self.transformed(X, Y, None)
         if noise is None:
             noise = torch.stack([model.noise for model in self.models])
         else:
@@ -217,17 +214,11 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         # Not expanded over the fantasies, so that they can share one factorisation.
         noise = as_tensor("noise", noise).to(Y) + Y.new_zeros(Y.shape[-2:])
 
-        result = self._copy_with(
-            [
-                model.get_fantasy_model(inputs, targets[..., i], noise=noise[..., i])
-                if X.shape[-2]
-                else deepcopy(model)
-                for i, model in enumerate(self.models)
-            ]
-        )
-        result.train_X, result.train_Y = append_rows(self.train_X, X), append_rows(self.train_Y, Y)
-        if self.train_Yvar is not None:
-            result.train_Yvar = append_rows(self.train_Yvar, self._original_noise(targets, noise, X))
+        if not X.shape[-2]:
+            result = self._copy_with(outputs)
+        else:
+            result = self._copy_with(conditioned(outputs, inputs, targets, noise))
+        result.append(X, Y, noise, targets)
         return result
 
     def subset_output(self, idcs: list[int]) -> Self:
@@ -235,42 +226,52 @@ class DEGPModel(KeepsItsData, Model, FantasizeMixin):
         if not len(idcs) or not all(-self.num_outputs <= index < self.num_outputs for index in idcs):
             raise ValueError(f"Expected output indices from 0 to {self.num_outputs - 1}, got {idcs}.")
         idcs = [index % self.num_outputs for index in idcs]
-        self._adopt_own_rows()
-        result = self._copy_with([deepcopy(self.models[index]) for index in idcs])
-        result.train_Y = self.train_Y[..., idcs]
+        outputs = self.posteriors()
+        result = self._copy_with([outputs[index] for index in idcs])
+        result.models = nn.ModuleList(result.models[index] for index in idcs).eval()
+        result.train_Y, result.added_noise = self.train_Y[..., idcs], self.added_noise[..., idcs]
         if self.train_Yvar is not None:
             result.train_Yvar = self.train_Yvar[..., idcs]
-        if hasattr(self, "outcome_transform"):
+        if self.outcome_steps():
             result.outcome_transform = result.outcome_transform.subset_output(idcs)
         return result
 
-    def _copy_with(self, models: list[OutputGP]) -> Self:
-        return deepcopy(self, {id(self.models): nn.ModuleList(models).eval()})
+    def train(self, mode: bool = True) -> Self:
+        """As in GPyTorch, training mode drops what was cached, so that edited hyperparameters take effect."""
+        if mode:
+            self._posteriors = None
+        # BoTorch's own method would look for an exact GP's ``train_inputs`` to transform.
+        return nn.Module.train(self, mode)
 
-    def _original_noise(self, targets: Tensor, noise: Tensor, X: Tensor) -> Tensor:
-        noise = noise.expand(targets.shape)
-        if not hasattr(self, "outcome_transform"):
-            return noise
-        return cast(Tensor, self.outcome_transform.untransform(targets, noise, X=X)[1])
+    def eval(self) -> Self:
+        return self.train(False)
 
-    def _prepare(self) -> None:
+    def _copy_with(self, posteriors: list[OutputGP]) -> Self:
+        """A copy that has these in place of its own. Nothing changes them, so they can be shared."""
+        return deepcopy(self, {id(self._posteriors): posteriors})
+
+    def _prepare(self) -> list[OutputGP]:
         if self.training:
             self.eval()
-        self._adopt_own_rows()
         if not self._fitted:
-            warnings.warn("This DEGPModel has random weights. Call fit_degp_model(model) first.", stacklevel=3)
+            warnings.warn(
+                "This DEGPModel has not been fitted, so it is an exact GP with its first hyperparameters. Call "
+                "fit_degp_model(model).",
+                stacklevel=3,
+            )
+        return self.posteriors()
 
-    def _gaussian_posterior(self, inputs: Tensor, noise: Tensor, shift: Tensor, scale: Tensor) -> Posterior:
-        """The law of shift + scale·(f + noise) at transformed inputs. The last three are …×q×m."""
-        strategies = [model.variational_strategy for model in self.models]
-        if strategies[0].has_prior_part:
-            return FullRankPosterior(strategies, inputs, noise, shift, scale)
-        parts = [strategy.moments(inputs) for strategy in strategies]
-        mean, root = torch.cat([q.mean for q in parts], -1), torch.cat([q.root for q in parts], -2)
-        diag, root = torch.cat([q.diag for q in parts], -1) + noise, root * scale.unsqueeze(-1)
-        # Each outcome has weights of its own.
-        root = root.mT.diag_embed().movedim(-3, -1).flatten(-2) if self.num_outputs > 1 else root
-        return LowRankPosterior(shift + scale * mean, root, diag * scale.square())
 
-    def _set_transformed_inputs(self) -> None:
-        """BoTorch swaps an exact GP's training inputs when the mode changes. Ours are used only in fitting."""
+def _gaussian_posterior(
+    outputs: list[OutputGP], inputs: Tensor, noise: Tensor, shift: Tensor, scale: Tensor
+) -> Posterior:
+    """The distribution of shift + scale·(f + noise) at transformed inputs. The last three are …×q×m."""
+    strategies = [output.variational_strategy for output in outputs]
+    if strategies[0].has_prior_part:
+        return FullRankPosterior(strategies, inputs, noise, shift, scale)
+    parts = [strategy.moments(inputs) for strategy in strategies]
+    mean, root = torch.cat([q.mean for q in parts], -1), torch.cat([q.root for q in parts], -2)
+    diag, root = torch.cat([q.diag for q in parts], -1) + noise, root * scale.unsqueeze(-1)
+    # Each outcome has weights of its own.
+    root = root.mT.diag_embed().movedim(-3, -1).flatten(-2) if len(outputs) > 1 else root
+    return LowRankPosterior(shift + scale * mean, root, diag * scale.square())

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 class AdaptiveKernel(Kernel):
     """A scaled Matérn-5/2 kernel, or an RBF kernel where ``smooth`` is set, with a lengthscale for each input.
 
-    The lengthscales' log-normal prior is centred on 0.7·√d times ``input_spread``, so it suits any d.
+    The lengthscales' log-normal prior is centred on 0.7·√d times ``input_spread``, so it suits any d. That of
+    the variance is wide, as a function that is close to a polynomial needs long lengthscales and a large variance.
 
     Args:
         num_features: d.
@@ -27,8 +28,22 @@ class AdaptiveKernel(Kernel):
         self.log_lengthscale = nn.Parameter(torch.full((num_features,), typical))
         self.log_scale = nn.Parameter(torch.tensor(0.0))
         self.register_prior("lengthscale_prior", NormalPrior(typical, math.sqrt(3)), _log_lengthscale)
-        self.register_prior("scale_prior", NormalPrior(0.0, 1.0), _log_scale)
+        self.register_prior("scale_prior", NormalPrior(0.0, 2.0), _log_scale)
         self.register_buffer("smooth", torch.tensor(False))
+
+    @property
+    def lengthscale(self) -> Tensor:
+        """1×d, as in GPyTorch's kernels."""
+        return self.log_lengthscale.exp().unsqueeze(0)
+
+    @lengthscale.setter
+    def lengthscale(self, value: Tensor | float) -> None:
+        self.log_lengthscale.data.copy_(torch.as_tensor(value).log().flatten())
+
+    @property
+    def outputscale(self) -> Tensor:
+        """The kernel's variance."""
+        return self.log_scale.exp()
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         weights, log_scale = (-self.log_lengthscale.to(x1.dtype)).exp(), self.log_scale.to(x1.dtype)

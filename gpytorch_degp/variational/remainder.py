@@ -1,5 +1,7 @@
 """The prior's remainder: what the members' M − 1 directions leave out of q."""
 
+from abc import ABC, abstractmethod
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,34 +11,24 @@ from torch import Tensor, nn
 from .._internal.checks import check_count
 from .._internal.state import Float64State
 from ..distributions.moments import Moments
+from ..gp.grid import descend, left_out_loss
 from ..gp.process import JITTER, KernelCovariance, Process
 from ..gp.regression import Basis, Regression, cross_covariance, frozen_copy
 
-_NOISE_RATIOS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+_USUAL_NOISE, _NOISE_POWERS = -2, (-5, 0)
+"""The noise variance is the kernel's times a power of ten: the first that is tried, and the limits."""
 _FEW_ROWS = 5
 _FAR_SHARE = 0.03
 """The least weight of distance. The rest comes only as the training rows stop explaining the prior."""
 
 
-class Remainder(Float64State):
-    """Adds the prior's own conditional, given the training rows, to the members' q.
-
-    With N(m, u) the members' law of f(x), and N(μ, v) that conditional, q has the mean and variance of their
-    mixture: m + s(μ − m) and (1 − s)u + sv + s(1 − s)(μ − m)². The share s is at most ½. It grows where the members
-    are the less certain of the two, and where x is further from the training rows than they are from each other.
-
-    `fit` sets it up after training. After a loop of your own, call `fit_remainder`. Until then it does nothing.
+class ConditionedPrior(Float64State, ABC):
+    """A prior part that holds a kernel's regression on stored rows. A subclass fits it, and joins it to the members.
 
     Args:
-        kernel: A kernel with one output. By default, the model's ``covar_module``. A float64 copy is kept.
-        max_rows: The most training rows to store. Memory, and the time to predict a row, grow with its square.
-
-    Attributes:
-        rows: The stored rows, as the prior reads them. They are training data, and part of the state dict.
-
-    Example:
-        >>> members = degp.MLPEnsemble(1, (16,), 1, num_members=5)
-        >>> model = degp.DeepEnsembleGP(members, degp.NNGPKernel(depth=1), remainder=Remainder())
+        kernel: The kernel to copy, in place of the model's ``covar_module``.
+        max_rows: The most rows to store.
+        own_state: The names of the subclass's buffers.
     """
 
     kernel: Any
@@ -47,12 +39,10 @@ class Remainder(Float64State):
     amplitude: Tensor  # A factor on the kernel, C.
     usual_variance: Tensor  # The upper quartile of the training rows' leave-one-out variances, 1 or C.
     member_scale: Tensor  # The strategy's variance_scale when this was fitted.
-    misfit: Tensor  # How far the conditional's squared error exceeds the members' and its own variance, C.
-    _own_state: tuple[str, ...] = ("misfit",)
 
-    def __init__(self, kernel: Kernel | None = None, *, max_rows: int = 128) -> None:
+    def __init__(self, kernel: Kernel | None, max_rows: int, *own_state: str) -> None:
         shared = ("rows", "explained", "weights", "offset", "amplitude", "usual_variance", "member_scale")
-        super().__init__(*shared, *self._own_state)
+        super().__init__(*shared, *own_state)
         if not isinstance(kernel, Kernel | None):
             raise TypeError(f"Expected kernel to be a GPyTorch kernel, got {type(kernel).__name__}.")
         self.max_rows = check_count("max_rows", max_rows)
@@ -99,15 +89,6 @@ class Remainder(Float64State):
         self.kernel = frozen_copy(self.kernel_for(model)).to(device)
         self.make_room(state_dict, prefix, device)
 
-    def fit(self, kernel: Kernel, rows: Tensor, mean: Tensor, targets: Tensor, variance_scale: Tensor) -> None:
-        """Regress ``targets`` (n×C, NaN where unknown) on ``rows``, where the members have this ``mean``."""
-        basis = Basis(kernel, rows, self.max_rows)
-        # One wild target would otherwise set the amplitude and the noise for all the others.
-        reach = 6 * (targets - mean).abs().nanquantile(0.9, dim=0).nan_to_num()
-        targets = mean + (targets - mean).clamp(-reach, reach)
-        parts = [_fit_columns(basis, targets[:, c], mean[:, c], seen) for c, seen in observed_groups(targets)]
-        self._store(basis, variance_scale, parts)
-
     def _store(self, basis: Basis, variance_scale: Tensor, parts: list[dict[str, Tensor]]) -> None:
         """Keep the results for each group of outputs."""
         self.kernel, self.rows, self.member_scale = basis.kernel, basis.rows, variance_scale.to(basis.rows, copy=True)
@@ -135,10 +116,80 @@ class Remainder(Float64State):
             return cross, prior_variance, (cross @ self.explained[0]).unsqueeze(-3)
         return cross, prior_variance, torch.einsum("...nz,czr->...cnr", cross, self.explained)
 
+    @abstractmethod
     def _combine(
         self, members: Moments, cross: Tensor, variance: Tensor, novelty: Tensor, unexplained: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """q's mean, the members' root and the remainder's variance. ``novelty`` is 0 among the rows and 1 far off."""
+        """q's mean, the members' root and this part's variance.
+
+        Args:
+            members: Their moments.
+            cross: k(x, Z).
+            variance: The prior's conditional variance.
+            novelty: 0 where that is as small as among the training rows, and towards 1 far from them.
+            unexplained: ``variance`` as a share of the prior's.
+        """
+
+
+class Remainder(ConditionedPrior):
+    """Adds the prior's own conditional, given the training rows, to the members' q.
+
+    With N(m, u) the members' distribution of f(x), and N(μ, v) that conditional, q has the mean and variance of their
+    mixture: m + s(μ − m) and (1 − s)u + sv + s(1 − s)(μ − m)². The share s is at most ½. It grows where the members
+    are the less certain of the two, and where x is further from the training rows than they are from each other.
+
+    `fit` sets it up after training. After a loop of your own, call `fit_remainder`. Until then it does nothing.
+
+    Args:
+        kernel: A kernel with one output. By default, the model's ``covar_module``. A float64 copy is kept.
+        max_rows: The most training rows to store. Memory, and the time to predict a row, grow with its square.
+
+    Attributes:
+        rows: The stored rows, as the prior reads them. They are training data, and part of the state dict.
+
+    Example:
+        >>> members = degp.MLPEnsemble(1, (16,), 1, num_members=5)
+        >>> model = degp.DeepEnsembleGP(members, degp.NNGPKernel(depth=1), remainder=Remainder())
+    """
+
+    misfit: Tensor  # How far the conditional's squared error exceeds the members' and its own variance, C.
+
+    def __init__(self, kernel: Kernel | None = None, *, max_rows: int = 128) -> None:
+        super().__init__(kernel, max_rows, "misfit")
+
+    def fit(
+        self,
+        kernel: Kernel,
+        rows: Tensor,
+        mean: Tensor,
+        targets: Tensor,
+        variance_scale: Tensor,
+        *,
+        points: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
+        """Regress ``targets`` (n×C, NaN where unknown) on ``rows``, where the members have this ``mean``.
+
+        Args:
+            kernel: It is copied.
+            rows: n×d.
+            mean: n×C.
+            targets: n×C.
+            variance_scale: The strategy's calibration.
+            points: Points to store in place of rows, m×d.
+            weight: Each row's, above 0. Its noise variance is divided by it, after scaling to a mean of 1.
+        """
+        basis = Basis(kernel, rows, self.max_rows, points=points)
+        weight = torch.ones_like(basis.left_out) if weight is None else (weight / weight.mean()).to(basis.left_out)
+        # One wild target would otherwise set the amplitude and the noise for all the others.
+        reach = 6 * (targets - mean).abs().nanquantile(0.9, dim=0).nan_to_num()
+        targets = mean + (targets - mean).clamp(-reach, reach)
+        parts = [_fit_columns(basis, targets[:, c], mean[:, c], weight, seen) for c, seen in _observed_groups(targets)]
+        self._store(basis, variance_scale, parts)
+
+    def _combine(
+        self, members: Moments, cross: Tensor, variance: Tensor, novelty: Tensor, unexplained: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         gap, variance = self.offset + cross @ self.weights - members.mean, self.amplitude * variance
         spread = members.root.square().sum(-1) + members.diag
         by_precision = spread / (spread + variance + self.misfit)
@@ -152,7 +203,7 @@ def _squared_norms(vectors: Tensor) -> Tensor:
     return torch.linalg.vector_norm(vectors, dim=-1).square()
 
 
-def observed_groups(targets: Tensor) -> list[tuple[slice, Tensor]]:
+def _observed_groups(targets: Tensor) -> list[tuple[slice, Tensor]]:
     """Columns with the mask of their known rows: all together if they share it, else each alone."""
     seen = ~targets.isnan()
     if (seen == seen[:, :1]).all():
@@ -164,19 +215,22 @@ def usual_variance(variances: Tensor) -> Tensor:
     return variances.quantile(0.75).reshape(1) if len(variances) > 1 else variances.new_zeros(1)
 
 
-def _fit_columns(basis: Basis, targets: Tensor, mean: Tensor, seen: Tensor) -> dict[str, Tensor]:
+def _fit_columns(basis: Basis, targets: Tensor, mean: Tensor, weight: Tensor, seen: Tensor) -> dict[str, Tensor]:
     """The noise and each column's amplitude that best predict each row from the others."""
     offset, enough = targets.nanmean(0).nan_to_num(), seen.sum() >= _FEW_ROWS
-    best: Any = None
-    for ratio in _NOISE_RATIOS if enough else (1e-2,):
-        regression = Regression(basis, targets - offset, noise := ratio * basis.variance, seen)
+
+    @cache
+    def solve(power: int) -> tuple[float, Regression, Tensor, Tensor, Tensor]:
+        noise = 10.0**power * basis.variance / weight
+        regression = Regression(basis, targets - offset, noise, seen)
         residuals, variances = regression.leave_one_out()
-        total = (variances + noise).unsqueeze(-1)
-        amplitude = (residuals.square() / total).mean(0).clamp_min(1e-30) if enough else torch.ones_like(offset)
-        loss = (amplitude * total).log().sum()
-        if best is None or loss < best[0]:
-            best = loss, regression, residuals, variances, amplitude
-    _, regression, residuals, variances, amplitude = best
+        total = variances + noise[seen]
+        amplitude = (residuals.square() / total.unsqueeze(-1)).mean(0).clamp_min(1e-30)
+        amplitude = amplitude if enough else torch.ones_like(offset)
+        return left_out_loss(residuals, total, amplitude), regression, residuals, variances, amplitude
+
+    best = descend(lambda power: solve(power)[0], _USUAL_NOISE, limits=_NOISE_POWERS) if enough else _USUAL_NOISE
+    _, regression, residuals, variances, amplitude = solve(best)
     excess = residuals.square() - (targets - mean)[seen].square() - amplitude * variances.unsqueeze(-1)
     return {
         "explained": regression.explained().unsqueeze(0),

@@ -71,7 +71,7 @@ def flip_a_byte(path):
         (lambda path: path.write_text("context,action,reward"), "foreign"),
         (flip_a_byte, "corrupt"),
         (lambda path: torch.save({"weights": torch.ones(2)}, path), "another kind"),
-        (lambda path: torch.save({**torch.load(path, weights_only=True), "version": 3}, path), "version 3"),
+        (lambda path: torch.save({**torch.load(path, weights_only=True), "version": 4}, path), "version 4"),
     ],
 )
 def test_a_damaged_foreign_or_newer_file_is_refused(damage, message, path):

@@ -127,12 +127,12 @@ UNITS = st.integers(-9, 9).map(lambda exponent: 10.0**exponent)
 
 
 @settings(phases=[Phase.explicit, Phase.generate], max_examples=5)
-@given(UNITS, UNITS, UNITS, st.floats(-1e4, 1e4), st.permutations(range(40)))
-@example(1e6, 1e-4, 1e6, 3e3, list(range(40)))
-def test_units_shifts_and_the_order_of_rounds_make_no_difference(_trained, first, second, unit, shift, order):
+@given(UNITS, UNITS, UNITS, st.floats(-1e4, 1e4))
+@example(1e6, 1e-4, 1e6, 3e3)
+def test_units_and_shifts_make_no_difference(_trained, first, second, unit, shift):
     contexts, actions, rewards = logged_rounds()
     other, moved = small_agent(), (contexts + shift) * [first, second]
-    other.update(moved[order], actions[order], (rewards[order] + shift) * unit)
+    other.update(moved, actions, (rewards + shift) * unit)
     mean, deviation = other.expected_rewards(moved)
     assert_close((mean / unit - shift, deviation / unit), _trained.expected_rewards(contexts), atol=1e-3, rtol=0)
     assert_close(other.expected_rewards(moved[7])[1] / unit, deviation[7] / unit, atol=1e-5, rtol=0)

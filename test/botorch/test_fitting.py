@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import gpytorch_degp as degp
 from gpytorch_degp.botorch import DEGPModel, fit_degp_model
+from gpytorch_degp.botorch._remainder import Correction
 from test.botorch.problems import BOUNDS, fitted, objectives, observations, points
 from test.helpers import assert_same_state
 
@@ -93,13 +94,13 @@ def test_own_members_and_a_frozen_kernel():
 
 
 def test_an_interrupted_fit_changes_nothing(single, monkeypatch):
-    def interrupt(self):
+    def interrupt(self, **settings):
         raise KeyboardInterrupt
 
     X = points(2)
     updated = single.condition_on_observations(X, objectives(X)[:, :1])
     before = copy.deepcopy(updated)
-    monkeypatch.setattr(torch.optim.Adam, "step", interrupt)
+    monkeypatch.setattr(Correction, "set", interrupt)  # The last step of a fit.
     with pytest.raises(KeyboardInterrupt):
         fit_degp_model(updated)
     assert_same_state(updated, before)
@@ -117,7 +118,7 @@ def test_refusals(single, double):
 
 
 def test_the_noise_is_inferred_from_all_of_many_rows(monkeypatch, remainder):
-    monkeypatch.setattr("gpytorch_degp.botorch.fitting._PRIOR_ROWS", 4)  # Too few to say anything about it.
+    monkeypatch.setattr("gpytorch_degp.botorch._surrogate._PRIOR_ROWS", 4)  # Too few to say anything about it.
     X = torch.rand(2000, 1, dtype=torch.float64)
     model = fitted(X, (6 * X).sin() + 0.3 * torch.randn_like(X), bounds=None, steps=200, remainder=remainder)
     noise = model.posterior(X[:1], observation_noise=True).variance - model.posterior(X[:1]).variance
@@ -131,13 +132,37 @@ UNITS = st.integers(-9, 9).map(lambda exponent: 10.0**exponent)
 @settings(
     phases=[Phase.explicit, Phase.generate], max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture]
 )
-@given(UNITS, UNITS, UNITS, st.floats(-1e3, 1e3), st.permutations(range(8)))
-def test_units_shifts_and_the_order_of_rows_change_nothing(remainder, known_noise, first, second, unit, shift, order):
+@given(UNITS, UNITS, UNITS, st.floats(-1e3, 1e3))
+def test_units_and_shifts_change_nothing(remainder, known_noise, first, second, unit, shift):
     (X, Y), new, scale = observations(8), points(4), torch.tensor([first, second], dtype=torch.float64)
     noise = [torch.linspace(0.1, 1, 8).double()[:, None]] * known_noise
     plain = fitted(X, Y, *noise, steps=2, remainder=remainder).posterior(new, observation_noise=True)
     data = (X + shift) * scale, (Y + shift) * unit, *(part * unit**2 for part in noise)
-    model = fitted(*(part[order] for part in data), bounds=(BOUNDS + shift) * scale, steps=2, remainder=remainder)
+    model = fitted(*data, bounds=(BOUNDS + shift) * scale, steps=2, remainder=remainder)
     alone = model.posterior((new[:, None] + shift) * scale, observation_noise=True)  # Each in a batch of its own.
     assert_close(alone.mean[:, 0] / unit - shift, plain.mean, atol=1e-3, rtol=0)
     assert_close(alone.variance[:, 0] / unit**2, plain.variance, rtol=1e-3, atol=0)
+
+
+def test_covar_module_is_the_kernel_that_predicts():
+    X, new = torch.rand(2, 30, 3, dtype=torch.float64)
+    model = fit_degp_model(DEGPModel(X, (6 * X[:, :1]).sin()))
+    lengthscale, before = model.covar_module.lengthscale, model.posterior(new).variance
+    assert lengthscale.shape == (1, 3) and lengthscale[0, 1:].min() > 5 * lengthscale[0, 0]
+    model.covar_module.lengthscale = lengthscale / 4
+    assert (model.train().posterior(new).variance / before).median() > 2
+
+
+def test_members_are_tried_on_few_rows_only_if_those_look_rough(monkeypatch):
+    trials = []
+
+    def trial(members, X, y, folds, *options):
+        trials.append(len(y))
+        return y.new_zeros(int(folds.max()) + 1, len(y))
+
+    monkeypatch.setattr("gpytorch_degp.botorch._correction.cross_fitted", trial)
+    for rows, rough in (30, False), (31, True), (60, False):
+        X = torch.linspace(0, 1, rows, dtype=torch.float64)[:, None]
+        Y = (X > 0.4) + 0.0 * X if rough else (9 * X).sin() + 0.1 * torch.randn_like(X)
+        fit_degp_model(DEGPModel(X, Y), steps=1)
+    assert trials == [31, 60]

@@ -1,19 +1,22 @@
 """The surrogate under BoTorch's and Ax's own tools, which move state dicts between models with other data."""
 
 import copy
-import json
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from botorch.acquisition.objective import ExpectationPosteriorTransform
 from botorch.models import ModelList
+from botorch.sampling import IIDNormalSampler
 from torch.testing import assert_close
 
 from gpytorch_degp.botorch import DEGPModel, fit_degp_model
 from test.botorch.problems import BOUNDS, fitted, observations, points
 from test.botorch.test_model import moments
-from test.botorch.test_remainder import FIXTURES, small_members
+from test.helpers import ROOT, assert_same_state
 
 LINE = torch.linspace(0, 1, 16, dtype=torch.float64)[:, None]
 
@@ -29,7 +32,6 @@ def test_a_state_dict_gives_hyperparameters_and_leaves_the_data():
     Y, noise = (9 * LINE).sin(), torch.full_like(LINE, 0.01)
     old, rows = fitted(LINE[:9], Y[:9], noise[:9], bounds=LINE[[0, -1]], steps=1), slice(3, None)
     model, new = loaded(old, LINE[rows], Y[rows], noise[rows]), torch.rand(5, 1, dtype=torch.float64)
-    assert model.state_dict()["_rows"].equal(old.state_dict()["_rows"])  # It is still the other model's state.
     # The two share their prior, so each gives the same posterior once it has been given the other's rows.
     scaled = noise / Y[:9].var()
     ours = model.condition_on_observations(LINE[:3], Y[:3], noise=scaled[:3]).posterior(new).mean
@@ -55,12 +57,60 @@ def test_members_forget_a_row_that_the_model_lacks(refit):
         assert old.posterior(LINE[-1:]).mean > 1.5 > 3 * model.posterior(LINE[-1:]).mean.abs()
 
 
-def test_a_state_of_version_2_warns_in_a_model_with_other_rows():
-    stored = torch.load(FIXTURES / "botorch_v2.pt", weights_only=True)
-    X, Y = stored["X"], stored["Y"]
-    for data in [(X[1:], Y[1:]), (torch.cat([X, X.mean(0, keepdim=True)]), torch.cat([Y, Y[:1]]))]:
-        with pytest.warns(UserWarning, match="other rows"):
-            DEGPModel(*data, ensemble=small_members).load_state_dict(stored["fitted"]["state"])
+def test_members_are_kept_and_corrected_in_a_model_with_further_rows():
+    X, Y = observations(20)
+    old = fitted(X[:16], Y[:16], torch.zeros_like(Y[:16]), steps=30, remainder=False)
+    model = loaded(old, X, Y, torch.zeros_like(Y), remainder=False)
+    assert_same_state(model.models[0].ensemble, old.models[0].ensemble)
+    before, after = ((m.posterior(X).mean - Y)[16:].abs().max() for m in (old, model))
+    assert model.models[0].uses_members and after < before / 20
+
+
+def test_neither_loading_nor_predicting_trains(single, remainder, monkeypatch):
+    for name in "fit", "fit_prior":
+        monkeypatch.setattr(f"gpytorch_degp.botorch._surrogate.{name}", None)
+    model = loaded(single, single.train_X[1:], single.train_Y[1:], remainder=remainder)
+    before = copy.deepcopy(model)
+    assert model.posterior(single.train_X[:1]).variance.isfinite()
+    assert_same_state(model, before)
+
+
+@pytest.mark.parametrize("known_noise", [False, True])
+def test_a_conditioned_state_holds_no_row_and_goes_through_safetensors(remainder, known_noise):
+    safetensors = pytest.importorskip("safetensors.torch")
+    X, Y = observations(23, outputs=2)
+    noise = [torch.rand_like(Y[:19]) * Y.var(0) / 100] * known_noise
+    model = fitted(X[:19], Y[:19], *noise, steps=2, remainder=remainder)
+    model = model.condition_on_observations(X[19:], Y[19:], noise=torch.rand_like(Y[19:]))
+    state = safetensors.load(safetensors.save(model.state_dict()))
+    assert [key for key, value in state.items() if {19, 23} & set(value.shape) and value.is_floating_point()] == []
+    stored = torch.cat([value.double().flatten() for value in state.values()])
+    for rows in X, Y, *model.transformed_data(learn=False)[:2]:
+        assert not torch.isin(rows, stored).any()
+    order, new = torch.randperm(23), points(3)
+    data = [part[order] for part in (model.train_X, model.train_Y, model.train_Yvar) if part is not None]
+    other = DEGPModel(*data, num_members=8, remainder=remainder)
+    other.load_state_dict(state)
+    assert_close(moments(other, new), moments(model, new))
+
+
+def test_a_batch_of_fantasies_survives_a_change_of_dtype(single):
+    fantasies, X = single.fantasize(points(2), IIDNormalSampler(torch.Size([3]))), points(4)
+    expected = fantasies.posterior(X).mean
+    assert_close(fantasies.float().posterior(X).mean, expected.float(), rtol=1e-4, atol=0)
+
+
+class Named(DEGPModel):
+    def __init__(self, name, X, Y):
+        super().__init__(X, Y, num_members=3)
+        self.name = name
+
+
+def test_a_subclass_with_a_required_argument_is_unpickled():
+    model, X = fit_degp_model(Named("yield", *observations(6))), points(2)
+    other = pickle.loads(pickle.dumps(model))
+    assert other.name == "yield"
+    assert_close(moments(other, X), moments(model, X))
 
 
 def test_a_model_list_loads_its_state_dict(single, double, remainder):
@@ -116,11 +166,17 @@ def test_ax_cross_validation_finds_signal_in_a_plane_and_none_in_noise():
     assert errors["noise"] > 0.5 and errors["plane"] < 0.3
 
 
-def test_ax_stores_the_class_before_any_model_is_built():
+def test_ax_is_imported_only_on_request_and_then_stores_the_class():
     pytest.importorskip("ax")
-    from ax.generators.torch.botorch_modular.surrogate import ModelConfig
-    from ax.storage.json_store.decoder import object_from_json
-    from ax.storage.json_store.encoder import object_to_json
-
-    text = json.dumps(object_to_json(ModelConfig(DEGPModel)))
-    assert object_from_json(json.loads(text)).botorch_model_class is DEGPModel
+    program = """
+import json, sys
+from gpytorch_degp.botorch import DEGPModel, register_with_ax
+assert "ax" not in sys.modules
+register_with_ax()
+from ax.generators.torch.botorch_modular.surrogate import ModelConfig
+from ax.storage.json_store.decoder import object_from_json
+from ax.storage.json_store.encoder import object_to_json
+text = json.dumps(object_to_json(ModelConfig(DEGPModel)))
+assert object_from_json(json.loads(text)).botorch_model_class is DEGPModel
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)

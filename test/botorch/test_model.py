@@ -88,7 +88,7 @@ def test_gradients_to_the_inputs(model):
         posterior, fantasy = model.posterior(X), model.condition_on_observations(X, Y).posterior(test_X)
         return posterior.mean, posterior.variance, functions(X), fantasy.mean, fantasy.variance
 
-    assert torch.autograd.gradcheck(outputs, points(2).requires_grad_(), eps=1e-4)
+    assert torch.autograd.gradcheck(outputs, points(2).requires_grad_(), eps=1e-3)
 
 
 def test_output_indices_and_scalarisation(double):
@@ -154,9 +154,10 @@ def test_copies_and_a_state_dict_give_the_same_posterior(model):
         assert_close(moments(other, X), moments(model, X), rtol=0, atol=0)
 
 
-def test_an_unfitted_model_warns():
+def test_an_unfitted_model_is_an_exact_gp_and_says_so(remainder):
+    X, Y = observations()
     with pytest.warns(UserWarning, match="fit_degp_model"):
-        DEGPModel(*observations()).posterior(points(1))
+        assert (DEGPModel(X, Y, remainder=remainder).posterior(X).mean - Y).abs().max() < 0.3 * Y.std()
 
 
 X, Y = observations()

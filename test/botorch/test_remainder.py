@@ -1,7 +1,5 @@
 """The surrogate with the prior's remainder, its transforms, its stored states and its neighbours."""
 
-import pickle
-
 import pytest
 import torch
 from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
@@ -12,6 +10,7 @@ from torch.testing import assert_close
 
 from gpytorch_degp import MLPEnsemble
 from gpytorch_degp.botorch import DEGPModel, fit_degp_model
+from gpytorch_degp.formats import state_from_pickle
 from test.botorch.problems import BOUNDS, fitted, objectives, observations, points, unit
 from test.botorch.test_acquisition import propose, sobol
 from test.botorch.test_model import moments
@@ -21,7 +20,7 @@ FIXTURES = ROOT / "test" / "fixtures"
 
 
 def remainder_of(model):
-    return model.models[0].variational_strategy.remainder
+    return model.posteriors()[0].variational_strategy.remainder
 
 
 def test_on_a_smooth_problem_it_is_the_exact_gp():
@@ -62,7 +61,7 @@ def test_with_many_rows_the_bands_hold_a_rare_peak():
 
 
 def test_a_plain_ensemble_has_no_remainder(single):
-    assert not fit_degp_model(single, steps=2, kl_weight=0).models[0].variational_strategy.has_remainder
+    assert not fit_degp_model(single, steps=2, kl_weight=0).posteriors()[0].variational_strategy.has_remainder
 
 
 def test_samples_at_many_points_have_the_exact_marginals():
@@ -130,11 +129,12 @@ def test_stored_states_predict_as_when_they_were_saved(name, version):
     assert_close((mean, covariance), (stored[name]["mean"].flatten(), stored[name]["covariance"]))
 
 
-def test_a_pickle_of_version_1_predicts_as_before_and_can_be_refitted():
+def test_the_state_in_a_pickle_of_version_1_predicts_as_before_and_can_be_refitted():
     stored = torch.load(FIXTURES / "botorch_v1.pt", weights_only=True)
-    model = pickle.loads((FIXTURES / "botorch_v1.pkl").read_bytes())
+    model = DEGPModel(stored["X"], stored["Y"], ensemble=small_members)
+    model.load_state_dict(state_from_pickle(FIXTURES / "botorch_v1.pkl"))
     assert_close(model.posterior(stored["at"]).mean, stored["conditioned"]["mean"])
-    assert remainder_of(fit_degp_model(model, steps=2)) is None
+    assert remainder_of(fit_degp_model(model, steps=2)).is_fitted
 
 
 def test_remainder_is_a_switch():
