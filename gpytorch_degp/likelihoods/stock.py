@@ -1,7 +1,6 @@
 """Closed forms for GPyTorch's own likelihoods, and guards against their silently wrong numbers."""
 
 import math
-import warnings
 from typing import Any, Literal
 
 import torch
@@ -18,6 +17,8 @@ from . import targets
 from .classes import ClassObservations
 from .protocol import AdditiveObservations, ObservationModel, as_observation_model
 
+_DEFAULT_FLOOR = 1e-4
+
 
 @as_observation_model.register(likelihoods.GaussianLikelihood)
 class _Gaussian(AdditiveObservations):
@@ -33,15 +34,15 @@ class _Gaussian(AdditiveObservations):
         )
 
     def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
-        """The noise's constraint is the user's own, so one that the targets' unit makes binding gets a warning."""
+        """Refuse targets so small that GPyTorch's default floor on the noise exceeds their variance."""
         y = (y if weight is None else y[weight.to(y.device) > 0]).double()
         floors = [c.lower_bound.max().item() for name, c in self.likelihood.named_constraints() if "noise" in name]
-        if floors and len(y) > 1 and y.dim() <= 2 and 0 < (variance := y.var(0).min().item()) < min(floors):
-            warnings.warn(
+        by_default = bool(floors) and math.isclose(min(floors), _DEFAULT_FLOOR, rel_tol=1e-6)
+        if by_default and len(y) > 1 and y.dim() <= 2 and 0 < (variance := y.var(0).min().item()) < _DEFAULT_FLOOR:
+            raise ValueError(
                 f"A target's variance is {variance:.2g}, and this {self.name}'s noise cannot fall below "
-                f"{min(floors):.2g}, so its intervals will be far too wide. Standardise the targets, or use "
-                "TargetLikelihood(y), which takes them in any unit.",
-                stacklevel=2,
+                f"{_DEFAULT_FLOOR:g}, so its intervals would be far too wide. Standardise the targets, or use "
+                "TargetLikelihood(y), which takes them in any unit."
             )
 
     def _variance(self, num_rows: int, noise: Tensor | None = None) -> Tensor:
@@ -62,6 +63,11 @@ class _Gaussian(AdditiveObservations):
         return targets.sum_to(values.shape[:-1], self._log_density(y, f, f[0], None, noise))
 
     def _expected_log_prob(self, y: Any, q: MultivariateNormal, **kwargs: Any) -> Tensor:
+        if targets.noise_output(q) is not None:
+            raise ValueError(
+                f"The model has noise_outputs=True, but {self.name} would not train that output. Use "
+                "HeteroscedasticLikelihood or TargetLikelihood."
+            )
         stock = type(self.likelihood).expected_log_prob is likelihoods._GaussianLikelihoodBase.expected_log_prob
         if not stock or kwargs.keys() - {"noise"}:
             return super()._expected_log_prob(y, q, **kwargs)
@@ -70,7 +76,8 @@ class _Gaussian(AdditiveObservations):
         return log_probs.sum(-1) if len(q.event_shape) > 1 else log_probs
 
     def additive_noise(self, log_noise: Tensor | None, noise: Tensor | None) -> AdditiveNoise:
-        return AdditiveNoise(self._variance(0))
+        """A method that has a model of how the noise varies gives the logarithm of each row's factor on it."""
+        return AdditiveNoise(self._variance(0) if log_noise is None else self._variance(0) * log_noise.exp())
 
     def standard_form(self) -> tuple[Literal["regression"], Tensor] | None:
         return "regression", self._variance(0).sqrt()

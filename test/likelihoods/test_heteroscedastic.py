@@ -1,8 +1,10 @@
 import pytest
 import torch
+from gpytorch.likelihoods import GaussianLikelihood
 
 import gpytorch_degp as degp
 from gpytorch_degp.distributions import ensemble_normal
+from gpytorch_degp.likelihoods import as_observation_model
 from test.helpers import small_model
 
 
@@ -25,3 +27,11 @@ def test_learns_noise_that_grows_with_the_input():
 def test_needs_a_noise_output():
     with pytest.raises(ValueError, match="noise_outputs=True"):
         degp.HeteroscedasticLikelihood().expected_log_prob(torch.zeros(3), small_model()(torch.randn(3, 2)))
+
+
+def test_a_gaussian_likelihood_refuses_to_train_a_noise_output_and_takes_a_factor_in_predictions():
+    likelihood, x = GaussianLikelihood(), torch.randn(6, 2)
+    with pytest.raises(ValueError, match="would not train that output"):
+        degp.fit(small_model(2, noise_outputs=True), likelihood, (x, x[:, 0]), epochs=1, progress=False)
+    noise = as_observation_model(likelihood).additive_noise(x[None, :, :1], None)
+    torch.testing.assert_close(noise.variance[0], likelihood.noise * x[:, :1].exp())

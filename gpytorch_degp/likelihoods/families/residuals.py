@@ -28,6 +28,7 @@ _GAIN = 8.0  # In nats: one for each of the mixture's parameters.
 _TOLERANCE, _BEND = 0.025, 0.9
 _SEARCHED_ROWS, _ROWS_AT_ONCE = 128, 512
 _ORDINARY, _HARMLESS_LOG_VARIANCE = 0.95, 0.5
+_ISOLATING_GAP = 20.0
 _LOG_STRETCH_RANGE = (-3.0, 1.0)
 
 
@@ -37,6 +38,7 @@ class FamilyResiduals:
     def __init__(self, likelihood: TargetLikelihood) -> None:
         self._likelihood = likelihood
 
+    @torch.no_grad()
     def with_noise_shape(self, marginals: Marginals, y: Tensor, weight: Tensor) -> TargetLikelihood | None:
         other, observed, mean = deepcopy(self._likelihood), Observed.of(y), marginals.loc.mean(0)
         noise = other.noise(None) if marginals.log_noise is None else other.raw_noise(marginals.log_noise.mean(0))
@@ -50,6 +52,7 @@ class FamilyResiduals:
         choices = zip(self._likelihood.families, other.families, better or [True] * len(other.families), strict=True)
         self._likelihood.families = [theirs if chosen else own for own, theirs, chosen in choices]
 
+    @torch.no_grad()
     def match_mean(self, marginals: Marginals, y: Tensor, weight: Tensor) -> None:
         likelihood, observed = deepcopy(self._likelihood).double().eval(), Observed.of(y)
         families, f = likelihood.families, likelihood.outputs(marginals)
@@ -143,6 +146,17 @@ def _with_capped_log_variance(family: Family, f: Outputs) -> Family:
     )
 
 
+def _isolated(y: Tensor) -> Tensor:
+    """The positions of a few targets that lie many times further out than all others, whether real or mistyped.
+
+    The members train on them. But an average that rests on them says nothing about the other rows' tails.
+    """
+    distances, order = (y - y.median()).abs().sort(descending=True)
+    distances = distances[: 4 + len(y) // 1000]
+    gaps = ((distances[:-1] > _ISOLATING_GAP * distances[1:]) & (distances[1:] > 0)).nonzero()
+    return order[: int(gaps.max()) + 1 if len(gaps) else 0]
+
+
 def _with_matched_mean(
     family: Family, observed: Observed, weight: Tensor, means: Callable[[Family, Tensor], Tensor]
 ) -> Family:
@@ -154,7 +168,9 @@ def _with_matched_mean(
     weight = weight * observed.informative
     if not has_long_tail(family) or not observed.exact[weight > 0].all() or not weight.any():
         return family
-    y, weight = observed.values.nan_to_num(), weight / weight.sum()
+    y, rows = observed.values.nan_to_num(), weight.nonzero()[:, 0]
+    weight = weight.index_fill(0, rows[_isolated((y / family.relative(observed.exposure))[rows])], 0)
+    weight = weight / weight.sum()
     z = Encoded.of(family, observed).value[(weight > 0) & family.from_base(y)]
     # Rounded, as the quantile itself would give a target away.
     family = family._replace(stretch=1.0, bend=round(float(z.quantile(_BEND)), 1) if len(z) else 0.0)

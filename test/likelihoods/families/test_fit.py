@@ -176,7 +176,7 @@ def test_no_floor_on_the_noise_binds_in_silence():
     y, likelihood = 1e-6 * F.float(), degp.HeteroscedasticLikelihood()
     degp.fit(build(noise_outputs=True), likelihood, (X[:64], y[:64]), **OPTIONS | {"epochs": 1})
     assert likelihood.noise(torch.zeros(1)).sqrt().item() == pytest.approx(1e-6, rel=1e-3)
-    with pytest.warns(UserWarning, match="noise cannot fall below"):
+    with pytest.raises(ValueError, match="noise cannot fall below"):
         degp.fit(build(), gpytorch.likelihoods.GaussianLikelihood(), (X[:64], y[:64]), **OPTIONS | {"epochs": 1})
 
 
