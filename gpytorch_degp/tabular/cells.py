@@ -60,7 +60,7 @@ class Cells:
     @property
     def are_varied(self) -> bool:
         """Whether there are too many distinct values, or too few repeats, for a list of choices."""
-        return len(self.keys) > min(FEW_LEVELS, self.counts.sum() / 2)
+        return len(self.keys) > np.clip(self.counts.sum() / 2, 5, FEW_LEVELS)
 
     def spread(self, values: np.ndarray, missing: float = np.nan) -> np.ndarray:
         """From a value for each key to a value for each row."""

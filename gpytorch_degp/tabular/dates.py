@@ -19,7 +19,7 @@ _NUMERIC_MONTH = re.compile(r"\d{4}[-/]\d\d|\d\d?/\d{4}")
 _QUARTER = re.compile(r"\d{4}[- ]?q[1-4]|q[1-4][- ]\d{4}")
 # A year of four digits, with a month. pandas would make up what a cell lacks.
 _DATED = re.compile(
-    rf"(?=.{{6,60}}$)(?=.*\d{{4}}).*(\d{{4}}[-/. ]\d\d?[-/. ]\d|{_YEAR_LAST.pattern}|{_MONTH}|\d{{8}}t\d).*"
+    rf"(?=.{{6,60}}$)(?=.*?\d{{4}}).*?(\d{{4}}[-/. ]\d\d?[-/. ]\d|{_YEAR_LAST.pattern}|{_MONTH}|\d{{8}}t\d).*"
     rf"|{_NUMERIC_MONTH.pattern}|{_QUARTER.pattern}"
 )
 # Whole dates that may need a guess, most of them for their century.

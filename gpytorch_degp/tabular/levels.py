@@ -110,7 +110,9 @@ def _gaps_are_names(cells: Cells, outcomes: Outcomes) -> bool:
 
 
 def _p_value_of_merging(cells: Cells, outcomes: Outcomes) -> float:
-    return outcomes.p_value(_row_codes(cells, loose_names(cells)), _row_codes(cells, cells.spellings))
+    if len(set(names := loose_names(cells))) == len(names):
+        return 1.0
+    return outcomes.p_value(_row_codes(cells, names), _row_codes(cells, cells.spellings))
 
 
 def _are_case_sensitive_codes(cells: Cells) -> bool:

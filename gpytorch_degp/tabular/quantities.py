@@ -16,7 +16,7 @@ DURATION = "duration"
 """The unit of durations and times of day, which are read in seconds."""
 _QUANTITY = re.compile(
     r"(?P<sign>[-+]?)(?P<before>[a-z]{0,2}[^\w\s.+-]|[^\W\d_]{2,20}\.? ?|) ?"
-    r"(?P<digits>[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[-+]?\d+)?) ?"
+    r"(?P<digits>[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d+|\.$)?|\.\d+)(e[-+]?\d+)?) ?"
     r"(?P<after>([^\W\d_]|[%°$€£¥₹])([^\W\d_]|[/°. ]){0,14}[23]?|)",
     re.IGNORECASE,
 )

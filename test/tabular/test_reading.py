@@ -170,7 +170,7 @@ def test_amounts_and_dates_that_would_lose_their_order_as_a_category_are_refused
 
 @pytest.mark.parametrize(
     "spelling",
-    ["s{}", "store {}", "SKU-{}", "{}th", "{}-x", "0{}", "1.{}.x", "market {:04}", "E{}.9", "{}-A", "10.0.{}.1"],
+    ["s{}", "store {}", "SKU-{}", "{}th", "{}-x", "0{}", "1.{}.x", "market {:04}", "E{}.9", "{}-A", "{}. Floor", "10.0.{}.1"],
 )
 def test_labels_with_digits_are_categories_without_a_word(spelling):
     cells = [spelling.format(number) for number in range(1, 31)] * 3
