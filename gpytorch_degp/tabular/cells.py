@@ -17,6 +17,7 @@ GAPS = frozenset(
     | {sign + name for sign in ("", "-") for name in ("1.#ind", "1.#qnan")}
 )
 """What pandas' readers take for a missing value, in lower case."""
+BLANKS, NO_GAPS = frozenset({""}), frozenset[str]()
 FEW_LEVELS = 20
 """A column with more distinct values than this is unlikely to be a list of choices."""
 

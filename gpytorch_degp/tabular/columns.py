@@ -13,13 +13,21 @@ import numpy as np
 import scipy.stats
 from sklearn.utils import check_array
 
-from .cells import FEW_LEVELS, GAPS, Cells
+from .cells import BLANKS, FEW_LEVELS, GAPS, NO_GAPS, Cells, pandas
 from .dates import DateFormat, are_dates, describe_dates, read_dates
 from .frames import EXACT, Table, Values
-from .levels import Levels, describe_levels, may_be_numbers, read_levels, with_new_levels, with_rare_levels_hashed
+from .levels import (
+    Levels,
+    describe_levels,
+    gaps_differ,
+    may_be_numbers,
+    read_levels,
+    with_new_levels,
+    with_rare_levels_hashed,
+)
 from .quantities import NumberFormat, are_numbers, describe_numbers, read_quantities
 from .sparse import is_too_wide, packed_rows
-from .spellings import Outcomes, has_mixed_case
+from .spellings import SIGNIFICANCE, Outcomes, has_mixed_case
 from .text import correlates, hashes_of, is_prose, predicts, project_words
 
 _IGNORED = {"empty": "has no values", "identifier": "is like an ID, whose spelling tells nothing of the targets"}
@@ -33,6 +41,7 @@ class Column(Levels, NumberFormat, DateFormat, total=False):
     Attributes:
         kind: "number", "date", "category", "text", "words", "sparse", "empty" or "identifier".
         keep_case: Whether text is read in its own letter case.
+        gap_words: Whether a text such as "none" is read, and not taken for a gap.
         keep_time: Whether a date's time of day counts, even if the training rows had none.
         components: A fixed projection of a sparse matrix, or of the hashed "words" of a text.
         grain: Whether dates count only by their day or month. This and the next two are set in `derived`.
@@ -42,6 +51,7 @@ class Column(Levels, NumberFormat, DateFormat, total=False):
 
     kind: str
     keep_case: bool
+    gap_words: bool
     keep_time: bool
     components: np.ndarray
     grain: str | None
@@ -135,16 +145,20 @@ def _describe(values: Values, forced: bool, outcomes: Outcomes) -> Column:
     declared = forced or values.categorical
     if kind in "biufmM" and not declared and not np.isnan(array).all() and not _are_long_codes(array):
         return _dates(values) if kind == "M" else _numbers(values)
-    cells = Cells(values, frozenset() if values.categorical else GAPS)
+    named_gaps = gaps_differ(Cells(values, NO_GAPS), outcomes)
+    cells = Cells(values, NO_GAPS if values.categorical else BLANKS if named_gaps else GAPS)
     if not len(cells.keys):
         return Column(kind="empty")
     if declared:
         return _category(values, outcomes)
-    if are_dates(cells):
+    if named_gaps:
+        _check_gap_words(cells)
+    elif are_dates(cells):
         return _dates(values)
-    if not _are_codes(cells) and are_numbers(cells):
+    elif not _are_codes(cells) and are_numbers(cells) and not _are_versions(cells, outcomes):
         return _numbers(values)
-    return _describe_strings(cells, outcomes)
+    column = _describe_strings(cells, outcomes)
+    return column | Column(gap_words=True) if named_gaps and column["kind"] == "text" else column
 
 
 def _describe_strings(cells: Cells, outcomes: Outcomes) -> Column:
@@ -185,6 +199,23 @@ def _are_codes(cells: Cells) -> bool:
     if cells.typed.all() and (len(cells.keys) <= FEW_LEVELS or cells.match(re.compile(r"0\d+")).any()):
         return True
     return not cells.are(float).any() and _are_long_codes(np.array([int(key) for key in cells.keys], object))
+
+
+def _are_versions(cells: Cells, outcomes: Outcomes) -> bool:
+    """Whether repeated strings with equal values differ in their targets, as the versions 1.1 and 1.10 may."""
+    if not cells.typed.all() or 10 * len(cells.keys) > cells.counts.sum():
+        return False
+    values, distinct = pandas.factorize(pandas.to_numeric(cells.keys, errors="coerce"))
+    return len(distinct) < len(values) and outcomes.p_value(cells.spread(values, -1), cells.codes) < SIGNIFICANCE
+
+
+def _check_gap_words(cells: Cells) -> None:
+    """A word such as "none" that is no gap can be a level or a text, but has no place among numbers or dates."""
+    others = Cells(cells.column)
+    if others.are_varied and (are_dates(others) or (not _are_codes(others) and are_numbers(others))):
+        words = np.array([key in GAPS for key in cells.keys])
+        fix = "Replace them with a value, or empty them and mark them in a column of their own."
+        cells.refuse("numbers or dates", "words whose targets differ from those of its gaps", words, fix)
 
 
 def _are_long_codes(numbers: np.ndarray) -> bool:
@@ -234,7 +265,7 @@ def _read(column: Column, values: Values, texts: dict[float, Any], number_new: b
         if (bad := np.isinf(numbers)).any():
             values.refuse("finite or missing values", "infinity", bad, "Replace it with NaN or a number.")
         return numbers
-    cells = Cells(values)
+    cells = Cells(values, BLANKS if column.get("gap_words") else GAPS)
     if kind == "words":
         return cells.spread(project_words(column["components"], cells.keys.tolist()), 0)
     return cells.spread(_hashed(cells.spellings if column["keep_case"] else cells.keys, texts))

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 
 import numpy as np
 
-from .cells import FEW_LEVELS, GAPS, Cells, pandas, spelling_of, text_of
+from .cells import BLANKS, FEW_LEVELS, GAPS, NO_GAPS, Cells, pandas, spelling_of, text_of
 from .frames import EXACT, Values
 from .spellings import SIGNIFICANCE, Outcomes, has_mixed_case
 
@@ -43,12 +43,12 @@ class Levels(TypedDict, total=False):
 
 def describe_levels(column: Values, outcomes: Outcomes) -> Levels:
     """The values of a categorical type all stay apart. Other spellings are merged where that loses nothing."""
-    cells = Cells(column, gaps=frozenset())
+    cells = Cells(column, NO_GAPS)
     _check_digits(cells)
     if column.categorical:
         exact = len(set(loose_names(cells))) < len(cells.keys)
     else:
-        cells = Cells(column, gaps=frozenset({""}) if _gaps_are_names(cells, outcomes) else GAPS)
+        cells = Cells(column, BLANKS if _gaps_are_names(cells, outcomes) else GAPS)
         exact = _p_value_of_merging(cells, outcomes) < SIGNIFICANCE or _are_case_sensitive_codes(cells)
     return _extended(Levels(levels=[], spelling="exact" if exact else "loose", rare=[]), cells)
 
@@ -70,12 +70,21 @@ def with_new_levels(column: Values, known: Levels, outcomes: Outcomes) -> Levels
 
 def read_levels(column: Values, known: Levels, *, number_new: bool = False) -> np.ndarray:
     """Each row's position in the levels. Others are `UNSEEN`, or with ``number_new`` count on from the last level."""
-    cells = Cells(column, gaps=frozenset())
+    cells = Cells(column, NO_GAPS)
     codes = _positions(cells, known)
     if number_new:
         new = codes == UNSEEN
         codes[new] = len(known["levels"]) + pandas.factorize(_names(cells, known)[new])[0]
     return cells.spread(codes)
+
+
+def gaps_differ(cells: Cells, outcomes: Outcomes) -> bool:
+    """Whether the spellings of a gap differ in their targets, as "none" and an empty cell may."""
+    gaps = np.array([key in GAPS for key in cells.keys], dtype=bool)
+    if not gaps.any():
+        return False
+    spellings = np.where(cells.spread(cells.keys == "", 1) > 0, -1, _row_codes(cells, cells.spellings))
+    return outcomes.p_value(np.where(cells.spread(gaps, 1) > 0, 0, -1), spellings) < SIGNIFICANCE
 
 
 def loose_names(cells: Cells) -> np.ndarray:
@@ -98,15 +107,10 @@ def with_rare_levels_hashed(known: Levels) -> Levels:
 
 
 def _gaps_are_names(cells: Cells, outcomes: Outcomes) -> bool:
-    """Whether words such as "NA" are levels: they stand alone, or their targets differ from those of other gaps."""
-    words = np.array([key in GAPS and key != "" for key in cells.keys], dtype=bool)
-    blank = cells.spread(cells.keys == "", 1) > 0
-    if not words.any():
-        return False
-    if not blank.any() and len(names := set(cells.keys[words])) == 1 and names <= _ALSO_NAMES:
-        return True
-    groups = np.where(blank | (cells.spread(words, 0) > 0), 0, -1)
-    return outcomes.p_value(groups, np.where(blank, -1, _row_codes(cells, cells.spellings))) < SIGNIFICANCE
+    """Whether words such as "NA" are levels: one stands alone, or their targets differ from those of other gaps."""
+    spelt = GAPS.intersection(cells.keys)
+    alone = len(spelt) == 1 and spelt <= _ALSO_NAMES and (cells.codes >= 0).all()
+    return alone or gaps_differ(cells, outcomes)
 
 
 def _p_value_of_merging(cells: Cells, outcomes: Outcomes) -> float:

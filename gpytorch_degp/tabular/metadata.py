@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .cells import Cells, pandas
+from .cells import BLANKS, Cells, pandas
 from .dates import are_dates, seconds_of
 from .frames import Table, Values, as_array, as_frame, shape_of, take_rows
 from .levels import loose_names
@@ -59,7 +59,7 @@ def read_weights(sample_weight: Any, count: int) -> np.ndarray:
 
 def read_groups(groups: Any, count: int) -> np.ndarray:
     """Labels are hashed, so that a group has the same number in every call of `partial_fit`. "NA" is a label."""
-    cells = Cells(Values.of("groups", _one_each("groups", groups, count)), gaps=frozenset({""}))
+    cells = Cells(Values.of("groups", _one_each("groups", groups, count)), BLANKS)
     return _finite("groups", cells.spread(hashes_of(loose_names(cells))))
 
 

@@ -170,7 +170,20 @@ def test_amounts_and_dates_that_would_lose_their_order_as_a_category_are_refused
 
 @pytest.mark.parametrize(
     "spelling",
-    ["s{}", "store {}", "SKU-{}", "{}th", "{}-x", "0{}", "1.{}.x", "market {:04}", "E{}.9", "{}-A", "{}. Floor", "10.0.{}.1"],
+    [
+        "s{}",
+        "store {}",
+        "SKU-{}",
+        "{}th",
+        "{}-x",
+        "0{}",
+        "1.{}.x",
+        "market {:04}",
+        "E{}.9",
+        "{}-A",
+        "{}. Floor",
+        "10.0.{}.1",
+    ],
 )
 def test_labels_with_digits_are_categories_without_a_word(spelling):
     cells = [spelling.format(number) for number in range(1, 31)] * 3
@@ -300,6 +313,20 @@ def test_spellings_that_were_typed_at_random_give_the_clean_column(seed, names):
 def test_declared_levels_and_codes_stay_apart_whatever_their_targets(cells):
     assert sorted(numbers(cells, list(cells))) == [0, 1, 2]
     assert np.isnan(numbers(cells, [None, "#N/A"])).all()
+
+
+@pytest.mark.parametrize("cells", [["none", None], ["none", None, "0.5", "1.5"], ["1.1", "1.10", "1.2"]])
+def test_what_would_be_one_number_or_gap_stays_apart_if_its_targets_differ(cells):
+    codes = numbers(cells * 30, cells, y=np.tile(np.arange(len(cells)), 30))
+    assert len(np.unique(codes)) == len(cells)
+
+
+def test_a_word_that_is_no_gap_is_refused_among_numbers_and_read_among_texts():
+    y = np.r_[np.tile([3, -3], 20), noise(100)]
+    with pytest.raises(ValueError, match="'none' at position 0"):
+        column(["none", None] * 20 + [f"{dose}.5" for dose in range(100)], y=y)
+    texts = ["none", None] * 20 + [f"it came {days} days too late" for days in range(100)]
+    assert np.isnan(numbers(texts, ["none", None], y=y)).tolist() == [False, True]
 
 
 def test_new_rows_cannot_silently_share_a_level_that_they_tell_apart():
