@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 _ALONE = ContextVar("alone", default=False)
+_WITH_ALL_ROWS = ContextVar("with all rows", default=False)
 
 
 @contextmanager
@@ -22,6 +23,16 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _ALONE.reset(token)
+
+
+@contextmanager
+def each_with_all_rows() -> Iterator[None]:
+    """For a block, do not divide the rows among the processes."""
+    token = _WITH_ALL_ROWS.set(True)
+    try:
+        yield
+    finally:
+        _WITH_ALL_ROWS.reset(token)
 
 
 def _active() -> bool:
@@ -36,6 +47,16 @@ def rank() -> int:
     return dist.get_rank() if _active() else 0
 
 
+def row_shares() -> int:
+    """The number of processes that divide the rows."""
+    return 1 if _WITH_ALL_ROWS.get() else count()
+
+
+def row_share() -> int:
+    """Which share of the rows this process has."""
+    return 0 if _WITH_ALL_ROWS.get() else rank()
+
+
 def join(device: torch.device) -> torch.device:
     """Under ``torchrun``, start the process group if the user has not. Returns this process's device."""
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
@@ -47,6 +68,14 @@ def join(device: torch.device) -> torch.device:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.destroy_process_group() if _active() else None)
     return device
+
+
+def gather(value: T) -> list[T]:
+    """Each rank's value, on every rank."""
+    values = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def agree(value: T) -> T:

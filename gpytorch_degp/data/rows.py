@@ -35,7 +35,7 @@ class Batch(_Triple):
     Attributes:
         x: A tensor, or a dict or tuple of tensors.
         y: The targets.
-        index: Numbers the rows within the data given to `fit`. A `DataLoader` has none.
+        index: Each row's position in the data given to `fit`. A stream has none.
         weight: Each row's weight, with mean 1 over the data, or None.
         noise: Each row's known noise variance, or None.
     """
@@ -48,8 +48,10 @@ class Batch(_Triple):
         return self
 
     def take(self, rows: Tensor | slice) -> "Batch":
-        index, weight, noise = (None if part is None else part[rows] for part in (self.index, self.weight, self.noise))
-        return Batch(take(self.x, rows), self.y[rows], index).carrying(weight, noise)
+        index, weight, noise = (
+            None if part is None else take(part, rows) for part in (self.index, self.weight, self.noise)
+        )
+        return Batch(take(self.x, rows), take(self.y, rows), index).carrying(weight, noise)
 
     def to(self, device: torch.device) -> "Batch":
         columns = (None if column is None else column.to(device) for column in (self.weight, self.noise))
@@ -104,7 +106,8 @@ def apply(function: Callable[[Tensor], Tensor], x: Any) -> Any:
 
 
 def take(x: Any, rows: Tensor | slice) -> Any:
-    return apply(lambda part: part[rows], x)
+    """A tensor on the CPU, such as a batch's index, can be indexed only from there."""
+    return apply(lambda part: part[rows.cpu() if part.is_cpu and isinstance(rows, Tensor) else rows], x)
 
 
 def move(x: Any, device: torch.device) -> Any:

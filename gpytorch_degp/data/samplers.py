@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-_KEPT = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "multiprocessing_context", "timeout")
+_KEPT = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "timeout",
+    "prefetch_factor",
+    "persistent_workers",
+)
 
 
 def rows_of(batch: Any) -> list[Any]:
@@ -28,13 +37,10 @@ def sampler_of(loader: DataLoader) -> Any:
     return getattr(batches_of(loader), "sampler", batches_of(loader))
 
 
-def options_of(loader: DataLoader) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in _KEPT}
-
-
 def with_batches(loader: DataLoader, batches: list[Any], generator: torch.Generator | None = None) -> DataLoader:
     """A loader like this one that gives exactly these batches, and leaves the global random state alone."""
     order: Any = (
         {"batch_sampler": batches} if loader.batch_sampler is not None else dict(sampler=batches, batch_size=None)
     )
-    return DataLoader(loader.dataset, generator=generator or torch.Generator(), **order, **options_of(loader))
+    options = {name: getattr(loader, name) for name in _KEPT}
+    return DataLoader(loader.dataset, generator=generator or torch.Generator(), **order, **options)

@@ -9,7 +9,7 @@ VERSION = 4
 
 _PLAIN_SETTINGS = (
     *("data", "validation", "batch_size", "processes", "optimizer", "lr", "epochs", "kl_weight", "calibrate"),
-    *("patience", "seed", "mixed_precision", "accumulate"),
+    *("likelihood_lr", "patience", "seed", "mixed_precision", "accumulate"),
 )
 
 
@@ -21,7 +21,7 @@ def upgrade(content: dict[str, Any], left_to_defaults: Collection[str]) -> dict[
     """
     if content["version"] == VERSION:
         return content
-    stored = content["settings"]
+    stored = content["settings"] | dict(zip(("lr", "likelihood_lr"), content["settings"]["lr"], strict=True))
     settings = {name: stored[name] for name in _PLAIN_SETTINGS if name in stored and name not in left_to_defaults}
     digest = re.match(r"\['([0-9a-f]{16})', ", stored.get("data, or order of rows", ""))
     if digest and "hash" in stored["data"]:  # Only for tensors, as a data set's digest depended on the batch size.

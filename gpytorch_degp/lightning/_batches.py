@@ -11,10 +11,11 @@ from typing import Any
 from lightning import LightningModule
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._internal import processes
 from .._internal.random import seeded
+from ..data.batches import Rows
 from ..data.rows import Batch, split_item
-from ..training import distributed
-from ..training.data import Rows, as_rows
+from ..data.sources import as_rows
 
 _STREAM_BATCHES = 128
 """How many batches stand for data of unknown length, which may never end."""
@@ -68,7 +69,7 @@ class TrainerRows:
         """Over the rows of all processes."""
         with seeded(0):
             sums = [(b.weight.double().sum().item(), len(b.y)) for b in self.batches() if b.weight is not None]
-        if not (sums := [pair for share in distributed.gather(sums) for pair in share]):
+        if not (sums := [pair for share in processes.gather(sums) for pair in share]):
             raise ValueError("Expected a sample_weight above 0 for at least one row, but all are zero.")
         return sum(total for total, _ in sums) / sum(count for _, count in sums)
 

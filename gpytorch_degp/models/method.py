@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
-from typing import Any, Protocol
+from typing import Any, NotRequired, Protocol, TypedDict
 
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._internal.modes import uncompiled
 from .._internal.record import RemembersTraining
@@ -20,12 +21,30 @@ class TrainingSet(Protocol):
     """All rows of a run. Iterating gives one pass over them, on the model's device, in every process."""
 
     num_rows: int
+    batch_size: int
 
     def __iter__(self) -> Iterator[Batch]: ...
 
 
 Objective = Callable[[Batch], dict[str, Tensor]]
 """From a batch to named scalar terms, per row. Training maximises their sum."""
+
+_POSTERIOR_BATCH_SIZE = 256  # The KL on a batch stands for that on all rows only if the batch spans the function.
+
+
+class ParameterGroup(TypedDict):
+    """Parameters that a method wants to be trained in a way of their own.
+
+    Attributes:
+        lr: The first learning rate.
+        schedule: From the share of the run that is done to a factor of ``lr``. By default a cosine from 1 to 0.
+        optimizer: Called as ``optimizer(params, lr=lr)``. These gradients are then not clipped. By default Adam.
+    """
+
+    params: list[nn.Parameter]
+    lr: float
+    schedule: NotRequired[Callable[[float], float]]
+    optimizer: NotRequired[Callable[..., Optimizer]]
 
 
 class Method(RemembersTraining):
@@ -74,11 +93,29 @@ class Method(RemembersTraining):
     def prepare(self, likelihood: Likelihood, data: TrainingSet) -> None:
         """Called once on all training rows, before they are checked or split."""
 
+    def default_batch_size(self, num_rows: int) -> int | None:
+        """The most rows in a step, if the caller has not said. None leaves it to `fit`."""
+        return _POSTERIOR_BATCH_SIZE if self.reaches_posterior else None
+
+    def default_steps(self, num_rows: int, batch_size: int) -> int | None:
+        """The length of a run, if the caller has not said. None leaves it to `fit`."""
+        return None
+
     def objective(
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
-    ) -> Objective:
-        """Called at the start of a run, also a resumed one. The place to refuse what the method cannot do."""
+    ) -> Objective | float:
+        """Called at the start of a run, also a resumed one. The place to refuse what the method cannot do.
+
+        A method that has now been solved in closed form returns its loss per row, and no steps are taken.
+        """
         raise NotImplementedError
+
+    def parameter_groups(self, lr: float, data: TrainingSet) -> list[ParameterGroup]:
+        """Called after `objective`, unless the caller has an optimiser. Other parameters get Adam at rate ``lr``."""
+        return []
+
+    def on_progress(self, progress: float) -> None:
+        """Called before each step, with the share of the run's schedule that is done."""
 
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         """Called once after the last gradient step, in evaluation mode."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._internal.random import seeded
 from ..data.rows import Batch, Inputs
-from ..training.data import as_rows
+from ..data.sources import as_rows
 from ..training.search import default_epochs
 
 BATCH_SIZE = 64

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._internal.checks import check_count, check_number
 from .._internal.random import seeded
+from ..data.batches import default_batch_size
 from ..data.folds import MIN_ROWS, Fold, Splitter
 from ..data.sampling import sample_rows
 from ..likelihoods.families.family import Family
@@ -19,7 +20,6 @@ from ..likelihoods.packed import is_packed
 from ..prediction.calibration import solve_calibration
 from ..training import History
 from ..training.loop import Plan
-from ..training.rows import default_batch_size
 from ..training.search import default_epochs, default_kl_weight, search
 from .columns import Column
 from .features import Encoder

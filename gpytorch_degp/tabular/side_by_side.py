@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softshrink
 
 from .._internal.processes import alone
+from ..data.batches import Rows
 from ..data.folds import Fold
 from ..data.rows import Batch
 from ..distributions import FactoredPrior
@@ -28,7 +29,6 @@ from ..training import History
 from ..training.loop import Plan, Trainer
 from ..training.optimization import OptimizerSettings, cosine_decay
 from ..training.options import Options
-from ..training.rows import Rows
 from ..training.stopping import Watch
 from .features import Encoder
 from .model import TabularModel, run_members

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import filelock
 
-from .._internal import processes as _processes
+from .._internal import processes
 from .._internal import storage as _storage
 from .._internal.storage import CheckpointError
 from ..formats.checkpoint import NAME, VERSION, upgrade
@@ -35,7 +35,7 @@ class Checkpoint:
         self.path = None if path is None else Path(path)
         self._divided, self._saves = distributed.divides_members(), 0
         if self.path is not None and self._divided:
-            self.path = self.path.with_name(f"{self.path.name}.{_processes.rank() + 1}-of-{_processes.count()}")
+            self.path = self.path.with_name(f"{self.path.name}.{processes.rank() + 1}-of-{processes.count()}")
         self._left_to_defaults: Collection[str] = ()
         self._settings: dict[str, Any] = {}
         self._lock: filelock.BaseFileLock | None = None
@@ -72,16 +72,16 @@ class Checkpoint:
         if self.path is None:
             return None
         outcome: Any = None
-        if distributed.rank() == 0:
+        if processes.row_share() == 0:
             try:
                 outcome = action(self.path)
             except (CheckpointError, OSError) as error:
                 outcome = error
         if self._divided:
-            errors = distributed.gather(outcome if isinstance(outcome, Exception) else None)
+            errors = processes.gather(outcome if isinstance(outcome, Exception) else None)
             outcome = next(filter(None, errors), outcome)
         else:
-            outcome = distributed.agree(outcome)
+            outcome = processes.agree(outcome)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -97,7 +97,7 @@ class Checkpoint:
         progress = self._on_rank_0(self._read)
         if self.path is None or not self._divided:
             return progress
-        latest = max(distributed.gather(self._saves))
+        latest = max(processes.gather(self._saves))
 
         def catch_up(path: Path) -> dict[str, Any] | None:
             if self._saves == latest:
@@ -139,7 +139,7 @@ class Checkpoint:
                 lambda path: _storage.write(_staged(path), NAME, VERSION, {**content, "saves": self._saves})
             )
             self._on_rank_0(lambda path: os.replace(_staged(path), path))
-        elif self.path is not None and distributed.rank() == 0:
+        elif self.path is not None and processes.row_share() == 0:
             _storage.write(self.path, NAME, VERSION, content)
 
 

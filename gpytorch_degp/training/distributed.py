@@ -4,24 +4,21 @@ The processes divide either the rows, each with a whole model, or the members, e
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._internal import processes as _processes
-from .._internal.processes import agree, join
+from .._internal import processes
 from ..data.rows import Batch, digest
 from ..ensembles import ShardedEnsemble
+from ..mlls import Regularizer, WeightPenalty
 
-__all__ = ["agree", "join"]
-
-T = TypeVar("T")
 _SHARDED: ContextVar[tuple[ShardedEnsemble, ...]] = ContextVar("sharded", default=())
 
 
@@ -29,9 +26,10 @@ _SHARDED: ContextVar[tuple[ShardedEnsemble, ...]] = ContextVar("sharded", defaul
 def dividing_work_for(model: nn.Module) -> Iterator[None]:
     """For a block, divide the members instead of the rows if this model's are divided."""
     found = (module for module in model.modules() if isinstance(module, ShardedEnsemble))
-    token = _SHARDED.set(tuple(found) if _processes.count() > 1 else ())
+    token = _SHARDED.set(tuple(found) if processes.count() > 1 else ())
     try:
-        yield
+        with processes.each_with_all_rows() if divides_members() else nullcontext():
+            yield
     finally:
         _SHARDED.reset(token)
 
@@ -40,34 +38,16 @@ def divides_members() -> bool:
     return bool(_SHARDED.get())
 
 
-def world_size() -> int:
-    """The number of processes that divide the rows."""
-    return 1 if divides_members() else _processes.count()
-
-
-def rank() -> int:
-    """Which share of the rows this process has."""
-    return 0 if divides_members() else _processes.rank()
-
-
 def _own() -> set[int]:
     """The tensors that only this process has."""
     return {id(t) for ensemble in _SHARDED.get() for t in (*ensemble.members.parameters(), *ensemble.members.buffers())}
-
-
-def gather(value: T) -> list[T]:
-    """Each rank's value, on every rank."""
-    values = [value] * _processes.count()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 def agreeing(batches: Iterable[Batch]) -> Iterator[Batch]:
     """With the members divided, each process has to score them on the same targets. The ensemble checks the inputs."""
     for batch in batches:
         parts = (part for part in (batch.y, batch.weight, batch.noise) if part is not None)
-        if divides_members() and len(set(gather(digest(*parts)))) > 1:
+        if divides_members() and len(set(processes.gather(digest(*parts)))) > 1:
             raise ValueError(
                 "Expected every process of a ShardedEnsemble to get the same rows, but their targets, weights or noise "
                 "differ. Give each process the same data in the same order, and use no DistributedSampler."
@@ -75,10 +55,21 @@ def agreeing(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield batch
 
 
+def over_all_members(regularizers: Sequence[Regularizer]) -> list[Regularizer]:
+    """A weight penalty sees only this process's members. Its gradient is whole, but its value is a share."""
+
+    def whole(penalty: Regularizer) -> Regularizer:
+        def value(model: Any, batch_size: int) -> Tensor:
+            share = penalty(model, batch_size)
+            return share + (total(share.detach().clone()) - share.detach())
+
+        return value
+
+    return [whole(r) if divides_members() and isinstance(r, WeightPenalty) else r for r in regularizers]
+
+
 def share_gradients(module: nn.Module) -> nn.Module:
     """Wrap the module that gives the loss. Buffers are left to `synchronize`."""
-    if world_size() == 1:
-        return module
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(module, find_unused_parameters=True, **buffers)
@@ -87,7 +78,7 @@ def share_gradients(module: nn.Module) -> nn.Module:
 @torch.no_grad()
 def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
     """Give each parameter that all processes have its mean gradient, in calls that a CUDA graph can hold."""
-    if _processes.count() == 1:
+    if processes.count() == 1:
         return
     own = _own()
     common = [p for p in parameters if p.requires_grad and id(p) not in own]
@@ -116,7 +107,7 @@ def total_norm(parameters: Iterable[nn.Parameter], *, of_gradients: bool) -> Ten
 @torch.no_grad()
 def synchronize(tensors: Iterable[Tensor]) -> None:
     """Overwrite each tensor that all processes have with rank 0's."""
-    if _processes.count() > 1:
+    if processes.count() > 1:
         own = _own()
         for tensor in (tensor for tensor in tensors if id(tensor) not in own):
             shared = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -126,14 +117,14 @@ def synchronize(tensors: Iterable[Tensor]) -> None:
 
 def total(tensor: Tensor) -> Tensor:
     """The sum over ranks. It may overwrite ``tensor``."""
-    if _processes.count() > 1:
+    if processes.count() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
 def average(tensor: Tensor) -> Tensor:
     """The mean over ranks. It may overwrite ``tensor``."""
-    return tensor if _processes.count() == 1 else total(tensor) / _processes.count()
+    return tensor if processes.count() == 1 else total(tensor) / processes.count()
 
 
 def anywhere(flag: Tensor) -> bool:

@@ -1,26 +1,25 @@
 """The entry point to training."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import Any, Literal
 
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from .._internal.checks import check_fraction
+from .._internal import processes
 from .._internal.modes import device_of, uncompiled
 from ..ensembles import BaseEnsemble
 from ..mlls import Regularizer
-from ..models import as_method, fit_defaults_of
+from ..models import as_method
 from . import distributed
 from .checkpoint import Checkpoint
 from .history import History
 from .job import Job
-from .optimization import OptimizerOption, OptimizerSettings, SchedulerOption
+from .optimization import OptimizerOption, OptimizerSettings, SchedulerOption, parameters_of
 from .options import Options
 
 Data = tuple[Any, ...] | Mapping[str, Any] | Dataset | DataLoader
@@ -77,9 +76,9 @@ def fit(
         batch_size: The most rows in a step of each process: by default 64, 128 from 4,000 rows, and 256 from
             100,000 rows or for a `FourierEnsemble`.
         kl_weight: α, or ``"auto"`` to lower it only as far as held-out rows clearly gain.
-        calibrate: Whether to finish with `calibrate`. By default, whenever rows are held out anyway.
-        familiarity: Whether to learn what ordinary rows look like, for a prediction's ``familiarity``. By default it
-            does, and the state dict then holds a summary of up to 1,024 training rows.
+        calibrate: Whether to finish with `calibrate`. By default it does if ``kl_weight`` is searched for, or if
+            ``validation``, ``groups`` or ``times`` is given.
+        familiarity: Whether to learn what ordinary rows look like, for a prediction's ``familiarity``. By default yes.
         validation: Data to hold out and score after each epoch, or the fraction of ``data`` to use so.
         patience: Stop after this many epochs without a better validation loss, and keep the best weights.
         regularizers: Penalties, as for `FunctionalELBO`.
@@ -96,7 +95,7 @@ def fit(
         checkpoint: A file to save progress to. If it exists, training resumes from it.
         checkpoint_every: Epochs between saves.
         callback: Called with the current run's `History` after each epoch. Returning True ends that run.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar. It is drawn only on a terminal or in a notebook.
         seed: Makes training repeatable from the same first weights, and leaves the global random state alone.
 
     Raises:
@@ -112,65 +111,40 @@ def fit(
         >>> len(history), degp.predict(model, likelihood, x).mean.shape
         (5, torch.Size([60]))
     """
-    model, regularizers = uncompiled(model), tuple(regularizers)
+    model = uncompiled(model)
     as_method(model)
     if not isinstance(likelihood, Likelihood):
         raise TypeError(f"Expected a GPyTorch likelihood as the second argument, got {type(likelihood).__name__}.")
-    if patience is not None and validation is None:
-        raise ValueError("Early stopping needs validation data. Pass validation=0.1, or rows of your own.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("Expected every layer's size to be known, got lazy layers. Call model(x) on a batch first.")
     if isinstance(data, DataLoader) and batch_size not in (None, data.batch_size):
         raise ValueError(f"Got batch_size={batch_size} and a DataLoader, which has its own. Leave batch_size out.")
     if mixed_precision and not any(isinstance(module, BaseEnsemble) for module in model.modules()):
         raise ValueError(f"Mixed precision applies to an ensemble's members, and {type(model).__name__} has none.")
-    device = distributed.join(device_of(model) if device is None else torch.device(device))
+    covered = set(parameters_of(optimizer if isinstance(optimizer, Optimizer) else None))
+    if likelihood_lr is not None and not covered.isdisjoint(likelihood.parameters()):
+        raise ValueError("Got likelihood_lr and an optimizer that has the likelihood's parameters. Set it there.")
+    options = Options(
+        OptimizerSettings(optimizer, scheduler, scheduler_interval, lr, likelihood_lr, max_grad_norm, accumulate),
+        epochs=epochs,
+        batch_size=batch_size,
+        kl_weight=kl_weight,
+        calibrate=calibrate,
+        familiarity=familiarity,
+        validation=validation,
+        patience=patience,
+        regularizers=tuple(regularizers),
+        mixed_precision=mixed_precision,
+        capture=capture,
+        checkpoint_every=checkpoint_every,
+        seed=seed,
+    )
+    columns = {"sample_weight": sample_weight, "groups": groups, "times": times}
+    device = processes.join(device_of(model) if device is None else torch.device(device))
     with (
         distributed.dividing_work_for(model),
         Checkpoint(checkpoint) as file,
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        if hasattr(model, "adapt_to"):
-            model.adapt_to(likelihood)  # type: ignore[operator]
-
-        def new_job() -> Job:
-            own = fit_defaults_of(model)
-            given = dict(epochs=epochs, lr=lr or likelihood_lr, calibrate=calibrate, validation=validation)
-            given["kl_weight"] = None if kl_weight == "auto" else kl_weight
-            left_to_defaults = [name for name, value in given.items() if value is None and own]
-            rate = own.get("lr") if lr is None and optimizer is None else lr
-            likelihood_rate = own.get("likelihood_lr") if likelihood_lr is None else likelihood_lr
-            if own.get("needs_validation") and validation is None and calibrate is None:
-                warnings.warn(
-                    "The networks already fit these rows and may have been trained on them, so nothing here can "
-                    "calibrate them. Pass validation=(x, y) with rows that they have not seen. If they have not seen "
-                    "these, pass seen=False to from_networks. To go without, pass calibrate=False.",
-                    stacklevel=3,
-                )
-            held_out = own.get("validation") if validation is None and calibrate is not False else validation
-            options = Options(
-                epochs=own.get("epochs") if epochs is None else epochs,
-                batch_size=own.get("batch_size") if batch_size is None else batch_size,
-                kl_weight=own.get("kl_weight", "auto") if kl_weight == "auto" else kl_weight,
-                calibrate=own.get("calibrate") if calibrate is None else calibrate,
-                spread=own.get("spread", True),
-                familiarity=own.get("familiarity", True) if familiarity is None else familiarity,
-                fraction=check_fraction("validation", held_out) if isinstance(held_out, Real) else None,
-                patience=patience,
-                regularizers=tuple(regularizers),
-                optimizer=OptimizerSettings(
-                    optimizer, scheduler, scheduler_interval, rate, likelihood_rate, max_grad_norm, accumulate
-                ),
-                mixed_precision=mixed_precision,
-                capture=capture,
-                checkpoint_every=checkpoint_every,
-                seed=seed,
-                left_to_defaults=left_to_defaults + ["batch_size"] * (batch_size is None),
-            )
-            job = Job(model, likelihood, options, device)
-            job.read(data, held_out, {"sample_weight": sample_weight, "groups": groups, "times": times})
-            return job
-
-        job = new_job()
-        if (saved := job.load(file)) is not None:
-            job = new_job()  # The stored weights may be of a model with other defaults.
-        return job.run(file, saved, callback, progress)
+        return Job(model, likelihood, options, device, data, columns).run(file, callback, progress)

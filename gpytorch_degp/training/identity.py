@@ -9,42 +9,95 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gpytorch
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._internal import processes
+from ..data.batches import Rows
 from ..data.rows import digest
 from ..ensembles import BaseEnsemble
+from ..models import as_method
+from .options import Options
 
 _PACKAGE = __name__.partition(".")[0]
 _MAX_DEPTH = 4
 _NOT_SETTINGS = {"model", "optimizer", "generator", "data_source", "dataset", "rank", "verbose", "last_epoch"}
+_RUNS: WeakKeyDictionary[nn.Module, tuple[Path, dict[str, str], dict[str, str]]] = WeakKeyDictionary()
+"""For each model, the checkpoint of its latest run, and its parts at the end of that run and at the start."""
 
 
-def describe(value: Any) -> str:
-    """An option's value, as text that is short enough for a message."""
-    return _shortened(_describe(value, 0))
+def of_call(model: nn.Module, options: Options, rows: Rows, validation: Rows | None) -> dict[str, Any]:
+    """The data and the options, each under the name by which a difference is reported."""
+    optimizer = options.optimizer
+    plain = ("epochs", "kl_weight", "calibrate", "patience", "seed", "mixed_precision", "spread")
+    described = {
+        "weights, noise, groups or times": rows.columns,
+        "order of rows": rows.sampler,
+        "validation rows": validation and [validation.digest(), validation.columns],
+        "regularizers": options.regularizers,
+        "optimizer or scheduler": optimizer.choices(model),
+        "max_grad_norm": optimizer.max_grad_norm and float(optimizer.max_grad_norm),
+    }
+    return {
+        "data": rows.outline(),
+        "rows": rows.digest(),
+        "validation": options.fraction if validation is None else validation.outline(),
+        "batch_size": rows.batch_size,
+        "processes": processes.row_shares(),
+        "optimizer": [option is not None for option in (optimizer.optimizer, optimizer.scheduler)],
+        "lr": optimizer.lr and float(optimizer.lr),
+        "likelihood_lr": optimizer.likelihood_lr and float(optimizer.likelihood_lr),
+        "accumulate": optimizer.accumulate,
+        **{name: getattr(options, name) for name in plain},
+        **{name: _shortened(_describe(value, 0)) for name, value in described.items()},
+    }
 
 
-def describe_model(model: nn.Module, likelihood: nn.Module) -> dict[str, str]:
-    """A description of each part, under the name by which a difference is reported."""
-    parts: dict[str, list[str]] = {"members": [], "prior": [], "measurement sampler": [], "model options": []}
+@contextmanager
+def of_model(model: nn.Module, likelihood: nn.Module, path: Path) -> Iterator[dict[str, str]]:
+    """The model's parts, for the block of a run. A model that is as this run left it counts as it did at the start."""
+    parts = _model_parts(model, likelihood)
+    earlier_path, left, first = _RUNS.get(model, (None, None, parts))
+    parts = first if (earlier_path, left) == (path.resolve(), parts) else parts
+    try:
+        yield parts
+    finally:
+        _RUNS[model] = path.resolve(), _model_parts(model, likelihood), parts
+
+
+def frozen_weights_that_differ(modules: nn.Module, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    """The frozen weights of the user's networks that loading ``state`` would change, each with a copy."""
+    frozen = {weight for weight in _network_weights(modules) if not weight.requires_grad}
+    stored = (
+        (weight, state[name]) for name, weight in modules.named_parameters() if weight in frozen and name in state
+    )
+    return [(weight, weight.clone()) for weight, value in stored if not torch.equal(weight.cpu(), value.cpu())]
+
+
+def _model_parts(model: nn.Module, likelihood: nn.Module) -> dict[str, str]:
+    shapes = [f"{tuple(p.shape)} {p.dtype}" for p in nn.ModuleList([model, likelihood]).parameters()]
+    parts = {"model": shapes, "members": [], "prior": [], "measurement sampler": [], "model options": []}
     for part, place, module in _walk(model, "model options"):
         if _public_name(type(module)) and not isinstance(module, nn.ModuleList | nn.ModuleDict):
             parts[part].append(place + _describe_module(module, part))
     parts["likelihood"] = [_describe_module(m, "likelihood") for m in likelihood.modules() if _public_name(type(m))]
-    shapes = [f"{tuple(p.shape)} {p.dtype}" for p in nn.ModuleList([model, likelihood]).parameters()]
-    return {name: _shortened(" ".join(sorted(lines))) for name, lines in {"model": shapes, **parts}.items()}
+    trained = _network_weights(model) if as_method(model).record.trained else []
+    parts["trained weights to start from"] = [digest(weight) for weight in trained]
+    return {name: _shortened(" ".join(sorted(lines))) for name, lines in parts.items()}
 
 
-def network_weights(model: nn.Module) -> list[nn.Parameter]:
+def _network_weights(model: nn.Module) -> list[nn.Parameter]:
     """The weights in the user's own networks. Those in a prior are left out, as they are often random."""
-    layers = (module for part, _, module in _walk(model, "members") if part == "members" and not _is_ours(type(module)))
-    return list(dict.fromkeys(weight for layer in layers for weight in layer.parameters(recurse=False)))
+    layers = (module for part, _, module in _walk(model, "members") if part == "members" and _is_plain(module))
+    return [weight for layer in layers for weight in layer.parameters(recurse=False)]
 
 
 def _walk(module: nn.Module, part: str, place: str = "") -> Iterator[tuple[str, str, nn.Module]]:
@@ -73,6 +126,10 @@ def _describe_module(module: nn.Module, part: str) -> str:
     elif frozen:
         fields["frozen"] = len(frozen)
     return f"{_public_name(type(module))}({_describe_fields(fields, 0)})"
+
+
+def _is_plain(module: nn.Module) -> bool:
+    return type(module).__module__.partition(".")[0] not in ("gpytorch", _PACKAGE)
 
 
 def _is_ours(kind: type) -> bool:

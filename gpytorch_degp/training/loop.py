@@ -11,21 +11,22 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._internal import processes as _processes
-from .._internal.modes import evaluating
+from .._internal import processes
+from .._internal.modes import evaluating, frozen_weights
 from .._internal.random import derive_seed, reseed, take_turns, unseeded
+from ..data.batches import Rows
 from ..ensembles import BaseEnsemble
-from ..models import Method
+from ..models import Method, Objective
 from ..prediction.calibration import held_out_losses, hold_out
 from ..variational.diagnosis import interim
 from . import distributed
-from .data import Rows
+from .averaging import WeightAverage
+from .epochs import captured_epoch, eager_epoch
 from .history import History
 from .monitor import LossMonitor, NonFiniteLossError
 from .optimization import Optimization
 from .options import Options
-from .steps import captured_steps, eager_steps, over_all_members
-from .stopping import Average, Watch
+from .stopping import Watch
 
 State = dict[str, Any]
 
@@ -36,7 +37,7 @@ class Plan:
 
     Attributes:
         epochs: The length of the learning rate's schedule.
-        averaged: Whether the result is a running `Average` of the weights.
+        averaged: Whether the result is a running average of the weights.
         stop_at: The epoch to stop after, if not the last.
     """
 
@@ -44,6 +45,17 @@ class Plan:
     epochs: int
     averaged: bool = False
     stop_at: int | None = None
+
+
+def snapshot(modules: nn.Module) -> State:
+    """A state dict that later steps leave alone. Frozen networks are not copied, as no step changes them."""
+    frozen, state = {weight.data_ptr() for weight in frozen_weights(modules)}, modules.state_dict()
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            state[key] = deepcopy(value)
+        elif value.is_sparse or value.data_ptr() not in frozen:
+            state[key] = value.clone()
+    return state
 
 
 @dataclass
@@ -60,7 +72,7 @@ class Trainer:
     has_stepped: bool = False
 
     def snapshot(self) -> State:
-        return {k: v.clone() if isinstance(v, Tensor) else deepcopy(v) for k, v in self.modules.state_dict().items()}
+        return snapshot(self.modules)
 
     def restore(self, state: State) -> None:
         self.modules.load_state_dict(state)
@@ -78,103 +90,150 @@ class Trainer:
     ) -> History:
         """Train from the current weights, or from ``resume``. With a ``watch``, keep the best epoch's weights.
 
-        Each epoch is seeded afresh, so a resumed run needs no random state. After each epoch,
+        Within a `seeded` block each epoch is seeded afresh, so a resumed run needs no random state. After each epoch,
         ``save`` gets the count of epochs and a function that builds the state to resume from.
         """
         reseed(seed)
         self.modules.train()
-        kl_weight, epochs, last = plan.kl_weight, plan.epochs, plan.stop_at or plan.epochs
-        objective = self.method.objective(self.likelihood, rows, kl_weight, over_all_members(self.options.regularizers))
-        optimization = Optimization(self.options.optimizer, self.modules["model"], self.likelihood, epochs, rows.steps)
-        history, best, stopped = History(kl_weight), None, False
-        if resume is not None:
-            self.restore(resume["weights"])
-            history, best = History(**resume["history"] | {"kl_weight": kl_weight}), resume["best"]
-        optimization.average = average = Average(self.modules) if plan.averaged else None
-        if resume is not None and "optimization" not in resume:
-            optimization.skip(len(history))
-        elif resume is not None:
-            optimization.load(resume["optimization"])
-            stopped = resume["stopped"]
-            if average is not None:
-                average.load(resume["average"])
-            if watch is not None:
-                watch.state = resume["watch"]
-
-        def state() -> State:
-            parts = dict(weights=self.modules.state_dict(), optimization=optimization.state(), history=vars(history))
-            return dict(
-                parts, best=best, stopped=stopped, average=average and average.state(), watch=watch and watch.state
-            )
-
-        steps = (captured_steps if self.options.capture else eager_steps)(self.modules, objective, optimization)
-        patience = self.options.patience
-        good = self.snapshot()
-        quiet = not self.progress or _processes.rank() != 0
-        done = len(history) * rows.steps
-        with tqdm(desc=label, total=last * rows.steps, initial=done, unit="step", disable=quiet) as bar:
-            while len(history) < last and not stopped:
-                reseed(derive_seed(seed, len(history), distributed.rank(), 1))
-                monitor, start = LossMonitor(len(history)), self.snapshot()
-                try:
-                    with self._autocast(), _blame_divergence(monitor):
-                        for step in steps(distributed.agreeing(rows.epoch(seed, len(history)))):
-                            self.has_stepped = True
-                            monitor.add(*step)
-                            bar.update()
-                            take_turns()
-                    self._record(history, monitor)
-                except NonFiniteLossError:
-                    # An epoch's first weights count as good only once they have given a finite step.
-                    self.restore(start if monitor.good_steps else good)
-                    raise
-                good = start
-                optimization.end_epoch((history.validation_loss or history.loss)[-1])
-                bar.set_postfix(loss=history.loss[-1], refresh=False)
-                if patience is not None:
-                    if history.best_epoch == len(history) - 1:
-                        best = self.snapshot()
-                    stopped = len(history) - 1 - (history.best_epoch or 0) >= patience
-                if watch is not None and watch.is_due(len(history), epochs, rows.steps):
-                    with interim(), nullcontext() if average is None else average.applied():
-                        stopped = watch.should_stop(len(history), rows.steps, self.snapshot)
-                if save is not None:
-                    save(len(history), state)
-                if self.callback is not None:
-                    with unseeded():
-                        stopped = distributed.agree(bool(self.callback(history))) or stopped
-                    self.modules.train()
-        if average is not None:
-            average.apply()
-        if watch is not None:
-            best, history.best_epoch = watch.finish(len(history), self.snapshot)
-        if best is not None:
-            self.restore(best)
+        regularizers = distributed.over_all_members(self.options.regularizers)
+        objective = self.method.objective(self.likelihood, rows, plan.kl_weight, regularizers)
+        if callable(objective):
+            run = _Run(self, rows, plan, objective, watch)
+            if resume is not None:
+                run.resume(resume)
+            history = run.train(seed, label, save)
+        else:
+            history, self.has_stepped = History(plan.kl_weight, best_epoch=None if watch is None else 0), True
+            self.record(history, {"log likelihood": -objective})
+            self.asks_to_stop(history)
         self.modules.zero_grad()
         self.modules.eval()
         reseed(seed)
         self.method.finalize(self.likelihood, rows)
         return history
 
-    def _record(self, history: History, monitor: LossMonitor) -> None:
-        terms = monitor.means()
-        trained = [p for p in self.modules.parameters() if p.requires_grad]
-        if not distributed.total_norm(trained, of_gradients=False).isfinite():
-            raise NonFiniteLossError("weights", f"the end of epoch {len(history) + 1}")
-        distributed.synchronize(self.modules.buffers())  # Batch norm's statistics differ between ranks.
+    def record(self, history: History, terms: dict[str, float]) -> None:
+        """Add an epoch, given the mean of each of the objective's terms."""
         if self.validation is not None:
             with interim(), evaluating(self.likelihood):
                 losses = held_out_losses(self.likelihood, hold_out(self.method, self.likelihood, self.validation))
-            history.validation_loss.append(distributed.agree(losses.mean().item()))
+            history.validation_loss.append(processes.agree(losses.mean().item()))
             if self.options.patience is not None:
                 history.best_epoch = history.validation_loss.index(min(history.validation_loss))
         history.loss.append(-sum(terms.values()))
         for name, value in terms.items():
             history.terms.setdefault(name, []).append(value)
 
+    def asks_to_stop(self, history: History) -> bool:
+        """Call the user's callback, which may evaluate the model."""
+        if self.callback is None:
+            return False
+        with unseeded():
+            answer = bool(self.callback(history))
+        self.modules.train()
+        return processes.agree(answer)
+
+
+class _Run:
+    """The epochs of one run, and all that a checkpoint needs to go on with them."""
+
+    def __init__(self, trainer: Trainer, rows: Rows, plan: Plan, objective: Objective, watch: Watch | None) -> None:
+        self.trainer, self.rows, self.plan, self.watch = trainer, rows, plan, watch
+        self.modules, options = trainer.modules, trainer.options
+        self.optimization = Optimization(
+            options.optimizer, self.modules, trainer.method, trainer.likelihood, rows, plan.epochs
+        )
+        self.optimization.average = WeightAverage(self.modules) if plan.averaged else None
+        self._epoch = (captured_epoch if options.capture else eager_epoch)(self.modules, objective, self.optimization)
+        self.history, self.last_epoch = History(plan.kl_weight), plan.stop_at or plan.epochs
+        self._best: State | None = None
+        self._last_good: State | None = None
+
+    def state(self) -> State:
+        return {
+            "weights": self.modules.state_dict(),
+            "history": vars(self.history),
+            "best": self._best,
+            "optimization": self.optimization.state(),
+            "last_epoch": self.last_epoch,
+            "watch": self.watch and self.watch.state,
+        }
+
+    def resume(self, state: State) -> None:
+        """From a `state`, or from only the ``weights``, ``history`` and ``best`` weights of another run."""
+        self.trainer.restore(state["weights"])
+        self.history, self._best = History(**state["history"] | {"kl_weight": self.plan.kl_weight}), state["best"]
+        if "optimization" not in state:
+            self.optimization.average = WeightAverage(self.modules) if self.plan.averaged else None
+            self.optimization.skip(len(self.history))
+            return
+        self.optimization.load(state["optimization"])
+        self.last_epoch = state["last_epoch"]
+        if self.watch is not None:
+            self.watch.state = state["watch"]
+
+    def train(self, seed: int, label: str, save: Callable[[int, Callable[[], State]], None] | None) -> History:
+        trainer, history, steps = self.trainer, self.history, self.rows.steps
+        # With None, tqdm draws only on a terminal or in a notebook.
+        quiet = None if trainer.progress and processes.rank() == 0 else True
+        with tqdm(
+            desc=label, total=self.last_epoch * steps, initial=len(history) * steps, unit="step", disable=quiet
+        ) as bar:
+            while len(history) < self.last_epoch:
+                trainer.record(history, self._take_steps(seed, bar.update))
+                self.optimization.end_epoch((history.validation_loss or history.loss)[-1])
+                bar.set_postfix(loss=history.loss[-1], refresh=False)
+                if self._has_stopped_improving():
+                    self.last_epoch = len(history)
+                if save is not None:
+                    save(len(history), self.state)
+                if trainer.asks_to_stop(history):
+                    break
+        if self.optimization.average is not None:
+            self.optimization.average.apply()
+        if self.watch is not None:
+            self._best, history.best_epoch = self.watch.finish(len(history), trainer.snapshot)
+        if self._best is not None:
+            trainer.restore(self._best)
+        return history
+
+    def _take_steps(self, seed: int, on_step: Callable[[], Any]) -> dict[str, float]:
+        """One epoch. Returns the mean of each term."""
+        number = len(self.history)
+        reseed(derive_seed(seed, number, processes.row_share(), 1))
+        monitor, start = LossMonitor(number), self.trainer.snapshot()
+        try:
+            with self._autocast(), _blame_divergence(monitor):
+                for values, size in self._epoch(distributed.agreeing(self.rows.epoch(seed, number))):
+                    self.trainer.has_stepped = True
+                    monitor.add(values, size)
+                    on_step()
+                    take_turns()
+            terms = monitor.means()
+            if not distributed.total_norm(self.optimization.parameters, of_gradients=False).isfinite():
+                raise NonFiniteLossError("weights", f"the end of epoch {number + 1}")
+        except NonFiniteLossError:
+            # An epoch's first weights count as good only once they have given a finite step.
+            self.trainer.restore(start if monitor.good_steps else self._last_good or start)
+            raise
+        self._last_good = start
+        distributed.synchronize(self.modules.buffers())  # Batch norm's statistics differ between ranks.
+        return terms
+
+    def _has_stopped_improving(self) -> bool:
+        history, watch, average = self.history, self.watch, self.optimization.average
+        if (patience := self.trainer.options.patience) is not None:
+            if history.best_epoch == len(history) - 1:
+                self._best = self.trainer.snapshot()
+            return len(history) - 1 - (history.best_epoch or 0) >= patience
+        if watch is None or not watch.is_due(len(history), self.plan.epochs, self.rows.steps):
+            return False
+        with interim(), nullcontext() if average is None else average.applied():
+            return watch.should_stop(len(history), self.rows.steps, self.trainer.snapshot)
+
     @contextmanager
     def _autocast(self) -> Iterator[None]:
-        candidates = self.modules.modules() if self.options.mixed_precision else ()
+        candidates = self.modules.modules() if self.trainer.options.mixed_precision else ()
         previous = [(module, module.autocast_dtype) for module in candidates if isinstance(module, BaseEnsemble)]
         for ensemble, _ in previous:
             ensemble.autocast_dtype = torch.bfloat16

@@ -8,12 +8,12 @@ from torch import Tensor
 from . import distributed
 
 _CHECK_EVERY = 32
-_GRADIENT = "gradient"
+GRADIENT = "gradient"
 _REMEDIES = {
     "log likelihood": "Standardise the inputs and targets, or lower the learning rate.",
     "KL": "Standardise the inputs, lower the learning rate, or raise prior_jitter.",
     "penalty": "Check the regularisers.",
-    _GRADIENT: "Look for a square root, logarithm or division at zero in the network, or standardise the data.",
+    GRADIENT: "Look for a square root, logarithm or division at zero in the network, or standardise the data.",
 }
 
 
@@ -43,8 +43,8 @@ class LossMonitor:
         self._rows = 0
         self.good_steps = 0
 
-    def add(self, terms: dict[str, Tensor], gradient_norm: Tensor | None, batch_size: int) -> None:
-        values = terms if gradient_norm is None else {**terms, _GRADIENT: gradient_norm}
+    def add(self, values: dict[str, Tensor], batch_size: int) -> None:
+        """A step's terms, and its gradient's norm."""
         self._names = list(values)
         self._pending.append(torch.stack([value.detach() for value in values.values()]))
         self._sizes.append(batch_size)
@@ -71,4 +71,4 @@ class LossMonitor:
             raise ValueError(
                 f"Expected rows in epoch {self._epoch + 1}, got none. Make the data start from its first row each time."
             )
-        return {name: total / self._rows for name, total in self._totals.items() if name != _GRADIENT}
+        return {name: total / self._rows for name, total in self._totals.items() if name != GRADIENT}

@@ -2,25 +2,24 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from gpytorch.likelihoods import Likelihood
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from .._internal.checks import check_count, check_number
 from .._internal.storage import plain
+from ..data.batches import Rows
 from ..ensembles import BaseEnsemble
 from ..likelihoods import as_observation_model
-from . import distributed
-from .stopping import Average
-
-_UNIT_SIZED_LR = 0.05
+from ..models.method import Method, ParameterGroup
+from .averaging import WeightAverage
 
 OptimizerOption = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
 SchedulerOption = LRScheduler | Callable[[Optimizer, int], LRScheduler] | None
@@ -53,6 +52,16 @@ class OptimizerSettings:
         instances = [o for o in (self.optimizer, self.scheduler) if isinstance(o, Optimizer | LRScheduler)]
         self._initial = [(instance, deepcopy(instance.state_dict())) for instance in instances]
 
+    def given_optimizer(self, weights: list[nn.Parameter], trained: list[nn.Parameter]) -> Optimizer | None:
+        """The user's own. A function gets the model's ``weights``; an instance may have any that are ``trained``."""
+        if self.optimizer is None:
+            return None
+        optimizer = self.optimizer if isinstance(self.optimizer, Optimizer) else self.optimizer(weights)
+        _check_needs_no_closure(optimizer)
+        if set(trained).isdisjoint(parameters_of(optimizer)):
+            raise ValueError("Expected an optimizer over this model's parameters; it has none of them.")
+        return optimizer
+
     def choices(self, model: nn.Module) -> list[Any]:
         """The classes and settings of the user's own optimiser and scheduler, however they were given."""
         self.rewind()
@@ -74,134 +83,144 @@ class OptimizerSettings:
 
 
 class Optimization:
-    """The user's optimiser, if there is one, and an Adam with cosine decay for whatever it leaves out.
+    """The optimisers of one run: the user's or the method's own, and Adam for whatever those leave out.
 
     Attributes:
+        parameters: All that are trained.
+        clipped: Those whose gradients are clipped to ``max_norm``.
+        steps: The steps in an epoch.
+        progress: The share of the schedule that is done.
         average: Follows the weights after each step, if it is set.
     """
 
-    average: Average | None = None
+    average: WeightAverage | None = None
 
     def __init__(
-        self, settings: OptimizerSettings, model: nn.Module, likelihood: Likelihood, epochs: int, steps: int
+        self,
+        settings: OptimizerSettings,
+        modules: nn.Module,
+        method: Method,
+        likelihood: Likelihood,
+        rows: Rows,
+        epochs: int,
     ) -> None:
         settings.rewind()
-        self._accumulate, self._batches, self._rows = settings.accumulate, 0, 0
-        self.accumulates, steps = self._accumulate > 1, math.ceil(steps / self._accumulate)
-        self._steps = steps
-        own = [p for p in likelihood.parameters() if p.requires_grad]
-        own_ids = set(map(id, own))
-        weights = [p for p in model.parameters() if p.requires_grad and id(p) not in own_ids]
-        self._parameters = weights + own
-        self.optimizers: list[Optimizer] = []
-        self._schedulers: list[tuple[LRScheduler, str]] = []
+        self._method, self.accumulate = method, settings.accumulate
+        self.steps = math.ceil(rows.steps / self.accumulate)
+        self.progress, self._pace = 0.0, 1 / (epochs * self.steps)
+        self.parameters = [p for p in modules.parameters() if p.requires_grad]
         self.max_norm = settings.max_grad_norm or (1.0 if settings.optimizer is None else math.inf)
-
         if settings.optimizer is None or self.max_norm < math.inf:
-            _check_dense_gradients(model)
+            _check_dense_gradients(modules)
 
-        groups: list[dict[str, Any]] = []
-        if settings.optimizer is None:
-            rate, quick = settings.lr or default_lr(model), set() if settings.lr else _unit_sized(model)
-            groups.append({"params": [p for p in weights if p not in quick], "lr": rate})
-            groups.append({"params": [p for p in weights if p in quick], "lr": max(rate, _UNIT_SIZED_LR)})
-        else:
-            given = settings.optimizer if isinstance(settings.optimizer, Optimizer) else settings.optimizer(weights)
-            _check_needs_no_closure(given)
-            covered = {id(p) for group in given.param_groups for p in group["params"]}
-            if covered.isdisjoint(map(id, self._parameters)):
-                raise ValueError("Expected an optimizer over this model's parameters; it has none of them.")
-            self.optimizers.append(given)
-            own = [p for p in own if id(p) not in covered]
-        rate = as_observation_model(likelihood).learning_rate
-        groups.append({"params": own, "lr": rate if settings.likelihood_lr is None else settings.likelihood_lr})
-        if groups := [group for group in groups if group["params"]]:
-            trained = [parameter for group in groups for parameter in group["params"]]
-            adam = Adam(groups, fused=all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in trained))
-            self.optimizers.append(adam)
-            if settings.scheduler is None or settings.optimizer is not None:
-                self._schedulers.append((cosine_decay(adam, epochs * steps), "step"))
-        if (scheduler := settings.scheduler) is not None:
-            if not isinstance(scheduler, LRScheduler):
-                count = epochs * steps if settings.scheduler_interval == "step" else epochs
-                scheduler = scheduler(self.optimizers[0], count)
-            plateau = isinstance(scheduler, ReduceLROnPlateau)
-            self._schedulers.append((scheduler, "epoch" if plateau else settings.scheduler_interval))
+        own = set(likelihood.parameters())
+        weights = [p for p in self.parameters if p not in own]
+        given = settings.given_optimizer(weights, self.parameters)
+        groups: list[ParameterGroup] = []
+        if given is None:
+            rate = settings.lr or default_lr(modules)
+            groups = [*method.parameter_groups(rate, rows), ParameterGroup(params=weights, lr=rate)]
+        rate = (
+            as_observation_model(likelihood).learning_rate if settings.likelihood_lr is None else settings.likelihood_lr
+        )
+        groups.append(ParameterGroup(params=[p for p in self.parameters if p in own], lr=rate))
+        groups = _disjoint(groups, set(self.parameters) - set(parameters_of(given)))
+        unclipped = {p for group in groups if "optimizer" in group for p in group["params"]}
+        self.clipped = [p for p in self.parameters if p not in unclipped]
+        built, self._scheduled = _build(groups)
+        self.optimizers = built if given is None else [given, *built]
 
-    def step(self, loss: Tensor, num_rows: int) -> Tensor | None:
-        """Add a batch's gradient, and step once enough have come. Returns its norm if there is clipping."""
-        if not self._batches:
-            for parameter in self._parameters:
-                parameter.grad = None
-        (loss if self._accumulate == 1 else loss * num_rows).backward()
-        self._batches, self._rows = self._batches + 1, self._rows + num_rows
-        if self._batches == self._accumulate:
-            return self.flush()
-        return loss.new_zeros(()) if self.max_norm < math.inf else None
+        self._schedulers: list[LRScheduler] = []
+        self._interval = settings.scheduler_interval
+        if isinstance(settings.scheduler, LRScheduler):
+            self._schedulers = [settings.scheduler]
+        elif settings.scheduler is not None:
+            count = epochs * self.steps if self._interval == "step" else epochs
+            self._schedulers = [settings.scheduler(each, count) for each in (built if given is None else [given])]
+            self._scheduled = [] if given is None else self._scheduled
 
-    def flush(self) -> Tensor | None:
-        """Step on the mean gradient per row of the batches so far, if there are any."""
-        if not self._batches:
-            return None
-        for parameter in self._parameters if self._accumulate > 1 else ():
-            if parameter.grad is not None:
-                parameter.grad.div_(self._rows)
-        self._batches = self._rows = 0
-        norm = None
-        if distributed.divides_members():  # They are equal but for rounding, which must not add up.
-            distributed.average_gradients(self._parameters)
-        if self.max_norm < math.inf:
-            norm = distributed.total_norm(self._parameters, of_gradients=True)
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, self.max_norm, norm, foreach=True)
-        for optimizer in self.optimizers:
-            optimizer.step()
-        self.end_step()
-        return norm
+    def start_step(self) -> None:
+        for optimizer, number, group in self._scheduled:
+            optimizer.param_groups[number]["lr"] = group["lr"] * group.get("schedule", cosine)(self.progress)
+        self._method.on_progress(self.progress)
 
     def end_step(self) -> None:
+        self.progress = min(1.0, self.progress + self._pace)
         if self.average is not None:
             self.average.update()
-        for scheduler, interval in self._schedulers:
-            if interval == "step":
+        for scheduler in self._schedulers if self._interval == "step" else ():
+            if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
 
-    def end_epoch(self, loss: float) -> None:
-        for scheduler, interval in self._schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau):
+    def end_epoch(self, loss: float | None) -> None:
+        for scheduler in self._schedulers:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                if self._interval == "epoch":
+                    scheduler.step()
+            elif loss is not None:
                 scheduler.step(loss)
-            elif interval == "epoch":
-                scheduler.step()
 
     def skip(self, epochs: int) -> None:
-        """Move the schedules on, for weights that have been trained for this long by another optimiser."""
-        for optimizer in self.optimizers:  # Schedulers expect a step first. Without gradients it changes nothing.
-            optimizer.zero_grad()
-            optimizer.step()
-        for scheduler, interval in self._schedulers:
-            if not isinstance(scheduler, ReduceLROnPlateau):
-                for _ in range(epochs * (self._steps if interval == "step" else 1)):
-                    scheduler.step()
+        """Move the schedules on, for weights that another optimiser has trained for this long."""
+        with warnings.catch_warnings(action="ignore"):  # Schedulers expect the optimiser to have stepped.
+            for _ in range(epochs):
+                for _ in range(self.steps):
+                    self.end_step()
+                self.end_epoch(None)
 
-    def _stateful(self) -> list[Any]:
-        return [*self.optimizers, *(scheduler for scheduler, _ in self._schedulers)]
+    def state(self) -> dict[str, Any]:
+        return {
+            "optimizers": [plain(optimizer.state_dict()) for optimizer in self.optimizers],
+            # A scheduler's state can hold functions, which building it again supplies.
+            "schedulers": [plain(scheduler.state_dict(), lenient=True) for scheduler in self._schedulers],
+            "average": self.average and self.average.state(),
+            "progress": (self.progress, self._pace),
+        }
 
-    def state(self) -> list[dict[str, Any]]:
-        # A scheduler's state can hold functions, which building it again supplies.
-        return [plain(part.state_dict(), lenient=not isinstance(part, Optimizer)) for part in self._stateful()]
-
-    def load(self, state: list[dict[str, Any]]) -> None:
-        for part, saved in zip(self._stateful(), state, strict=True):
+    def load(self, state: dict[str, Any]) -> None:
+        parts: list[Any] = [*self.optimizers, *self._schedulers]
+        for part, saved in zip(parts, [*state["optimizers"], *state["schedulers"]], strict=True):
             part.load_state_dict(saved)
+        if self.average is not None:
+            self.average.load(state["average"])
+        self.progress, self._pace = state["progress"]
 
 
-def _unit_sized(model: nn.Module) -> set[nn.Parameter]:
-    """The parameters that their owners declare to have a long way to travel, whatever the members' rate is."""
-    owners = (module for module in model.modules() if hasattr(module, "unit_sized_parameters"))
-    return {parameter for owner in owners for parameter in owner.unit_sized_parameters()}  # type: ignore[operator]
+def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
+    return [] if optimizer is None else [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def _disjoint(groups: list[ParameterGroup], free: set[nn.Parameter]) -> list[ParameterGroup]:
+    """Give each free parameter to the first group that names it, and drop the groups that get none."""
+    kept: list[ParameterGroup] = []
+    for group in groups:
+        if parameters := [p for p in group["params"] if p in free]:
+            kept.append({**group, "params": parameters})
+            free = free - set(parameters)
+    return kept
+
+
+def _build(groups: list[ParameterGroup]) -> tuple[list[Optimizer], list[tuple[Optimizer, int, ParameterGroup]]]:
+    """The optimisers, and for each group its optimiser and its position there. One Adam serves all that name none."""
+    optimizers: list[Optimizer] = []
+    places: list[tuple[Optimizer, int, ParameterGroup]] = []
+    if usual := [group for group in groups if "optimizer" not in group]:
+        fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for group in usual for p in group["params"])
+        optimizers.append(Adam([{"params": group["params"], "lr": group["lr"]} for group in usual], fused=fused))
+        places += [(optimizers[-1], number, group) for number, group in enumerate(usual)]
+    for group in groups:
+        if "optimizer" in group:
+            optimizers.append(group["optimizer"](group["params"], lr=group["lr"]))
+            places.append((optimizers[-1], 0, group))
+    return optimizers, places
+
+
+def cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 def cosine_decay(optimizer: Optimizer, steps: int) -> LRScheduler:
-    return LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * min(step, steps) / steps)) / 2)
+    return LambdaLR(optimizer, lambda step: cosine(min(step, steps) / steps))
 
 
 def _check_needs_no_closure(optimizer: Optimizer) -> None:

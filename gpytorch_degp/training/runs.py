@@ -1,19 +1,20 @@
 """The runs of one call to `fit`, one after another, with their progress in a checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._internal.modes import copy_module
+from .._internal.random import reseed
+from ..data.batches import Rows
+from ..data.sampling import sample_rows
 from ..likelihoods import as_observation_model
 from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_losses, hold_out, solve_calibration
 from ..variational.diagnosis import interim
 from .checkpoint import Checkpoint
-from .data import Rows
 from .history import History
 from .loop import Plan, State, Trainer
 from .stopping import Watch, clearly_lower
@@ -22,15 +23,25 @@ _ROUGH_STEPS = 8
 
 
 @dataclass
+class Result:
+    """A finished run. ``held_out`` has its predictions for the rows that it was not trained on."""
+
+    history: History
+    weights: State | None
+    held_out: HeldOut | None
+
+
+@dataclass
 class Journal:
     """A sequence of runs from the same first weights.
 
-    The code that asks for runs is deterministic, so resuming is replaying it: a run that has
-    finished returns its saved result.
+    The code that asks for runs is deterministic, so resuming is replaying it: a run that has finished takes its saved
+    weights. It predicts its held-out rows again, so that the file holds nothing of them.
 
     Attributes:
-        progress: ``seed``, the ``initial`` weights, the ``finished`` runs' results, the state of the
-            ``current`` one, the ``seen_rows`` of the first weights, and any rows alone ``eligible`` to be held out.
+        progress: What the checkpoint holds: the ``seed``, the ``initial`` weights and their ``seen_rows``, any rows
+            alone ``eligible`` to be held out, the ``finished`` runs, the state of the ``current`` one, and any
+            ``inherited`` weights that the final run goes on from.
     """
 
     trainer: Trainer
@@ -48,27 +59,30 @@ class Journal:
         watch: Watch | None = None,
         *,
         final: bool = False,
-    ) -> State:
-        finished, trainer = self.progress["finished"], self.trainer
+    ) -> Result:
+        """Leave the model with the run's weights."""
+        progress, trainer = self.progress, self.trainer
         self._count += 1
-        if self._count <= len(finished):
-            return finished[self._count - 1]
+        if self._count <= len(progress["finished"]):
+            saved = progress["finished"][self._count - 1]
+            history, weights = History(**saved["history"]), saved["weights"]
+            trainer.restore(weights)
+            trainer.modules.eval()
+        else:
+            resume, progress["current"] = progress["current"] or (progress.get("inherited") if final else None), None
+            trainer.restore(progress["initial"])
+            save = None if self.checkpoint.path is None else self._save
+            history = trainer.run(rows, plan, seed=progress["seed"], label=label, watch=watch, resume=resume, save=save)
+            weights = trainer.snapshot()
+            if self.checkpoint.path is not None:
+                progress["finished"].append({"history": vars(history), "weights": weights})
+                self.checkpoint.save(progress)
+        reseed(progress["seed"])
+        return Result(history, weights, held_out and hold_out(trainer.method, trainer.likelihood, held_out))
 
-        def save(epoch: int, state: Any) -> None:
-            if self.checkpoint.path is not None and epoch % self.checkpoint_every == 0:
-                self.checkpoint.save({**self.progress, "current": state()})
-
-        resume, self.progress["current"] = self.progress["current"], None
-        if final and resume is None:
-            resume = self.progress.get("inherited")
-        trainer.restore(self.progress["initial"])
-        history = trainer.run(
-            rows, plan, seed=self.progress["seed"], label=label, watch=watch, resume=resume, save=save
-        )
-        seen = None if held_out is None else hold_out(trainer.method, trainer.likelihood, held_out)
-        finished.append({"history": vars(history), "weights": trainer.snapshot(), "held_out": seen})
-        self.checkpoint.save(self.progress)
-        return finished[-1]
+    def _save(self, epoch: int, state: Callable[[], State]) -> None:
+        if epoch % self.checkpoint_every == 0:
+            self.checkpoint.save({**self.progress, "current": state()})
 
 
 @dataclass
@@ -78,7 +92,7 @@ class RunsInTurn:
     Attributes:
         folds: Pairs of training and held-out rows.
         all_rows: Those of the final run, if the first fold's is not final.
-        on_trust: Whether the runs aim at the prior's own posterior, which stands unless held-out rows refute it.
+        keeps_elbo: Whether the runs aim at the prior's own posterior. It is calibrated only if that clearly gains.
         results: Of each fold's run, and then of the final one.
     """
 
@@ -86,9 +100,9 @@ class RunsInTurn:
     folds: list[tuple[Rows, Rows]]
     all_rows: Rows | None
     calibrates: bool
-    on_trust: bool
-    results: list[State] = field(default_factory=list)
-    _pilots: dict[Plan, State] = field(default_factory=dict)
+    keeps_elbo: bool
+    results: list[Result] = field(default_factory=list)
+    _pilots: dict[Plan, Result] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._trainer = self.journal.trainer
@@ -101,8 +115,9 @@ class RunsInTurn:
                 result = self.journal.run(training, plan, f"trying α={plan.kl_weight:.2g}", held_out)
             self._pilots[plan] = result
             if self.refits or plan.epochs != self._trainer.options.epochs:  # It cannot become the final run.
-                result["weights"] = None
-            yield self.losses(result["held_out"])
+                result.weights = None
+            assert result.held_out is not None
+            yield self.losses(result.held_out)
 
     def cross_fit(self, plan: Plan, *, stop_early: bool) -> int:
         (training, held_out), trainer = self.folds[0], self._trainer
@@ -111,14 +126,15 @@ class RunsInTurn:
         first = self._pilots.get(plan) or self.journal.run(
             training, plan, label, held_out, watch if stop_early else None
         )
-        epochs = first["history"]["best_epoch"] + 1 if stop_early else plan.epochs
+        epochs = (first.history.best_epoch or 0) + 1 if stop_early else plan.epochs
         plan = replace(plan, stop_at=epochs)
-        if self.on_trust and trainer.options.calibrate is None and not self._refutes(first["held_out"]):
+        assert first.held_out is not None
+        if self.keeps_elbo and trainer.options.calibrate is None and not self._gains_from_calibration(first.held_out):
             self.calibrates = False
         others = self.folds[1:] if self.calibrates else []
         self.results = [first, *(self.journal.run(training, plan, label, held_out) for training, held_out in others)]
         for result in self.results if self.refits else self.results[1:]:
-            result["weights"] = None
+            result.weights = None
         return epochs
 
     def refit(self, plan: Plan) -> None:
@@ -128,16 +144,17 @@ class RunsInTurn:
     def finish(self) -> History:
         """Put the final weights in place, and calibrate them on all folds' held-out rows."""
         final, trainer = self.results[-1 if self.refits else 0], self._trainer
-        trainer.restore(final["weights"])
+        assert final.weights is not None
+        trainer.restore(final.weights)
         if self.calibrates:
-            folds = [result["held_out"] for result in self.results if result["held_out"] is not None]
+            folds = [result.held_out for result in self.results if result.held_out is not None]
             # Noisy targets hardly show the variance of f, and are no reason to narrow the prior's own posterior.
-            options: dict[str, Any] = {"least_scale": 1.0} if self.on_trust else {}
+            options: dict[str, Any] = {"least_scale": 1.0} if self.keeps_elbo else {}
             options |= {"seen": self._seen(), "spread": trainer.options.spread}
             calibrate_on(trainer.method, trainer.likelihood, folds, **options)
-        return History(**final["history"])
+        return final.history
 
-    def _refutes(self, held_out: HeldOut) -> bool:
+    def _gains_from_calibration(self, held_out: HeldOut) -> bool:
         """Whether calibrating gains on these rows. A sound posterior is better than a few rows could make it."""
         likelihood = copy_module(self._trainer.likelihood)
         likelihood.load_state_dict(held_out["likelihood"], strict=False)
@@ -150,7 +167,7 @@ class RunsInTurn:
         if not as_observation_model(trainer.likelihood).refines:
             return None
         if rows.splittable and rows.num_rows > MAX_SEEN:
-            rows = rows.subset(torch.linspace(0, rows.num_rows - 1, MAX_SEEN).long())
+            rows = rows.subset(sample_rows(rows.num_rows, MAX_SEEN))
         return hold_out(trainer.method, trainer.likelihood, islice(rows, 1 + MAX_SEEN // rows.batch_size))
 
     def losses(self, held_out: HeldOut, steps: int | None = _ROUGH_STEPS) -> Tensor:

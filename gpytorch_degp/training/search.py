@@ -27,10 +27,12 @@ def default_kl_weight(rows: Counted, *, searching: bool) -> float:
     return min(1.0, (_KL_HEADROOM if searching else 1) * rows.batch_size / rows.num_rows)
 
 
-def default_epochs(rows: Counted, accumulate: int = 1) -> int:
-    """Enough for 40·√N steps, within 400 to 5,000, and for 10 passes."""
-    steps = min(5000, max(400, 40 * math.sqrt(rows.num_rows)))
-    return max(10, math.ceil(steps / math.ceil(rows.steps / accumulate)))
+def default_epochs(rows: Counted, accumulate: int = 1, steps: int | None = None) -> int:
+    """Enough for so many ``steps``. By default that is 40·√N, within 400 to 5,000, and at least 10 passes."""
+    steps_per_epoch = math.ceil(rows.steps / accumulate)
+    if steps is not None:
+        return math.ceil(steps / steps_per_epoch)
+    return max(10, math.ceil(min(5000, max(400, 40 * math.sqrt(rows.num_rows))) / steps_per_epoch))
 
 
 class Runs(Protocol):

@@ -1,17 +1,14 @@
-"""Finding the length of a run: a running average of the weights, and a watch on its held-out loss."""
+"""When to stop a run, and whether one run is better than another."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import distributed
+from .._internal import processes
 
-_AVERAGING, _WARM_UP = 0.03, 8
 _FIRST_CHECK, _CHECK_GROWTH = 1 / 40, 1.25
 _PATIENCE = 1.5
 _MIN_GAP, _MIN_WAIT = 10, 50  # In steps.
@@ -24,44 +21,7 @@ def clearly_lower(losses: Tensor, others: Tensor, errors: float = _CLEAR_ERRORS,
     """Whether the rows' mean loss is lower by ``errors`` standard errors of the paired difference, and by ``least``."""
     gain = others - losses
     margin = max(least, errors * gain.std().item() / math.sqrt(len(gain))) if len(gain) > 1 else math.inf
-    return distributed.agree(gain.mean().item() > margin)
-
-
-class Average:
-    """The mean of about the last 30 steps' weights. It is good wherever a run stops, even at a high learning rate."""
-
-    def __init__(self, modules: nn.Module) -> None:
-        norms = [module for module in modules.modules() if getattr(module, "track_running_stats", False)]
-        statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
-        self._live = [p for p in modules.parameters() if p.requires_grad] + statistics
-        self.values, self._steps = [part.detach().clone() for part in self._live], 0
-
-    @torch.no_grad()
-    def update(self) -> None:
-        self._steps += 1
-        torch._foreach_lerp_(self.values, self._live, max(_AVERAGING, min(1, _WARM_UP / self._steps)))
-
-    def state(self) -> tuple[list[Tensor], int]:
-        return self.values, self._steps
-
-    @torch.no_grad()
-    def load(self, state: tuple[list[Tensor], int]) -> None:
-        values, self._steps = state
-        torch._foreach_copy_(self.values, [part.to(own) for part, own in zip(values, self.values, strict=True)])
-
-    @torch.no_grad()
-    def apply(self) -> None:
-        torch._foreach_copy_(self._live, self.values)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        own = [part.detach().clone() for part in self._live]
-        self.apply()
-        try:
-            yield
-        finally:
-            with torch.no_grad():
-                torch._foreach_copy_(self._live, own)
+    return processes.agree(gain.mean().item() > margin)
 
 
 @dataclass
@@ -106,7 +66,7 @@ class Watch:
 
     def _look(self, epoch: int, snapshot: Callable[[], Any]) -> Tensor:
         losses, state = self.losses().cpu(), self.state
-        if not state or distributed.agree(bool(losses.mean() < state["losses"].mean())):
+        if not state or processes.agree(bool(losses.mean() < state["losses"].mean())):
             state.update(epoch=epoch, losses=losses, weights=snapshot())
         state.update(seen=epoch, latest=losses)
         return losses

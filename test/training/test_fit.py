@@ -89,7 +89,10 @@ def test_callback_can_stop():
     assert len(fit(small_model(), epochs=10, callback=lambda history: len(history) == 2)) == 2
 
 
-def test_progress_bar(capsys):
+def test_the_progress_bar_is_drawn_only_on_a_terminal(capsys, monkeypatch):
+    fit(small_model(), progress=True)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     fit(small_model())
     assert capsys.readouterr() == ("", "")
     fit(small_model(), progress=True)

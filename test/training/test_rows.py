@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils import data as td
 
 import gpytorch_degp as degp
-from gpytorch_degp.training.data import as_rows
-from gpytorch_degp.training.splits import make_folds
+from gpytorch_degp.data.sources import as_rows
+from gpytorch_degp.data.splits import make_folds
 from test.helpers import regression_data, small_model
 
 CPU = torch.device("cpu")
@@ -176,7 +176,7 @@ def test_bad_columns_and_options_are_refused_and_change_nothing(data, options, m
 
 def test_groups_that_decide_nothing_are_reported():
     with pytest.warns(UserWarning, match="holds none out"):
-        one_step((X, Y), groups=torch.arange(40) // 2)
+        one_step((X, Y), groups=torch.arange(40) // 2, calibrate=False)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

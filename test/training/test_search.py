@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp.data.folds import MIN_ROWS
-from gpytorch_degp.training.data import as_rows
+from gpytorch_degp.data.sources import as_rows
+from gpytorch_degp.data.splits import make_folds
 from gpytorch_degp.training.search import default_kl_weight
-from gpytorch_degp.training.splits import make_folds
 from gpytorch_degp.training.stopping import Watch, clearly_lower
 from test.helpers import regression_data, small_model
 

@@ -20,6 +20,11 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default)
 _MASK_WRITES = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+# These read a status back within the call. `linalg.cholesky`, `inv` and `solve` end in the first.
+_WAITS = (
+    *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq", "linalg_pinv"),
+    *("linalg_matrix_exp", "cholesky", "cholesky_inverse"),
+)
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -49,6 +54,8 @@ def _obstacle(function: Any, args: Sequence[Any], result: Any, device: torch.dev
     on_device = any(t.device.type == device.type for t in inputs)
     if on_device and torch.Tag.data_dependent_output in function.tags:
         return "it reads a number back from the device"
+    if on_device and (function.overloadpacket.__name__ in _WAITS or args[-1].get("check_errors")):
+        return "it waits for the device to check a factorisation"
     indices = args[1] if function is aten.index.Tensor or function in _MASK_WRITES else None
     masked = indices is not None and any(i is not None and i.dtype == torch.bool for i in indices)
     if on_device and (masked or (indices is None and torch.Tag.dynamic_output_shape in function.tags)):
@@ -107,7 +114,7 @@ class Rehearsal(_Mode):
         if _condition(function, args, self.device) is not None:
             self.answers.append(bool(result))
         elif self.obstacle is None and hasattr(function, "tags"):
-            obstacle = _obstacle(function, (*args, kwargs), result, self.device)
+            obstacle = _obstacle(function, (*args, kwargs or {}), result, self.device)
             self.obstacle = obstacle and f"{obstacle} ({function.__name__} in {_place()})"
         return result
 

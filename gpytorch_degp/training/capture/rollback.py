@@ -42,13 +42,15 @@ class StepState:
         tensors = self._changing()
         if list(map(id, tensors)) != list(map(id, self._tensors)):
             self._tensors, self._copies = tensors, [torch.empty_like(tensor) for tensor in tensors]
-        torch._foreach_copy_(self._copies, tensors)
+        for copy, tensor in zip(self._copies, tensors, strict=True):
+            copy.copy_(tensor)
         self._entries = [{p: dict(entry) for p, entry in optimizer.state.items()} for optimizer in self._optimizers]
         self._random = self._random_state()
 
     @torch.no_grad()
     def restore(self) -> None:
-        torch._foreach_copy_(self._tensors, self._copies)
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            tensor.copy_(copy)
         for optimizer, entries in zip(self._optimizers, self._entries, strict=True):
             optimizer.state.clear()
             optimizer.state.update({parameter: dict(entry) for parameter, entry in entries.items()})

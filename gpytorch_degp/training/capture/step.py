@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ..._internal import processes as _processes
+from ..._internal import processes
 from ..._internal.checks import check_count, check_number
 from ..._internal.modes import device_of
 from .. import distributed
-from ..monitor import NonFiniteLossError
+from ..monitor import GRADIENT, NonFiniteLossError
+from ..step import GradientStep
 from . import graphs
 from .rehearsal import Guards, NotCapturable, Rehearsal
 from .rollback import StepState, settings_of
 
 _MAX_GRAPHS, _MAX_KINDS, _MAX_REPEATS = 8, 64, 3
-LOSS, GRADIENT = "loss", "gradient"
 
 
 class CaptureWarning(UserWarning):
@@ -67,6 +67,7 @@ class CapturedStep:
         optimizers: One or several. Schedules may change their learning rates between steps. `Adam`, `AdamW` and
             `SGD` are switched to their fused form, and others to their capturable one.
         max_grad_norm: Where to clip the gradient. By default nowhere.
+        clipped: The parameters whose gradients are clipped. By default all.
         check_every: Steps between two readings. Their batches stay on the device until then.
 
     Attributes:
@@ -88,18 +89,21 @@ class CapturedStep:
         optimizers: Optimizer | Iterable[Optimizer],
         *,
         max_grad_norm: float | None = None,
+        clipped: Iterable[nn.Parameter] | None = None,
         check_every: int = 32,
     ) -> None:
         self._modules = nn.ModuleList([modules] if isinstance(modules, nn.Module) else modules)
         self._optimizers = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
         if not callable(loss) or not self._optimizers or not all(isinstance(o, Optimizer) for o in self._optimizers):
             raise TypeError("Expected a function from a batch to its loss, then the modules, then their optimizers.")
-        self._parameters = list(self._modules.parameters())
-        if {id(p) for group in self._groups for p in group["params"]} - set(map(id, self._parameters)):
+        parameters = list(self._modules.parameters())
+        if {id(p) for group in self._groups for p in group["params"]} - set(map(id, parameters)):
             raise ValueError("Expected modules to hold every parameter of the optimizers. Is the likelihood missing?")
         clips = max_grad_norm not in (None, math.inf)
-        self._max_norm = check_number("max_grad_norm", max_grad_norm, allow_zero=False) if clips else math.inf
-        self._loss, self.check_every, self.replays = loss, check_count("check_every", check_every), 0
+        max_norm = check_number("max_grad_norm", max_grad_norm, allow_zero=False) if clips else math.inf
+        clipped = parameters if clipped is None else list(clipped)
+        self._gradient_step = GradientStep(loss, self._optimizers, parameters, clipped, max_norm)
+        self.check_every, self.replays = check_count("check_every", check_every), 0
         self._device = device_of(self._modules)
         self._modules.to()  # A strategy then drops its last call, whose graph would tie autograd to another stream.
         self._recorder = graphs.graphs_for(self._device)
@@ -119,7 +123,7 @@ class CapturedStep:
 
     def __call__(self, *batch: Any) -> Tensor:
         """Take a step. Returns its loss, on the device; `check` corrects it in place if the step has to run again."""
-        with distributed.dividing_work_for(self._modules) if _processes.count() > 1 else nullcontext():
+        with distributed.dividing_work_for(self._modules) if processes.count() > 1 else nullcontext():
             return self._take(batch)[0]
 
     def over(self, batches: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Tensor]]]:
@@ -178,13 +182,11 @@ class CapturedStep:
                 static.copy_(tensor)
             graph.replay()
             values, self._names, self.replays = graph.values.clone(), graph.names, self.replays + 1
-            for optimizer in self._optimizers:
-                optimizer._opt_called = True  # type: ignore[attr-defined]  # A schedule warns without it.
         else:
             try:
                 values = self._take_eagerly(kind, leaves, structure)
             except Exception:
-                if _processes.count() == 1:
+                if processes.count() == 1:
                     self.check()  # An earlier step may be the cause.
                 raise
         self._unchecked.append(_Taken(batch, options, values))
@@ -262,29 +264,20 @@ class CapturedStep:
 
     def _step(self, batch: tuple[Any, ...], *, careful: bool = False) -> Tensor:
         """If ``careful``, it raises before a value that is not finite can reach the weights."""
-        for parameter in self._parameters:
-            parameter.grad = None
-        result = self._loss(*batch)
-        terms = dict(result) if isinstance(result, Mapping) else {LOSS: result}
-        if not terms or not all(isinstance(term, Tensor) and term.dim() == 0 for term in terms.values()):
-            raise TypeError(f"Expected the loss to be a scalar tensor or a dict of them, got {result!r:.80}.")
-        first, *others = terms.values()
-        loss = sum(others, first)
-        loss.backward()
-        distributed.average_gradients(self._parameters)
-        norm = distributed.total_norm(self._parameters, of_gradients=True)
+        step = self._gradient_step
+        step.zero_grad()
+        terms = step.backward(batch)
+        norm = step.gradient_norm()
         self._names = [*terms, GRADIENT]
-        values = torch.stack([value.detach() for value in (loss, *terms.values(), norm)])
+        values = torch.stack([value.detach() for value in (*terms.values(), norm)])
+        values = torch.cat([values[:-1].sum(0, keepdim=True), values])
         if careful:
             for name, value in zip(self._names, distributed.average(values[1:].clone()).tolist(), strict=True):
                 if not math.isfinite(value):
                     raise NonFiniteLossError(name, f"step {self.checked + 1}")
         else:
             self._failed.logical_or_(~values.isfinite().all())
-        if self._max_norm < math.inf:
-            nn.utils.clip_grads_with_norm_(self._parameters, self._max_norm, norm)
-        for optimizer in self._optimizers:
-            optimizer.step()
+        step.update(norm)
         return values
 
     def _repeat(self, taken: list[_Taken]) -> None:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.folds import REFIT_BELOW, Fold, Splitter, copies, ranks
-from .rows import Rows
+from .batches import Rows
+from .folds import REFIT_BELOW, Fold, Splitter, copies, ranks
 
 _WANTED_HELD_OUT = 150
 

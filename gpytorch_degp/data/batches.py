@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from .._internal import processes
 from .._internal.random import derive_seed, seeded
-from ..data import rows as _rows
-from ..data.folds import ranks
-from ..data.rows import Batch, Inputs
-from . import distributed
+from . import rows as _rows
+from .order import order_by_value
+from .rows import Batch, Inputs
 
 
 def default_batch_size(num_rows: int) -> int:
@@ -58,6 +58,10 @@ class Rows:
 
     def subset(self, positions: Tensor) -> "Rows":
         raise NotImplementedError
+
+    def in_batches_of(self, size: int | None) -> "Rows":
+        """The same rows in batches of at most this size, or of the default one. A loader keeps its own."""
+        return self
 
     def attach(self, columns: dict[str, Any]) -> None:
         """Add what travels with the rows."""
@@ -111,13 +115,13 @@ class _IndexedRows(Rows):
     """Rows with random access. Batches are of nearly equal size, so none has an outsize KL per row."""
 
     def __init__(self, size: int, batch_size: int | None, device: torch.device) -> None:
-        self._index, self._device, self.size, self.columns = torch.arange(size), device, size, {}
+        self._index, self._device, self.size, self.columns = torch.arange(size, device="cpu"), device, size, {}
         self.batch_size = batch_size or default_batch_size(size)
         self._count()
 
     def _count(self) -> None:
         self.num_rows = len(self._index)
-        self.steps = math.ceil(math.ceil(self.num_rows / distributed.world_size()) / self.batch_size)
+        self.steps = math.ceil(math.ceil(self.num_rows / processes.row_shares()) / self.batch_size)
 
     def _leave_out(self, unwanted: Tensor) -> None:
         self._index = self._index[~unwanted[self._index]]
@@ -131,10 +135,10 @@ class _IndexedRows(Rows):
 
     def epoch(self, seed: int, number: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(derive_seed(seed, number))
-        order = self._index[torch.randperm(self.num_rows, generator=generator)]
-        if (world := distributed.world_size()) > 1:  # Wrap around, so that all ranks take as many steps.
+        order = self._index[torch.randperm(self.num_rows, generator=generator, device="cpu")]
+        if (world := processes.row_shares()) > 1:  # Wrap around, so that all ranks take as many steps.
             padded = math.ceil(self.num_rows / world) * world
-            order = order[torch.arange(distributed.rank(), padded, world) % self.num_rows]
+            order = order[torch.arange(processes.row_share(), padded, world, device="cpu") % self.num_rows]
         return map(self._fetch, order.tensor_split(self.steps))
 
     def subset(self, positions: Tensor) -> Rows:
@@ -142,6 +146,12 @@ class _IndexedRows(Rows):
         part._index = self._index[positions]
         part._count()
         return part
+
+    def in_batches_of(self, size: int | None) -> Rows:
+        rows = copy(self)
+        rows.batch_size = size or default_batch_size(self.num_rows)
+        rows._count()
+        return rows
 
 
 class TensorRows(_IndexedRows):
@@ -172,9 +182,9 @@ class TensorRows(_IndexedRows):
     def in_order(self) -> Rows:
         named = [*_rows.items(self._x), *self.columns.items()]
         parts = [self._y, *(part for _, part in sorted(named, key=lambda pair: str(pair[0])))]
-        parts = [part.float() if part.dtype == torch.bfloat16 else part for part in parts]
-        order = ranks(column for part in parts for column in part.reshape(len(part), -1).cpu().numpy().T)
-        return self.subset(torch.from_numpy(order)[self._index].argsort(stable=True))
+        return self.subset(
+            order_by_value(*(part if self.num_rows == self.size else part[self._index] for part in parts))
+        )
 
     def outline(self) -> str:
         x = _rows.first(self._x)
@@ -225,7 +235,7 @@ Reader = Callable[[Sequence[Tensor]], Iterable[Any]]
 def keys_of(dataset: Any, index: Tensor) -> Tensor | None:
     """A hash of the inputs at these positions of a `TensorDataset`, or of a `Subset` of one."""
     if type(dataset) is Subset:
-        return keys_of(dataset.dataset, torch.as_tensor(dataset.indices)[index])
+        return keys_of(dataset.dataset, torch.as_tensor(dataset.indices, device="cpu")[index])
     if type(dataset) is not TensorDataset:
         return None
     return torch.cat([_rows.row_keys(_rows.split_item(dataset[part])[0]) for part in index.split(1024)])
@@ -235,7 +245,8 @@ def gather_columns(read: Reader, sample: Tensor, batches: Sequence[Tensor]) -> d
     """The weights, noise, groups and times that come with a data set's items. If ``sample`` has none, none is read."""
     names = _rows.split_item(*read([sample]))[2].keys()
     parts = [_rows.split_item(item)[2] for item in read(batches)] if names else []
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+    joined = {name: [part[name] for part in parts] for name in names}
+    return {name: torch.cat(v) if isinstance(v[0], Tensor) else np.concatenate(v) for name, v in joined.items()}
 
 
 def digest_of(read: Callable[[], Iterable[Any]]) -> str:

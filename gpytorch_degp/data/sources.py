@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from .._internal import processes as _processes
-from ..data import rows as _rows
-from ..likelihoods import ObservationModel
-from . import distributed
+from .._internal import processes
+from . import rows as _rows
+from .batches import DatasetRows, Rows, TensorRows
 from .loaders import LoaderRows, StreamRows, is_indexed
-from .rows import DatasetRows, Rows, TensorRows
-
-__all__ = ["Rows", "as_rows", "check_against"]
 
 
 def as_rows(data: Any, batch_size: int | None, device: torch.device, columns: dict[str, Any] | None = None) -> Rows:
@@ -47,32 +43,11 @@ def _holds_columns(data: tuple[Any, ...] | list[Any]) -> bool:
 
 
 def _check_ranks_agree(rows: Rows) -> None:
-    if _processes.count() == 1:
+    if processes.count() == 1:
         return
     advice = "Give every rank all the data, or DataLoaders with a DistributedSampler."
-    sizes = distributed.gather((rows.num_rows, rows.steps))
+    sizes = processes.gather((rows.num_rows, rows.steps))
     if len(set(sizes)) > 1:
         raise ValueError(f"Expected as many rows and steps on each rank, got {sizes}. {advice}")
-    if len(set(distributed.gather(None if rows.targets is None else _rows.digest(rows.targets)))) > 1:
+    if len(set(processes.gather(None if rows.targets is None else _rows.digest(rows.targets)))) > 1:
         warnings.warn(f"The ranks have different data, and each takes its own for the whole. {advice}", stacklevel=2)
-
-
-def check_against(observations: ObservationModel, rows: Rows, held_out: Rows | None) -> None:
-    """Find bad targets before any weight has changed, where they are all at hand, and give rows their known noise."""
-    for part in (rows, held_out):
-        if part is not None and part.targets is not None:
-            observations.check_targets(part.targets)
-        if part is not None and "noise" in part.columns and not observations.takes_known_noise:
-            raise ValueError(f"Known noise is for a FixedNoiseGaussianLikelihood, got a {observations.name}.")
-    if (noise := observations.training_noise()) is None or observations.surrogate_targets() is not None:
-        return
-    if "noise" not in rows.columns:
-        if rows.size is not None and noise.shape[-1] != rows.size:
-            raise ValueError(f"Expected a fixed noise for each of {rows.size} rows, got {noise.shape[-1]}.")
-        rows.attach({"noise": noise})
-    if held_out is not None and "noise" not in held_out.columns:
-        warnings.warn(
-            "The validation rows have no noise of their own; using the mean training noise. Pass them as "
-            "(x, y, {'noise': variances}).",
-            stacklevel=2,
-        )
