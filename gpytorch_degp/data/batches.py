@@ -17,6 +17,7 @@ from .._internal.random import derive_seed, seeded
 from . import rows as _rows
 from .order import order_by_value
 from .rows import Batch, Inputs
+from .sampling import sample_rows
 
 
 def default_batch_size(num_rows: int) -> int:
@@ -58,6 +59,10 @@ class Rows:
 
     def subset(self, positions: Tensor) -> "Rows":
         raise NotImplementedError
+
+    def sample(self, size: int) -> "Rows":
+        """At most so many of these rows, drawn uniformly, or all of them if they have no positions."""
+        return self.subset(sample_rows(self.num_rows, size)) if self.splittable and self.num_rows > size else self
 
     def in_batches_of(self, size: int | None) -> "Rows":
         """The same rows in batches of at most this size, or of the default one. A loader keeps its own."""

@@ -1,5 +1,6 @@
 """The Lightning module."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from operator import itemgetter
@@ -16,12 +17,13 @@ from .._internal.checks import check_number
 from .._internal.modes import evaluating
 from .._internal.random import seeded
 from ..data.rows import Batch
+from ..data.sampling import sample_batches
 from ..likelihoods import as_observation_model
 from ..mlls import FunctionalELBO, Regularizer
 from ..models import Objective, as_method, fit_defaults_of
 from ..prediction import predict
 from ..prediction.calibration import calibrate_on, held_out_losses, hold_out
-from ..prediction.familiar import learn_familiarity
+from ..prediction.familiarity import MAX_ROWS, learn_familiarity
 from ..training.optimization import default_lr
 from ..training.search import default_kl_weight
 from ._batches import TrainerRows, present_rows, training_rows, validation_rows
@@ -57,7 +59,7 @@ class DEGPModule(LightningModule):
     elbo: FunctionalELBO
     _method: Any
     calibrate = False
-    _run: tuple[TrainerRows, Objective] | None = None
+    _run: tuple[TrainerRows, Objective | float] | None = None
     _counts_rows = False
     _finalized = True
     _stored_regularizers = 0
@@ -116,8 +118,13 @@ class DEGPModule(LightningModule):
         batch = present_rows(batch)
         with members_alone_in_half_precision(self.model, self.device):
             rows, objective = self._run = self._run or self._start(batch)
-            if not len(batch.y):
+            if not callable(objective):  # The model has been solved in closed form.
+                self._finalized = False
+                self.log("train/loss", objective, on_step=False, on_epoch=True, batch_size=1)
+            if not callable(objective) or not len(batch.y):
                 return self._nothing()
+            if self._trainer is not None and 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+                self._method.on_progress(min(1.0, self.global_step / steps))
             rows.note(batch)
             weight = None if batch.weight is None else batch.weight.double() / rows.mean_weight
             terms = objective(Batch(batch.x, batch.y).carrying(weight, batch.noise))
@@ -128,11 +135,14 @@ class DEGPModule(LightningModule):
         # DDP wants a gradient for every parameter, and a held prior or an unused noise has none.
         return loss + self._nothing() if torch.distributed.is_initialized() else loss
 
-    def _start(self, first: Batch) -> tuple[TrainerRows, Objective]:
+    def _start(self, first: Batch) -> tuple[TrainerRows, Objective | float]:
         rows = training_rows(self)
         rows.note(first)
         if self._stored_regularizers > len(self.elbo.regularizers):
             warnings.warn("The checkpoint was trained with regularizers. Pass them again to go on.", stacklevel=1)
+        with seeded(0):
+            self._method.prepare(self.likelihood, rows)
+        object.__setattr__(self, "_method", as_method(self.model))
         if self._counts_rows:
             self.elbo.kl_weight = default_kl_weight(rows.whole, searching=False)
         resumed = [(p, p.detach().clone()) for p in self.model.hyperparameters()] if self.global_step else []
@@ -174,14 +184,16 @@ class DEGPModule(LightningModule):
         (rows, _), self._run = self._run, None
         method, likelihood, chosen = self._method, self.likelihood, fit_defaults_of(self.model)
         held_out = validation_rows(self)
-        with seeded(0), evaluating(likelihood):
+        with seeded(0), evaluating(self.model, likelihood):
             if self.calibrate and held_out is None:
                 warnings.warn("Nothing was calibrated, as there is no validation loader. Pass one.", stacklevel=1)
             elif self.calibrate and held_out is not None:
                 fold = hold_out(method, likelihood, held_out)
                 calibrate_on(method, likelihood, [fold], seen=fold, spread=chosen.get("spread", True))
+            method.after_calibration(likelihood, rows, held_out)
             if chosen.get("familiarity", True):
-                learn_familiarity(method, likelihood, rows, held_out)
+                samples = sample_batches(rows, MAX_ROWS), held_out and sample_batches(held_out, MAX_ROWS)
+                learn_familiarity(method, likelihood, *samples)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._log_nll("val/nll", batch, dataloader_idx)

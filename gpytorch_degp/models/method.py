@@ -120,6 +120,9 @@ class Method(RemembersTraining):
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         """Called once after the last gradient step, in evaluation mode."""
 
+    def after_calibration(self, likelihood: Likelihood, training: TrainingSet, held_out: TrainingSet | None) -> None:
+        """Called once when all runs and any calibration are over, in evaluation mode."""
+
     def marginals(self, x: Any) -> Marginals:
         """Each row's posterior over f, before `variance_scale`. Called in evaluation mode."""
         raise NotImplementedError

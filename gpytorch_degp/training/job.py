@@ -18,7 +18,7 @@ from ..data.sources import as_rows
 from ..data.splits import make_folds, split
 from ..likelihoods import as_observation_model
 from ..models import as_method, fit_defaults_of
-from ..prediction.familiar import learn_familiarity
+from ..prediction.familiarity import MAX_ROWS, learn_familiarity
 from . import distributed, identity, retraining
 from .checkpoint import Checkpoint
 from .history import History
@@ -155,8 +155,11 @@ class Job:
             self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         self.modules.eval()
+        self.method.after_calibration(self.likelihood, trained_on, held_out)
         if self.options.familiarity is not False:
-            learn_familiarity(self.method, self.likelihood, trained_on, held_out)
+            learn_familiarity(
+                self.method, self.likelihood, trained_on.sample(MAX_ROWS), held_out and held_out.sample(MAX_ROWS)
+            )
         if file.path is not None:
             result = {"weights": self.modules.state_dict(), "history": vars(history)}
             file.save({"seed": state["seed"], "result": result})

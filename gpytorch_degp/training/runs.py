@@ -10,7 +10,6 @@ from torch import Tensor
 from .._internal.modes import copy_module
 from .._internal.random import reseed
 from ..data.batches import Rows
-from ..data.sampling import sample_rows
 from ..likelihoods import as_observation_model
 from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_losses, hold_out, solve_calibration
 from ..variational.diagnosis import interim
@@ -166,9 +165,9 @@ class RunsInTurn:
         rows, trainer = self.all_rows or self.folds[0][0], self._trainer
         if not as_observation_model(trainer.likelihood).refines:
             return None
-        if rows.splittable and rows.num_rows > MAX_SEEN:
-            rows = rows.subset(sample_rows(rows.num_rows, MAX_SEEN))
-        return hold_out(trainer.method, trainer.likelihood, islice(rows, 1 + MAX_SEEN // rows.batch_size))
+        return hold_out(
+            trainer.method, trainer.likelihood, islice(rows.sample(MAX_SEEN), 1 + MAX_SEEN // rows.batch_size)
+        )
 
     def losses(self, held_out: HeldOut, steps: int | None = _ROUGH_STEPS) -> Tensor:
         """Each held-out row's loss, after a rough calibration on these rows alone."""

@@ -319,3 +319,12 @@ def test_the_stand_in_runs_no_python_and_refuses_reads():
     assert (result.tolist(), calls) == ([4, 4], [1])
     with pytest.raises(RuntimeError, match="read"), Tape():
         x.sum().item()
+
+
+@pytest.mark.parametrize("operation", [torch.linalg.cholesky, torch.linalg.inv, torch.linalg.eigh, torch.linalg.svd])
+def test_a_factorisation_that_waits_for_the_device_is_noticed(operation):
+    rehearsal, matrix = Rehearsal(torch.device("cpu")), torch.eye(3) + 1
+    rehearsal.watch(lambda: torch.linalg.cholesky_ex(matrix))
+    assert rehearsal.obstacle is None
+    rehearsal.watch(lambda: operation(matrix))
+    assert "waits for the device" in rehearsal.obstacle

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.training.loop import snapshot
 from test.helpers import assert_same_state, regression_data, small_model
 
 X, Y = regression_data()
@@ -83,6 +84,25 @@ def test_early_stopping_keeps_the_best_epoch():
     assert len(history) == history.best_epoch + 4 < 200
     loss = -degp.predict(model, likelihood, X).log_prob(-Y).mean()
     assert loss.item() == pytest.approx(min(history.validation_loss), rel=1e-5)
+
+
+def test_patience_uses_the_validation_rows_that_the_model_asks_for():
+    model = small_model()
+    model.fit_defaults = degp.FitDefaults(validation=0.25)
+    assert fit(model, patience=1, calibrate=False).best_epoch is not None
+
+
+def test_a_rate_for_a_likelihood_that_the_optimiser_has_is_refused():
+    optimizer = torch.optim.Adam((likelihood := GaussianLikelihood()).parameters())
+    with pytest.raises(ValueError, match="likelihood_lr"):
+        fit(small_model(), likelihood=likelihood, optimizer=optimizer, likelihood_lr=0.1)
+
+
+def test_frozen_networks_are_not_copied():
+    model = small_model()
+    model.add_module("frozen", nn.Linear(2, 2).requires_grad_(False))
+    shared = [key for key, value in snapshot(model).items() if value.data_ptr() == model.frozen.weight.data_ptr()]
+    assert shared == ["frozen.weight"]
 
 
 def test_callback_can_stop():

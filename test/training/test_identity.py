@@ -127,6 +127,56 @@ def test_renaming_the_packages_classes_changes_nothing(tmp_path):
             kind.__name__ = name
 
 
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
+
+
+def trained(seed):
+    given = network(seed)
+    optimizer = Adam(given.parameters(), 0.1)
+    for _ in range(50):
+        optimizer.zero_grad()
+        (given(X)[:, 0] - Y).square().mean().backward()
+        optimizer.step()
+    return given
+
+
+GIVEN = {
+    "frozen": lambda seed: dict(networks=network(seed), seen=False),
+    "new layer": lambda seed: dict(networks=network(seed)[:2], num_outputs=1, seen=False),
+    "adapters": lambda seed: dict(networks=network(seed), adapter_rank=1, num_members=2, seen=False),
+    "fine-tuned": lambda seed: dict(networks=[trained(seed), trained(seed + 2)]),
+}
+
+
+@pytest.mark.parametrize("name", GIVEN)
+def test_other_given_networks_make_another_run(name, tmp_path):
+    def run(networks, seed):
+        options = GIVEN[name](networks)
+        torch.manual_seed(seed)
+        pair = degp.from_networks(options.pop("networks"), (X, Y), verbose=False, **options)
+        degp.fit(*pair, (X, Y), epochs=1, calibrate=False, checkpoint=tmp_path / "run.pt", progress=False)
+        return degp.predict(*pair, X).mean
+
+    torch.testing.assert_close(run(0, seed=0), run(0, seed=1))
+    with pytest.raises(degp.CheckpointError, match="different"):
+        run(1, seed=0)
+
+
+def test_an_unfinished_search_stores_no_inputs_or_targets(tmp_path):
+    calls = []
+
+    def stop_in_the_third_run(history):
+        if calls.append(history) or len(calls) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "run.pt", kl_weight="auto", callback=stop_in_the_third_run)
+    content = (tmp_path / "run.pt").read_bytes()
+    assert not [value for value in (*X, *Y.double(), *Y) if value.numpy().tobytes() in content]
+
+
 def stop(history):
     if len(history) == 2:
         raise KeyboardInterrupt

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import gpytorch_degp as degp
+from gpytorch_degp._internal.random import seeded
 from gpytorch_degp.training import runs
 from test.helpers import assert_same_state, regression_data, small_model
 
@@ -84,6 +85,13 @@ def test_new_rows_go_on_from_the_trained_weights_and_only_they_are_held_out(old,
         fit(pair, (torch.cat([X[:old], new_x]), torch.cat([Y[:old], new_y])), regularizers=[watch])
     assert torch.equal(starts[0], trained[0].ensemble.layers[0].weight)
     assert torch.isin(torch.cat(held_out), new_y).all()
+
+
+def test_a_fit_on_some_of_the_old_rows_keeps_what_the_others_taught():
+    fit(pair := build(), epochs=20)
+    trained = pair[0].ensemble.layers[0].weight.detach().clone()
+    fit(pair, (X[:30], Y[:30]), lr=1e-6)
+    torch.testing.assert_close(pair[0].ensemble.layers[0].weight, trained, atol=1e-4, rtol=0)
 
 
 def test_seen_rows_are_noticed_among_validation_and_calibration_rows():
@@ -161,6 +169,24 @@ class Lifecycle(RuleBasedStateMachine):
 
 TestLifecycle = pytest.mark.filterwarnings("ignore:The model")(Lifecycle.TestCase)
 TestLifecycle.settings = settings(max_examples=12, stateful_step_count=10)
+
+
+@pytest.mark.parametrize(("seed", "pauses_in"), [(None, "regularizers"), (0, "callback")])
+def test_other_threads_need_not_wait_for_a_fit(seed, pauses_in):
+    finished = []
+
+    def draw():
+        with seeded(0):
+            torch.rand(())
+
+    def pause(*_):
+        (thread := threading.Thread(target=draw)).start()
+        thread.join(20)
+        finished.append(not thread.is_alive())
+        return torch.zeros(())
+
+    fit(build(), epochs=1, kl_weight=0.1, seed=seed, **{pauses_in: pause if pauses_in == "callback" else [pause]})
+    assert finished == [True]
 
 
 def test_seeded_fits_in_threads_repeat_and_leave_the_settings_alone():

@@ -61,6 +61,29 @@ def test_any_loader_counts_and_gives_exactly_the_rows_that_it_trains_on(some, si
             assert all(torch.equal(b.x, X[b.y]) and set(b.y.tolist()) <= set(expected) for b in batches), name
 
 
+@given(st.sets(st.integers(0, 19), min_size=4), st.integers(1, 20))
+def test_rows_can_be_held_out_under_any_sampler_and_know_their_positions(some, size):
+    for name, (loader, expected) in loaders(td.TensorDataset(X[:20], torch.arange(20)), sorted(some), size).items():
+        if (rows := as_rows(loader, None, CPU)).splittable:
+            part = rows.subset(torch.arange(1, rows.num_rows))
+            batches = list(part.epoch(0, 0))
+            assert len(batches) <= part.steps, name
+            assert all(torch.equal(b.index, b.y) and set(b.y.tolist()) <= set(expected[1:]) for b in batches), name
+
+
+@pytest.mark.parametrize("sampler", [td.WeightedRandomSampler([1, 0, 3, 2], 9), [0, 2, 2, 2, 3, 3]])
+def test_a_pass_over_the_rows_weighs_each_by_how_often_it_is_drawn(sampler):
+    rows = as_rows(td.DataLoader(td.TensorDataset(X[:4], Y[:4]), 2, sampler=sampler), None, CPU)
+    assert torch.cat([batch.weight for batch in rows]).tolist() == [0.5, 1.5, 1.0]
+    assert all(batch.weight is None for batch in rows.epoch(0, 0))
+
+
+def test_a_default_fit_calibrates_under_a_custom_sampler():
+    loader = td.DataLoader(td.TensorDataset(X, Y), 20, sampler=td.WeightedRandomSampler(Y.abs(), 40))
+    history = degp.fit(model := small_model(), GaussianLikelihood(), loader, epochs=1, progress=False)
+    assert history.trials and model.variational_strategy.variance_scale != 1
+
+
 def one_step(data, likelihood=None, **options):
     """With α = 0 and λ = 0 the loss is a weighted mean over rows, however they come."""
     torch.manual_seed(0)

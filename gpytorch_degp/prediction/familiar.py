@@ -1,3 +1,0 @@
-from .familiarity import learn_familiarity
-
-__all__ = ["learn_familiarity"]
