@@ -239,6 +239,7 @@ def test_mixed_precision_is_for_the_members_alone():
             return super().forward(*args, **kwargs)
 
     module = DEGPModule(degp.DeepEnsembleGP(degp.Ensemble(lambda: Member(2, 1), 3), Prior(1)), GaussianLikelihood())
+    module.model.fit_defaults = degp.FitDefaults(familiarity=False)  # It reads the members in full precision.
     trainer(precision="bf16-mixed").fit(module, loader(X, Y), loader(X, Y))
     assert seen == {("members", True), ("prior", False)}
 

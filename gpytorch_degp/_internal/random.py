@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-GENERATORS = threading.RLock()
 _TURN = threading.Lock()
 _QUEUE = threading.Lock()  # Held by the thread that is next, so that one which gives up its turn cannot overtake it.
 

@@ -147,7 +147,7 @@ class DEGPModule(LightningModule):
             self.elbo.kl_weight = default_kl_weight(rows.whole, searching=False)
         resumed = [(p, p.detach().clone()) for p in self.model.hyperparameters()] if self.global_step else []
         with seeded(0):  # Every process fits the same prior.
-            if not self._method.record.trained and hasattr(self.likelihood, "adapt"):
+            if not self._method.record.trained and as_observation_model(self.likelihood).adapts:
                 as_observation_model(self.likelihood).adapt(torch.cat([batch.y for batch in rows]))
             objective = self._method.objective_of(self.elbo, rows)
         for parameter, value in resumed:
@@ -178,6 +178,7 @@ class DEGPModule(LightningModule):
         self._stored_regularizers = checkpoint.get("num_regularizers", 0)
 
     def on_train_end(self) -> None:
+        self._finalized = False  # A callback may have replaced the weights by their average.
         self._finalize()
         if self._run is None:
             return

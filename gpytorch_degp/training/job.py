@@ -189,14 +189,16 @@ class Job:
         state["seen_rows"] = record.seen_rows if record.trained else torch.empty(0, dtype=torch.long, device="cpu")
         if record.calibrated and self.options.optimizer.likelihood_lr != 0:
             as_observation_model(self.likelihood).forget_calibration()
-        if record.trained and self.validation is not None and self.calibrates:
-            retraining.check_validation_rows(self.method, self.validation)
+        if self.validation is not None and self.calibrates:
+            retraining.check_validation_rows(self.method, self.rows, self.validation)
         if record.trained and self.splits:
             state["eligible"] = retraining.new_rows(self.method, self.rows)
             if state["eligible"] is None and (self.tunes or self.calibrates):
                 self._restart(state)
         if not record.trained:
             adapt_likelihood(self.likelihood, self.rows)
+            if self.splits and self.calibrates and self.method.tunes_kl_weight and not self.method.validates_itself:
+                retraining.check_first_weights(self.method, self.likelihood, self.rows)
         record.note_training()
         return state | {"initial": self.trainer.snapshot()}
 

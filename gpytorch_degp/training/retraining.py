@@ -4,16 +4,22 @@ Rows that its weights have seen would make it look better than it is, and its in
 """
 
 import warnings
+from itertools import islice
 
 import torch
+from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
+from .._internal.random import seeded
 from ..data.batches import Rows
 from ..data.folds import MIN_ROWS
 from ..data.splits import unseen
 from ..models import Method
+from ..prediction.seen import SeenRowsError, check_unseen
+from ..variational.diagnosis import interim
 
-_REMEDY = "pass validation data that it has not seen, or for one run without calibration, kl_weight and calibrate=False"
+_DISTINCT_SHARE, _CHECKED_ROWS = 0.9, 128
+_REMEDY = "pass validation rows that are new, or for one run without calibration, kl_weight and calibrate=False"
 
 
 def new_rows(method: Method, rows: Rows) -> Tensor | None:
@@ -42,11 +48,27 @@ def restart(method: Method, *, warn: bool) -> None:
     record.restart()
 
 
-def check_validation_rows(method: Method, validation: Rows) -> None:
-    new = unseen(validation, method.record.seen_rows)
-    if new is not None and new.double().mean() < 0.5:
-        warnings.warn(
-            "The model has been trained on most of the validation rows, so calibrating on them makes its "
-            "intervals too narrow. Pass rows that it has not seen.",
-            stacklevel=5,
+def check_validation_rows(method: Method, rows: Rows, validation: Rows) -> None:
+    """Refuse to calibrate on rows that are trained on, now or earlier, unless inputs often recur in these data."""
+    keys, given = rows.keys(), validation.keys()
+    if keys is None or given is None or len(keys.unique()) < _DISTINCT_SHARE * len(keys):
+        return
+    seen = keys if method.record.seen_rows is None else torch.cat([keys, method.record.seen_rows])
+    if (share := torch.isin(given, seen).double().mean().item()) > 0.5:
+        raise ValueError(
+            f"Expected validation rows that the model is not trained on, but {share:.0%} of them are among its "
+            "training rows. Calibrating on them would make its intervals too narrow. Pass others, or calibrate=False."
         )
+
+
+def check_first_weights(method: Method, likelihood: Likelihood, rows: Rows) -> None:
+    """Refuse to hold out rows that the members have memorised elsewhere, which no record shows."""
+    try:
+        with seeded(0), interim():
+            for batch in islice(rows.sample(_CHECKED_ROWS), 1):
+                check_unseen(method, likelihood, batch)
+    except SeenRowsError as error:
+        raise ValueError(
+            "The members seem to have been trained on these rows, so none can be held out from them. To go on, "
+            f"{_REMEDY}."
+        ) from error

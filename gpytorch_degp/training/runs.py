@@ -150,6 +150,7 @@ class RunsInTurn:
             # Noisy targets hardly show the variance of f, and are no reason to narrow the prior's own posterior.
             options: dict[str, Any] = {"least_scale": 1.0} if self.keeps_elbo else {}
             options |= {"seen": self._seen(), "spread": trainer.options.spread}
+            options["later"] = "times" in self.folds[0][0].columns
             calibrate_on(trainer.method, trainer.likelihood, folds, **options)
         return final.history
 

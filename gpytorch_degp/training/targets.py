@@ -40,7 +40,7 @@ def adapt_likelihood(likelihood: Likelihood, rows: Rows) -> None:
     observations = as_observation_model(likelihood)
     if rows.targets is not None:
         observations.adapt(torch.cat(list(rows.each_target())), rows.column("sample_weight"))
-    elif hasattr(likelihood, "adapt"):
+    elif observations.adapts:
         with seeded(0):
             batches = list(islice(rows, 1 + _ROWS_TO_ADAPT_TO // rows.batch_size))
         parts = [(b.y if b.weight is None else b.y[b.weight > 0]).cpu() for b in batches]

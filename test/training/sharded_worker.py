@@ -68,7 +68,7 @@ def main(folder, rank):
             (folder / "run.pt.2-of-2").rename(folder / "run.pt.2-of-2.next")
         results["resumed"] = train(checkpoint=path)
     shutil.copy(ROOT / f"test/fixtures/sharded_v2.pt.{rank + 1}-of-2", folder)
-    results["version 2"] = train(checkpoint=folder / "sharded_v2.pt", stop_at=1)
+    results["version 2"] = train(checkpoint=folder / "sharded_v2.pt")
     try:
         degp.ShardedEnsemble(network, 2)(torch.full((3, 2), float(rank)))
     except ValueError as error:

@@ -50,7 +50,8 @@ def fit(model, **options):
 @pytest.mark.filterwarnings("ignore::gpytorch_degp.CaptureWarning")
 @pytest.mark.parametrize("capture", [False, True])
 def test_a_method_chooses_its_batches_length_optimiser_and_schedule(capture):
-    assert len(fit(model := Slopes(), lr=0.1, capture=capture)) == 2
+    model = Slopes()
+    assert len(fit(model, lr=0.1, capture=capture)) == 2
     assert model.progress == [step / 8 for step in range(8)]
     assert model.own.item() == pytest.approx(100 * 0.2 * sum(model.progress))
     cosine = sum(1 + math.cos(math.pi * done) for done in model.progress) / 2

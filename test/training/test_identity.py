@@ -254,4 +254,4 @@ def test_state_dicts_of_format_2_open():
     modules.load_state_dict(stored["state_dict"])
     prediction = degp.predict(*modules, FIXTURE_X)
     torch.testing.assert_close((prediction.mean, prediction.variance), (stored["mean"], stored["variance"]))
-    assert modules[0].variational_strategy.share_seen(FIXTURE_X) == 1
+    assert modules[0].variational_strategy.record.share_seen(FIXTURE_X) == 1

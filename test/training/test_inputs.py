@@ -128,7 +128,7 @@ def test_batches_of_different_lengths_train_and_padding_changes_no_prediction():
         measurement_sampler=lambda _: extra,
     )
     loader = DataLoader(texts, 5, shuffle=True, collate_fn=pad)
-    pair = fit(model, loader, degp.TemperedSoftmaxLikelihood(2), epochs=8, kl_weight=0.01, lr=0.05, calibrate=True)
+    pair = fit(model, loader, degp.TemperedSoftmaxLikelihood(2), epochs=8, kl_weight=1e-3, lr=0.05, calibrate=True)
     alone, padded = (degp.predict(*pair, DataLoader(texts, size, collate_fn=pad)).probs for size in (1, 64))
     torch.testing.assert_close(alone, padded)
     assert (padded.argmax(-1) == labels).all()

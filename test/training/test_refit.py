@@ -96,10 +96,20 @@ def test_a_fit_on_some_of_the_old_rows_keeps_what_the_others_taught():
 
 def test_seen_rows_are_noticed_among_validation_and_calibration_rows():
     fit(pair := build())
-    with pytest.warns(UserWarning, match="trained on"):
+    with pytest.raises(ValueError, match="trained"):
         degp.calibrate(*pair, X, Y)
-    with pytest.warns(UserWarning, match="trained on"):
-        fit(pair, regression_data(seed=1), validation=(X, Y))
+    for trained, data in ((pair, regression_data(seed=1)), (build(), (X, Y))):
+        with pytest.raises(ValueError, match="among its training rows"):
+            fit(trained, data, validation=(X, Y))
+    fit(build(), (X.sign(), Y), validation=(X[:9].sign(), -Y[:9]))  # Such inputs recur in use too.
+
+
+def test_members_that_have_memorised_the_rows_elsewhere_are_refused():
+    x, y = regression_data(60, features=8, noise=1.0)
+    fit(elsewhere := build(features=8, width=64), (x, y), kl_weight=0, epochs=300)
+    model = degp.DeepEnsembleGP(elsewhere[0].ensemble, degp.NNGPKernel(1))
+    with pytest.raises(ValueError, match="seem to have been trained"):
+        fit([model, GaussianLikelihood()], (x, y))
 
 
 @pytest.mark.parametrize("train", [step_by_hand, lambda pair: fit(pair, kl_weight=0.1)])

@@ -13,7 +13,7 @@ def test_members_on_two_processes_equal_those_on_one(tmp_path):
         torch.testing.assert_close(first[run][0] | second[run][0], members, rtol=1e-7, atol=1e-9)
         torch.testing.assert_close([first[run][1], second[run][1]], [outcomes, outcomes], rtol=1e-5, atol=1e-6)
     torch.testing.assert_close([first["factory"], second["factory"]], [from_factory()] * 2)
-    # The fixture is `train` after two epochs. Starting again would meet the interruption after the first.
+    # The fixture is `train` after two epochs.
     stored = torch.load(ROOT / "test/fixtures/sharded_v2.pt.1-of-2")["progress"]["current"]["history"]["loss"]
     assert first["version 2"][1][-1][:-1].tolist() == pytest.approx(stored)
     torch.testing.assert_close(first["version 2"][1], second["version 2"][1])
