@@ -158,13 +158,13 @@ class RunsInTurn:
         """Whether calibrating gains on these rows. A sound posterior is better than a few rows could make it."""
         likelihood = copy_module(self._trainer.likelihood)
         likelihood.load_state_dict(held_out["likelihood"], strict=False)
-        refines = as_observation_model(likelihood).refines
+        refines = as_observation_model(likelihood).residual_fit() is not None
         return refines or clearly_lower(self.losses(held_out), held_out_losses(likelihood, held_out), errors=1.0)
 
     def _seen(self) -> HeldOut | None:
         """The final model's view of some of its training rows, if the likelihood has a use for it."""
         rows, trainer = self.all_rows or self.folds[0][0], self._trainer
-        if not as_observation_model(trainer.likelihood).refines:
+        if as_observation_model(trainer.likelihood).residual_fit() is None:
             return None
         return hold_out(
             trainer.method, trainer.likelihood, islice(rows.sample(MAX_SEEN), 1 + MAX_SEEN // rows.batch_size)
