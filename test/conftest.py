@@ -29,3 +29,23 @@ def _gpytorch_defaults(request):
             stack.enter_context(gpytorch.settings.cholesky_max_tries(3))
             stack.enter_context(gpytorch.settings.max_eager_kernel_size(512))
         yield
+
+
+@pytest.fixture
+def run_cells(tmp_path, monkeypatch):
+    """Runs pieces of code in one namespace and an empty folder, and undoes what they do to global state."""
+    import matplotlib.pyplot as plt
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DEGP_SMOKE_TEST", "1")
+
+    def run(name, cells):
+        assert cells
+        namespace = {"__name__": "__main__"}
+        for number, cell in enumerate(cells, 1):
+            exec(compile(cell, f"{name}, block {number}", "exec"), namespace)
+
+    yield run
+    torch.set_default_dtype(torch.float32)
+    torch.set_num_threads(1)
+    plt.close("all")

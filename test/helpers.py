@@ -11,6 +11,7 @@ import torch
 import gpytorch_degp as degp
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def small_model(outputs=1, *, features=2, members=4, width=8, kernel=None, extra=4, **options):

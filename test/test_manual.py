@@ -9,41 +9,21 @@ import subprocess
 import sys
 
 import gpytorch
-import matplotlib.pyplot as plt
 import nbformat
 import numpy as np
 import pytest
 import torch
 
 import gpytorch_degp as degp
-from test.helpers import ROOT, python_blocks
+from test.helpers import PAGES, ROOT, python_blocks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "examples").glob("[0-9]*.ipynb"))
 MODULES = [module.name for module in pkgutil.walk_packages(degp.__path__, "gpytorch_degp.")]
 
 
-@pytest.fixture
-def run_cells(tmp_path, monkeypatch):
-    """Runs pieces of code in one namespace and an empty folder, and undoes what they do to global state."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DEGP_SMOKE_TEST", "1")
-
-    def run(path, cells):
-        assert cells
-        namespace = {"__name__": "__main__"}
-        for number, cell in enumerate(cells, 1):
-            exec(compile(cell, f"{path.name}, block {number}", "exec"), namespace)
-
-    yield run
-    torch.set_default_dtype(torch.float32)
-    torch.set_num_threads(1)
-    plt.close("all")
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda path: path.name)
 def test_the_snippets_of_a_page_run(page, run_cells):
-    run_cells(page, python_blocks(page))
+    run_cells(page.name, python_blocks(page))
 
 
 @pytest.mark.filterwarnings("ignore:.*non-interactive")
@@ -52,7 +32,7 @@ def test_a_notebook_runs_in_its_short_mode(path, run_cells, monkeypatch):
     for name in {"examples", "test", *sys.modules}:  # As if it had been copied out of the repository.
         if name.split(".")[0] in ("examples", "test"):
             monkeypatch.setitem(sys.modules, name, None)
-    run_cells(path, [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"])
+    run_cells(path.name, [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"])
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -65,6 +65,24 @@ def test_a_model_class_of_the_users_may_be_importable(stored, monkeypatch):
     assert_same(state_from_pickle(folder / "whole.pkl")["model"], read(folder / "state.pt")["model"])
 
 
+@pytest.mark.parametrize("name", ["inducing, given", "remainder", "family positive", "anchored", "single"])
+def test_a_pickle_of_today_gives_todays_state(name, tmp_path):
+    case = cases.MODELS[name]
+    pair = case.built(seed=0)
+    case.train(*pair, case.data)
+    for module in pair:
+        (tmp_path / "file").write_bytes(pickle.dumps(module))
+        torch.testing.assert_close(state_from_pickle(tmp_path / "file"), module.state_dict(), rtol=0, atol=0)
+
+
+def test_a_pickle_of_a_later_release_is_refused(tmp_path):
+    module = nn.Linear(1, 1)
+    module._state_version = 99
+    torch.save(module, tmp_path / "file")
+    with pytest.raises(ValueError, match="Upgrade"):
+        state_from_pickle(tmp_path / "file")
+
+
 class WithArray(nn.Linear):
     def get_extra_state(self):
         return self.array
