@@ -9,7 +9,7 @@ import pickle
 import types
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ from joblib.numpy_pickle import NumpyUnpickler
 from torch import nn
 
 from .stand_ins import StandIn
+from .state_dict import VERSION
+
+Finder = Callable[[str, str], Any]
+"""From the module and the name in a pickle to what they stand for."""
 
 _PACKAGE = __name__.partition(".")[0]
 _DECOMPRESS: dict[bytes, Callable[[bytes], bytes]] = {
@@ -50,55 +54,60 @@ def state_from_pickle(path: str | os.PathLike[str]) -> Any:
         <All keys matched successfully>
     """
     try:
-        content = _unpickled(Path(path))
+        content = _unpickled(Path(path), _without_our_classes)
     except (pickle.UnpicklingError, EOFError, KeyError, zlib.error, lzma.LZMAError) as error:
         raise ValueError(f"Expected a pickled model, but {path} is damaged or of another kind: {error!r}.") from error
-    if not _holds_module(content):
+    if not (modules := list(_modules_in(content))):
         raise ValueError(
             f"Expected a pickled model, but {path} holds a {type(content).__name__} without one. Open a state dict "
             "with torch.load, and an estimator with pickle.load."
         )
-    return _states(content)
+    version = max(vars(part).get("_state_version", 0) for module in modules for part in module.modules())
+    if version > VERSION:
+        raise ValueError(f"Expected a format up to {VERSION}, but {path} has {version}. Upgrade {_PACKAGE}.")
+    return _states(_unpickled(Path(path), _if_importable) if version == VERSION else content)
 
 
-def _unpickled(path: Path) -> Any:
+def _unpickled(path: Path, resolve: Callable[[Finder, str, str], Any]) -> Any:
+    class TorchUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return resolve(super().find_class, module, name)
+
+    class JoblibUnpickler(NumpyUnpickler):  # It reads plain pickles too.
+        def find_class(self, module: str, name: str) -> Any:
+            return resolve(super().find_class, module, name)
+
     if zipfile.is_zipfile(path):
         module = types.ModuleType(__name__)
-        vars(module).update(Unpickler=_TorchUnpickler)
+        vars(module).update(Unpickler=TorchUnpickler)
         return torch.load(path, map_location="cpu", pickle_module=module, weights_only=False)
     data = path.read_bytes()
     for start, decompress in _DECOMPRESS.items():
         if data.startswith(start):
             data = decompress(data)
             break
-    return _JoblibUnpickler(str(path), io.BytesIO(data), ensure_native_byte_order=True).load()
+    return JoblibUnpickler(str(path), io.BytesIO(data), ensure_native_byte_order=True).load()
 
 
-class _TorchUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _replacement(super().find_class, module, name)
-
-
-class _JoblibUnpickler(NumpyUnpickler):
-    """It reads plain pickles too."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return _replacement(super().find_class, module, name)
-
-
-def _replacement(find: Callable[[str, str], Any], module: str, name: str) -> Any:
-    """Other packages' classes are themselves. Ours, their subclasses and those that are gone become stand-ins."""
-    if _is_ours(module):
-        return StandIn.named(name)
+def _if_importable(find: Finder, module: str, name: str) -> Any:
+    """What the pickle names, or a stand-in if that is gone."""
     if (module, name) == ("torch.storage", "_load_from_bytes"):
         return lambda data: torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
     try:
         found = find(module, name)
     except (ImportError, AttributeError):
         return StandIn.named(name)
-    if found is getattr:
-        return _attribute
-    bases = [base.__name__ for base in found.__mro__ if _is_ours(base.__module__)] if isinstance(found, type) else []
+    return _attribute if found is getattr else found
+
+
+def _without_our_classes(find: Finder, module: str, name: str) -> Any:
+    """Our classes and their subclasses become stand-ins too."""
+    if _is_ours(module):
+        return StandIn.named(name)
+    found = _if_importable(find, module, name)
+    if not isinstance(found, type) or issubclass(found, StandIn):
+        return found
+    bases = [base.__name__ for base in found.__mro__ if _is_ours(base.__module__)]
     return StandIn.named(name, *bases) if bases else found
 
 
@@ -115,10 +124,12 @@ def _is_module(value: Any) -> bool:
     return value.was_module if isinstance(value, StandIn) else isinstance(value, nn.Module)
 
 
-def _holds_module(value: Any) -> bool:
+def _modules_in(value: Any) -> Iterator[nn.Module]:
     if type(value) in (dict, list, tuple):
-        return any(map(_holds_module, value.values() if isinstance(value, dict) else value))
-    return _is_module(value)
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _modules_in(part)
+    elif _is_module(value):
+        yield value
 
 
 def _states(value: Any) -> Any:
