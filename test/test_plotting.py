@@ -68,3 +68,9 @@ def test_bad_input_is_refused(ax):
         plotting.plot_uncertainty_histogram(torch.zeros(3), ax=ax)
     with pytest.raises(TypeError, match="History"):
         plotting.plot_history([1.0], ax=ax)
+
+
+def test_the_names_of_groups_stay_text():
+    ax = plotting.plot_uncertainty_histogram({"from $5 to $_": torch.rand(9), "_held": torch.rand(9)})
+    ax.figure.canvas.draw()
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == [r"from \$5 to \$_", " _held"]

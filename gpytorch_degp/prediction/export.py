@@ -43,7 +43,10 @@ class Summary(nn.Module):
         familiarity: OwnFamiliarity | None = None,
     ) -> None:
         super().__init__()
-        self.method, self.likelihood = as_method(copy_module(uncompiled(model))), copy_module(likelihood)
+        self.method, self.likelihood = (
+            as_method(copy_module(uncompiled(model), share_frozen=True)),
+            copy_module(likelihood),
+        )
         self.outputs, self._own_familiarity = outputs, familiarity
         self.eval().requires_grad_(False)
         # An eager pass raises the usual errors, and fills the model's caches with real tensors.
@@ -130,7 +133,7 @@ def export_method(
         raise TypeError(f"Cannot export a {name}: {advice}")
     positions = torch.arange(_unused_size(model, example), device="cpu") % _rows.count(example)
     arguments = [_rows.move(_rows.take(example, positions), device)]
-    if getattr(likelihood, "has_exposure", False):
+    if as_observation_model(likelihood).has_exposure:
         arguments.append(torch.ones(len(positions), device=device))
     with without_autocast(device):
         summary = Summary(model, likelihood, arguments[0], outputs, familiarity)

@@ -6,16 +6,16 @@ features, with the posterior's uncertainty as a further score. Of the training r
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from gpytorch.likelihoods import Likelihood
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._internal.modes import evaluating
 from .._internal.random import seeded
+from .._internal.recording import recording_inputs
 from .._internal.scaling import Scaling
 from .._internal.state import Float64State
 from ..data import rows as _rows
@@ -242,26 +242,10 @@ def _uncertainty(marginals: Marginals, *, softmax: bool) -> Tensor:
     return torch.cat([(log_probs.exp() * (log_probs - mean)).sum(-2).mean(-1, keepdim=True), log_variance], 1)
 
 
-_RECORDING: ContextVar[tuple[nn.Module | None, list[Tensor]]] = ContextVar("recording")
-
-
-def _record_input(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    wanted, recorded = _RECORDING.get((None, []))
-    if layer is wanted:
-        recorded.extend(arguments[:1])
-
-
 def marginals_and_features(method: Method, x: Inputs) -> tuple[Marginals, Tensor | None]:
     """The scaled marginals, and from the same pass the input of the ``feature_layer``, if it is a vector a row."""
-    if (layer := method.feature_layer) is None:
-        return method.scaled_marginals(x), None
-    recorded: list[Tensor] = []
-    token = _RECORDING.set((layer, recorded))  # Other threads may be calling the same layer.
-    try:
-        with layer.register_forward_pre_hook(_record_input):
-            marginals = method.scaled_marginals(x)
-    finally:
-        _RECORDING.reset(token)
+    with recording_inputs(method.feature_layer) as recorded:
+        marginals = method.scaled_marginals(x)
     return marginals, next((part for part in recorded if part.shape[:-1] == (_rows.count(x),)), None)
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.models import as_method
 from gpytorch_degp.prediction.familiarity import Familiarity, Novelty, sketch
 
 SCORES = st.lists(st.integers(-20, 20), max_size=30)
@@ -153,3 +154,26 @@ def test_tokens_of_any_length_are_judged_by_the_members_alone():
 def test_a_sketch_keeps_the_distances_between_wide_rows():
     rows = torch.randn(20, 3000).cumsum(1)
     assert (torch.pdist(sketch(rows)) / torch.pdist(rows)).log().abs().max() < 0.3
+
+
+def test_a_network_is_read_by_its_features_and_a_blank_image_is_unfamiliar():
+    def network():
+        return nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 2))
+
+    def strokes(count):
+        """A lit row or column. In pixels, an empty image lies between all of them."""
+        x, y = torch.zeros(count, 1, 8, 8), torch.arange(count) % 2
+        x[torch.arange(count), 0, torch.randint(1, 7, (count,))] = 0.5 + torch.rand(count, 8)
+        return x.where(y.view(-1, 1, 1, 1) == 0, x.mT), y
+
+    fitted = degp.from_networks(network, rows := strokes(1000), num_members=2, verbose=False)
+    degp.fit(*fitted, rows, epochs=3, progress=False)
+    assert not any(name.startswith("inputs") for name in as_method(fitted[0]).record.familiarity)
+    assert 0.01 < (familiarity(fitted, strokes(1000)[0]) < 0.05).float().mean() < 0.11
+    assert familiarity(fitted, torch.cat([0 * rows[0][:1], 0.1 * rows[0][:20]])).max() < 0.05
+
+
+def test_it_follows_a_prediction_to_another_device():
+    degp.fit(*(fitted := pair("classes")), data("classes", 50), **QUICK)
+    prediction = degp.predict(*fitted, torch.randn(5, 3))
+    assert torch.equal(prediction.to("cpu").familiarity, prediction.familiarity)

@@ -110,3 +110,13 @@ def test_nullable_frames_are_numbers_and_their_gaps_are_named():
 def test_sparse_inputs_are_named(x):
     with pytest.raises(TypeError, match="sparse"):
         mean(small_model(), x)
+
+
+def test_a_last_part_that_could_be_an_input_or_the_targets_is_refused():
+    class Optional(nn.Linear):
+        def forward(self, x, mask=None):
+            return super().forward(x if mask is None else x * mask)
+
+    model = degp.DeepEnsembleGP(degp.Ensemble(lambda: Optional(2, 1), 3), degp.NNGPKernel(1))
+    with pytest.raises(ValueError, match=r"could be either.*\(\(a, b\), y\)"):
+        mean(model, data.TensorDataset(X, X))

@@ -64,10 +64,14 @@ def test_a_recurrent_network_takes_any_length(tmp_path):
     assert_predicts(session, *pair, ["mean", "variance"], torch.randn(1, 11, 2), torch.randn(6, 1, 2))
 
 
-def test_inducing_points_give_an_interval_and_familiarity(tmp_path):
+def test_a_conditioned_model_gives_an_interval_and_familiarity_and_holds_no_rows(tmp_path):
+    x, y = regression_data(40)
     pair = small_model(kernel=gpytorch.kernels.MaternKernel(), extra=0, inducing_points=5), GaussianLikelihood()
-    degp.fit(*pair, regression_data(40), epochs=2, progress=False)
-    session = session_of(degp.export(*pair, X, outputs=["upper", "familiarity"], level=0.8), tmp_path)
+    degp.fit(*pair, (x, y), epochs=2, progress=False)
+    pair = pair[0].get_fantasy_model(torch.randn(2, 2), torch.randn(2), noise=0.1), pair[1]
+    session = session_of(degp.export(*pair, x, outputs=["upper", "familiarity"], level=0.8), tmp_path)
+    content = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert not any(row.numpy().tobytes() in content for row in (*x, *x.double()))
     expected = degp.predict(*pair, 3 * X)
     found = [torch.from_numpy(part) for part in session.run(["upper", "familiarity"], {"x": 3 * X.numpy()})]
     wanted = [expected.interval(0.8)[1], expected.familiarity]

@@ -1,11 +1,19 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from gpytorch import likelihoods
+from gpytorch.kernels import RBFKernel
+from torch import nn
 from torch.distributions import MultivariateNormal, Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
-from test.helpers import regression_data, small_model
+from gpytorch_degp._internal.random import seeded
+from gpytorch_degp.prediction import regression
+from gpytorch_degp.prediction.noise import AdditiveMixture
+from test.helpers import assert_same_state, regression_data, small_model
 
 X, Y = regression_data(11)
 
@@ -75,3 +83,41 @@ def test_fixed_noise_of_new_rows():
 def test_bad_rows(rows, message):
     with pytest.raises(ValueError, match=message):
         degp.predict(small_model(), likelihoods.GaussianLikelihood(), rows)
+
+
+def test_threads_that_predict_at_once_agree_and_change_nothing():
+    def network():
+        return nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
+
+    pair = degp.DeepEnsembleGP(degp.Ensemble(network, 2), degp.NNGPKernel(1)), likelihoods.GaussianLikelihood()
+    degp.fit(*pair, regression_data(200), epochs=1, kl_weight=0.1, validation=0.3, progress=False)
+    before, requests = copy.deepcopy(pair[0].train()), [size + torch.randn(32, 2) for size in range(4)]
+
+    def answer(x):
+        prediction = degp.predict(*pair, DataLoader(x, 2))
+        return prediction.mean, prediction.familiarity
+
+    expected = list(map(answer, requests))
+    with seeded(0), ThreadPoolExecutor(4) as pool:  # As a seeded fit does, this thread holds the global generators.
+        torch.testing.assert_close(list(pool.map(answer, requests, timeout=60)), expected)
+    assert_same_state(pair[0], before)
+    assert all(module.training and not module._forward_pre_hooks for module in pair[0].ensemble.modules())
+
+
+def test_autocast_around_a_prediction_has_no_effect():
+    pair, x = (small_model(), likelihoods.GaussianLikelihood()), torch.randn(9, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = degp.predict(*pair, x)
+    assert torch.equal(inside.mean, degp.predict(*pair, x).mean)
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": RBFKernel(), "inducing_points": torch.eye(2), "extra": 0}])
+def test_draws_are_made_a_few_at_a_time_and_follow_the_prediction(options, monkeypatch):
+    prediction, blocks = degp.predict(small_model(**options), likelihoods.GaussianLikelihood(), torch.randn(50, 2)), []
+    draw = AdditiveMixture.draw
+    monkeypatch.setattr(regression, "CHUNK_ELEMENTS", 5000)
+    monkeypatch.setattr(AdditiveMixture, "draw", lambda *parts: blocks.append(parts[1].numel()) or draw(*parts))
+    draws = prediction.sample(4000, seed=0)
+    assert max(blocks) <= 5000 and len(draws.unique(dim=0)) == 4000
+    torch.testing.assert_close(draws.mean(0), prediction.mean, rtol=0, atol=0.1)
+    torch.testing.assert_close(draws.var(0), prediction.variance, rtol=0.15, atol=0)
