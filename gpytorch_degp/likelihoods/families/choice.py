@@ -19,6 +19,8 @@ _MAX_SQUEEZE = 50.0  # A scale that reaches the furthest target may be this many
 _GUESS_THE_SUPPORT = ("auto", "zero_inflated", "multimodal")
 _MAX_WHOLE_SPREAD = 1000.0  # Past it, the mass of a whole number is its density to several digits.
 _MAX_COARSE_RANGE = 100
+# A few small amounts would make a logarithm's Student-t heavy on both sides, and the variance rests on the upper one.
+_MIN_LOG_DEG_FREE = 8.0
 _MAX_GROWTH = 3.0
 _CENSORED_REACH = 10.0  # Censored values may lie well above all that were seen.
 
@@ -163,7 +165,8 @@ class _Target:
         if base == "positive":
             knee = _blurred(np.quantile(y[y > 0], 0.01), y.mean()) / (2 if family.whole else 8)
             high = _blurred(y.max(), y.mean()) * (_CENSORED_REACH if self.censored else 1)
-            family = family._replace(knee=knee, low=0.0, high=high)
+            knee = _unskewing_knee(y, knee) if is_whole(y) and not self.censored else knee
+            family = family._replace(knee=knee, low=0.0, high=high, min_deg_free=_MIN_LOG_DEG_FREE)
         elif base == "skewed" and np.ptp(y) > 0:
             origin, distances = float(scipy.stats.trim_mean(y, 0.25)), np.abs(y - np.median(y))
             knee = 2 * _blurred(np.median(distances[distances > 0]), distances.mean())
@@ -188,6 +191,16 @@ class _Target:
             if modes := modes_of(family.to_working(rates).numpy(), cell, at_least):
                 found.append(family._replace(modes=modes, may_skew=False))
         return found[:1]
+
+
+def _unskewing_knee(y: np.ndarray, knee: float) -> float:
+    """The least knee from this one up at which the targets are not clearly skewed to the left, as in Box-Cox.
+
+    The noise of a count does not shrink in proportion to it, so a logarithm would make outliers of the small ones.
+    """
+    while knee < np.median(y) and np.ptp(y) > 0 and scipy.stats.skew(np.arcsinh(y / knee)) < -math.sqrt(6 / len(y)):
+        knee *= math.sqrt(2)
+    return knee
 
 
 def _blurred(distance: float, unit: float) -> float:

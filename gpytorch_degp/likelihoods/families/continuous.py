@@ -133,6 +133,7 @@ class Warped(FamilyPredictive):
 
 def _standard_noise(family: Family, deg_free: Tensor) -> Normals:
     """The noise at a scale of 1: a Student-t, and beside it the family's own mixture if it has one."""
+    deg_free = deg_free.clamp_min(family.min_deg_free)
     variances, log_weights = AdditiveNoise(torch.ones_like(deg_free), deg_free).mixing()
     if family.skew is None:
         return Normals(log_weights, torch.zeros_like(variances), variances)

@@ -44,6 +44,7 @@ class Family(NamedTuple):
         exposure: If the target is proportional to an exposure, the one that the other fields describe.
         declared: If the limits, the floor or the rounding were guessed, the limits that the user declared. Every
             value between these keeps some probability.
+        min_deg_free: Calibration makes the Student-t no heavier than this.
     """
 
     base: str
@@ -69,6 +70,7 @@ class Family(NamedTuple):
     max_log_variance: float = math.inf
     exposure: float | None = None
     declared: list[float] | None = None
+    min_deg_free: float = 0.0
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Family":

@@ -82,6 +82,18 @@ def test_fit_finds_the_shape_of_the_noise():
     assert degp.metrics.nll(degp.predict(model, likelihood, X[NEW]), y[NEW]) < -best + 0.5
 
 
+def test_a_few_small_counts_do_not_inflate_every_row_s_standard_deviation():
+    y = (25 * F.exp() + 6 * noise()).round().clamp_min(1)
+    likelihood, model = degp.TargetLikelihood(y[:120], "positive"), build(noise_outputs=True)
+    degp.fit(
+        model, likelihood, (X[:120], y[:120]), validation=(X[120:400], y[120:400]), **OPTIONS | {"calibrate": True}
+    )
+    prediction = degp.predict(model, likelihood, X[NEW])
+    assert prediction.stddev.median() < 1.3 * degp.metrics.rmse(prediction, y[NEW])
+    likelihood.raw_deg_free.data.fill_(-3)
+    assert (degp.predict(model, likelihood, X[NEW]).stddev / prediction.stddev).median() < 1.3
+
+
 def test_a_unit_a_shift_and_rows_of_weight_zero_leave_the_answer():
     def interval(unit, shift, extra=0):
         y, weight = unit * (F + noise())[: 100 + extra] + shift, 1.0 * (torch.arange(100 + extra) < 100)
