@@ -8,7 +8,6 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
-from .._internal.record import RemembersTraining
 from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
 from ..gp.process import Process
@@ -16,6 +15,7 @@ from ..likelihoods.protocol import AdditiveObservations, as_observation_model
 from ..mlls import FunctionalELBO, Regularizer
 from ..variational import EnsembleVariationalStrategy
 from ..variational.conditioning import frozen
+from ..variational.record import TrainingRecord
 from .deep_ensemble_gp import DeepEnsembleGP
 from .held_prior import fit_and_hold_prior
 from .inducing_fit import choose_points, solve_values
@@ -50,7 +50,7 @@ class EnsembleGPMethod(Method):
         self.reaches_posterior = model.variational_strategy.ensemble.follows_the_kernel
 
     @property
-    def record(self) -> RemembersTraining:
+    def record(self) -> TrainingRecord:
         return self.model.variational_strategy.record
 
     @property

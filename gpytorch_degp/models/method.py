@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._internal.modes import uncompiled
-from .._internal.record import RemembersTraining
 from ..data.rows import Batch
 from ..distributions import Marginals
 from ..gp.process import Process
 from ..mlls import Regularizer
+from ..variational.record import TrainingRecord
 
 
 class TrainingSet(Protocol):
@@ -47,7 +47,7 @@ class ParameterGroup(TypedDict):
     optimizer: NotRequired[Callable[..., Optimizer]]
 
 
-class Method(RemembersTraining):
+class Method(TrainingRecord):
     """A way to get a posterior over functions. Implement `objective` and `marginals`.
 
     Attributes:
@@ -86,7 +86,7 @@ class Method(RemembersTraining):
         self.register_buffer("variance_scale", torch.tensor(1.0))
 
     @property
-    def record(self) -> RemembersTraining:
+    def record(self) -> TrainingRecord:
         """The module that holds the calibration, and knows whether the weights have been trained."""
         return self
 

@@ -1,4 +1,4 @@
-"""A strategy's `TrainingRecord`, which speaks for the whole model."""
+"""What a model remembers of its training, so that it is never calibrated on rows that its weights have seen."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,41 +6,99 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internal.record import RemembersTraining
-from . import inducing_values
+from .._internal.settings import StoresSettings
+from ..data.rows import Inputs, row_keys
+from ..formats.state_dict import upgrade_record
+
+_MAX_FIRST_BYTES = 2**28
 
 
-class StrategyRecord(RemembersTraining):
-    """Whether the model has been trained and calibrated, on which rows, and from which first weights."""
+class _FirstWeights(dict[str, Tensor]):
+    """Never changed, so copies of a model share them."""
 
-    strategy: Any
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FirstWeights":
+        return self
 
-    def __init__(self, strategy: nn.Module) -> None:
-        super().__init__()
-        object.__setattr__(self, "strategy", strategy)  # As a submodule it would make a cycle.
-        self.register_buffer("variance_scale", torch.tensor(1.0))
+
+class TrainingRecord(StoresSettings):
+    """The part of a model that holds its calibration, and the facts on which that depends.
+
+    Attributes:
+        variance_scale: Multiplies the posterior's variance in predictions. `calibrate` sets it.
+        trained: Whether the weights have been trained, by `fit`, in a loop of the user's, or before they were saved.
+        seen_rows: A hash of each row that they were trained on, or None if that is not known.
+        familiarity: What `fit` has learned for ``prediction.familiarity``. It lapses with the calibration.
+    """
+
+    _adopted_settings: tuple[str, ...] = ("trained", "calibrated")
+    variance_scale: Tensor
+    trained = False
+    calibrated = False
+    seen_rows: Tensor | None = None
+    familiarity: dict[str, Tensor] | None = None
+    _first_weights: _FirstWeights | None = None
 
     def _learner(self) -> nn.Module:
-        return self.strategy.model
+        """The module whose weights are meant."""
+        return self
 
     def _learned(self) -> Iterator[tuple[str, Tensor]]:
-        """q(v) and points that come from the data start afresh instead, as their shapes can depend on the data."""
-        strategy, afresh = self.strategy, set()
-        if (part := strategy.inducing_part) is not None:
-            afresh = {*strategy._variational_distribution.parameters(), *[strategy.inducing_points] * part.chooses}
-        return ((name, tensor) for name, tensor in super()._learned() if tensor not in afresh)
+        root = self._learner()
+        yield from ((name, p) for name, p in root.named_parameters() if p.requires_grad)
+        for prefix, module in root.named_modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase):
+                yield from module.named_buffers(prefix, recurse=False)
+
+    def keep_first_weights(self) -> None:
+        """Remember the present weights for `restart`, unless they have been trained."""
+        if self.trained:
+            return
+        learned = dict(self._learned())
+        usable = not any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in learned.values())
+        self._first_weights = None
+        if usable and sum(tensor.nbytes for tensor in learned.values()) <= _MAX_FIRST_BYTES:
+            self._first_weights = _FirstWeights({k: v.detach().to("cpu", copy=True) for k, v in learned.items()})
 
     def note_training(self) -> None:
-        super().note_training()
-        if self.strategy.remainder is not None:
-            self.strategy.remainder.clear()
+        """The weights are about to change, on rows that are not known here. Their calibration lapses."""
+        self.keep_first_weights()
+        if self.calibrated:
+            self.variance_scale.fill_(1)
+        self.trained, self.calibrated, self.seen_rows, self.familiarity = True, False, None, None
 
+    @property
+    def has_first_weights(self) -> bool:
+        first = self._first_weights
+        return first is not None and all(k in first and first[k].shape == v.shape for k, v in self._learned())
+
+    @torch.no_grad()
     def restart(self) -> None:
-        strategy = self.strategy
-        if strategy.remainder is not None:
-            strategy.remainder.clear()
-        if strategy.inducing_part is not None:
-            strategy.inducing_part.restart()
-            if next(strategy._variational_distribution.parameters()).requires_grad:
-                inducing_values.restart(strategy._variational_distribution)
-        super().restart()
+        """Go back to the weights that the model had before it was trained."""
+        assert self._first_weights is not None
+        for name, tensor in self._learned():
+            tensor.copy_(self._first_weights[name])
+        self.trained, self.seen_rows = False, None
+
+    def share_seen(self, x: Inputs) -> float:
+        """The share of these rows that the weights are known to have been trained on."""
+        return 0.0 if self.seen_rows is None else torch.isin(row_keys(x), self.seen_rows).double().mean().item()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars:  # Tracing and export ask for the variables, and expect only parameters and buffers.
+            return
+        destination.update({f"{prefix}familiarity.{name}": values for name, values in (self.familiarity or {}).items()})
+        if self.seen_rows is not None:
+            destination[f"{prefix}seen_rows"] = self.seen_rows
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        upgrade_record(state_dict, prefix, metadata)
+        if f"{prefix}variance_scale" in state_dict:
+            if self._learner() is self:  # Another module has to say so before it loads its own weights.
+                self.keep_first_weights()
+            start = f"{prefix}familiarity."
+            names = [key.removeprefix(start) for key in state_dict if key.startswith(start)]
+            self.familiarity = {name: state_dict.pop(start + name).to("cpu", copy=True) for name in names} or None
+            seen = state_dict.pop(f"{prefix}seen_rows", None)
+            self.seen_rows = None if seen is None or seen.is_floating_point() else seen.cpu()  # A cast spoils hashes.
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)

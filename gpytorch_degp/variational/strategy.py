@@ -66,8 +66,8 @@ from .measurement import Measurement, default_sampler, extra_points, join_prior_
 from .members import LEARNING_ROWS, MemberOutputs, learning_from_some, refuse_dense
 from .part_data import observed, sample_for_remainder
 from .prior_part import CHUNK_ROWS, Paths, Prior, PriorPart, in_chunks, marginals, silent_members
-from .record import StrategyRecord
 from .remainder import Remainder
+from .strategy_record import StrategyRecord
 
 _DEFAULT_JITTER, _LEAST_JITTER = 1e-4, 1e-8
 _ROWS_FOR_EACH_STORED = 32
@@ -792,13 +792,6 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         if not isinstance(self._variational_distribution, _NaturalVariationalDistribution):
             yield from self.ensemble.named_parameters("ensemble")
 
-    def unit_sized_parameters(self) -> list[nn.Parameter]:
-        return (
-            []
-            if self.inducing_part is None
-            else [*self._variational_distribution.parameters(), *self._prior_parameters()]
-        )
-
     def extra_repr(self) -> str:
         settings: dict[str, Any] = {"diagonal_factor": self.diagonal_factor, "prior_jitter": self.prior_jitter}
         if self.inducing_part is not None:
@@ -832,6 +825,8 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         upgrade_strategy(state_dict, prefix, metadata)
+        if f"{prefix}record.variance_scale" in state_dict:
+            self.record.keep_first_weights()
         prepare_to_load(self.inducing_part, state_dict, prefix)
         self._last = self._last_evaluated = None
         # An update and a remainder belong to the weights that they were made with, so they come and go with those.
