@@ -85,7 +85,7 @@ def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, noise: Tensor | None) -> 
     kernel.smooth.fill_(False)
     matern, states = maximize(), deepcopy((kernel.state_dict(), mean.state_dict()))
     kernel.smooth.fill_(True)
-    if (rbf := maximize()).log_evidence > matern.log_evidence:
+    if (rbf := maximize(initial_noise=matern.noise)).log_evidence > matern.log_evidence:
         return rbf.noise, True
     kernel.load_state_dict(states[0])
     mean.load_state_dict(states[1])

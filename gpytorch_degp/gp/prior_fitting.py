@@ -17,6 +17,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from .._internal.checks import as_tensor, check_count, check_finite, check_number, check_rows
 from ..data.sampling import sample_rows
+from .regression import cross_covariance
 from .solver import DenseSolver
 
 _JITTER = 1e-9  # Relative to the prior's variance, so that repeated rows without noise can be factored.
@@ -47,6 +48,7 @@ def fit_prior(
     mean_module: Mean | None = None,
     noise: Tensor | float | None = None,
     noise_prior: Prior | None = None,
+    initial_noise: float | None = None,
     min_noise: float = 1e-6,
     max_rows: int = 300,
     steps: int = 50,
@@ -64,6 +66,7 @@ def fit_prior(
         mean_module: The prior's mean. Zero by default.
         noise: Known noise variances: a number, or one for each row. By default one level is fitted.
         noise_prior: A GPyTorch prior on the fitted noise variance.
+        initial_noise: Where the search for that variance starts. By default, at 2% of the targets' variance.
         min_noise: The least noise variance, as a fraction of the targets' variance.
         max_rows: The cost is cubic, so of more rows than this a fixed sample is used.
         steps: The most iterations of L-BFGS.
@@ -80,20 +83,23 @@ def fit_prior(
     x, y, known = _sample(x, y, noise, check_count("max_rows", max_rows))
     spread = y.var(0, correction=0).mean().item() or 1.0
     floor = check_number("min_noise", min_noise, allow_zero=False) * spread
+    first = 0.02 * spread if initial_noise is None else check_number("initial_noise", initial_noise)
 
     given = nn.ModuleList([covar_module, ZeroMean() if mean_module is None else mean_module])
     modules: Any = deepcopy(given).double()
     kernel, mean = modules
     if kernel.batch_shape or kernel.num_outputs_per_input(x, x) != 1:
         raise ValueError(f"Expected a kernel with one output and no batch, which this {type(kernel).__name__} is not.")
-    log_noise = x.new_tensor(math.log(max(0.02 * spread, floor)), requires_grad=known is None)
+    log_noise = x.new_tensor(math.log(max(first, floor)), requires_grad=known is None)
     free = [_Free.of(p, c) for m in modules for _, p, c in m.named_parameters_and_constraints() if p.requires_grad]
     if known is None:
         free.append(_Free(log_noise, math.log(floor), math.log(max(floor, 100 * y.square().mean().item()))))
+    with torch.no_grad():
+        kernel(x[:2])  # The call checks the inputs' width. `cross_covariance` then saves the cost of lazy evaluation.
     priors = [(prior, closure, owner) for m in modules for _, owner, prior, closure, _ in m.named_priors()]
 
     def evidence() -> Tensor:
-        covariance = kernel(x).to_dense()
+        covariance = cross_covariance(kernel, x, x)
         variance = log_noise.exp() if known is None else known.clamp_min(floor)
         diagonal = variance + _JITTER * covariance.diagonal().detach()
         solver = DenseSolver(covariance, y - mean(x).unsqueeze(-1), diagonal, check_errors=False)

@@ -56,6 +56,8 @@ def peak(x: Tensor) -> Tensor:
 
 PROBLEMS = {
     "Branin": Problem(branin, 2, 20),
+    "Branin, more rows": Problem(branin, 2, 40),
+    "Hartmann-6": Problem(Hartmann(6), 6, 30),
     "Hartmann-6, noisy": Problem(Hartmann(6), 6, 500, 0.2),
     "Wave": Problem(wave, 1, 80),
     "Step": Problem(step, 2, 100),
@@ -117,11 +119,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--problems", nargs="+", choices=problems, default=list(PROBLEMS))
     args = parser.parse_args(argv)
     results, steps = start(args), 2 if args.smoke else None
+    for method in args.methods:  # The first fit pays for imports.
+        measure(PROBLEMS["Branin"], METHODS[method], 0, 2)
     runs = {key: [] for key in product(args.problems, args.methods)}
     for seed, (name, method) in product(range(args.seeds), runs):
         key = {"problem": name, "method": method, "seed": seed, "steps": steps}
         runs[name, method].append(results.get(key, partial(measure, problems[name], METHODS[method], seed, steps)))
-    columns = {"RMSE": ".3f", "Covered": ".0%", "RMSE after": ".3f", "Covered after": ".0%", "Fit (s)": ".1f"}
+    columns = {"RMSE": ".3f", "Covered": ".0%", "RMSE after": ".3f", "Covered after": ".0%", "Fit (s)": ".2f"}
     rows = [
         [name, problems[name].dim, problems[name].rows, method]
         + [f"{fmean(record[column] for record in records):{spec}}" for column, spec in columns.items()]
