@@ -32,8 +32,8 @@ class Rounds:
 
     def columns(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies of the contexts (n×d), the actions (n) and the rewards (n)."""
-        table = self._table[: self._count]
-        return torch.tensor(table[:, :-2]), torch.tensor(table[:, -2]).long(), torch.tensor(table[:, -1])
+        table = torch.from_numpy(self._table[: self._count])
+        return table[:, :-2].clone(), table[:, -2].long(), table[:, -1].clone()
 
     def check_contexts(self, context: Any) -> Tensor:
         """Return one context (d) or a batch (n×d) in float64."""

@@ -1,6 +1,7 @@
 """A model of each action's reward that takes contexts and rewards in their own units."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_c
 
 from .._internal.modes import device_of, evaluating
 from .._internal.scaling import Scaling
+from ..distributions import Marginals
 from ..ensembles import MLPEnsemble
 from ..kernels import NNGPKernel
 from ..models import DeepEnsembleGP, as_method
@@ -35,7 +37,7 @@ def default_model(
 
 class _Table(TensorDataset):
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
-        return self[torch.tensor(rows)]  # One indexing operation a batch instead of one a row.
+        return self[torch.tensor(rows, device="cpu")]  # One indexing operation a batch instead of one a row.
 
 
 def _collate(items: Any) -> Any:
@@ -43,7 +45,10 @@ def _collate(items: Any) -> Any:
 
 
 class RewardModel(nn.Module):
-    """A `Method` with one output for each action, between two standardisations that each refit renews."""
+    """A `Method` with one output for each action, between two standardisations that each refit renews.
+
+    The standardisations and the random draws stay on the CPU, wherever the model is.
+    """
 
     center: Tensor
     scale: Tensor
@@ -54,10 +59,11 @@ class RewardModel(nn.Module):
         super().__init__()
         self.model = model
         self.likelihood = ChosenActionLikelihood(num_actions, noise)
-        self.register_buffer("center", torch.zeros(num_features, dtype=torch.float64))
-        self.register_buffer("scale", torch.ones(num_features, dtype=torch.float64))
-        self.register_buffer("reward_center", torch.tensor(0.0, dtype=torch.float64))
-        self.register_buffer("reward_scale", torch.tensor(1.0, dtype=torch.float64))
+        zeros = torch.zeros(num_features, dtype=torch.float64, device="cpu")
+        self.register_buffer("center", zeros)
+        self.register_buffer("scale", zeros + 1)
+        self.register_buffer("reward_center", zeros.new_tensor(0.0))
+        self.register_buffer("reward_scale", zeros.new_tensor(1.0))
 
     def refit(
         self, contexts: Tensor, actions: Tensor, rewards: Tensor, *, steps: int, batch_size: int, **options: Any
@@ -87,30 +93,33 @@ class RewardModel(nn.Module):
         x = ((contexts - self.center) / self.scale).clamp(-_MAX_STANDARDISED, _MAX_STANDARDISED)
         return x.to(next(self.model.parameters()).dtype)
 
-    @torch.no_grad()
-    def sample(self, contexts: Tensor, generator: torch.Generator) -> Tensor:
-        """An independent posterior draw of the standardised rewards for each row, n×C."""
-        method, draws = as_method(self.model), []
+    def _marginals(self, contexts: Tensor) -> Iterator[Marginals]:
+        method = as_method(self.model)
         for chunk in self._standardise(contexts).split(_CHUNK_ROWS):
             with evaluating(self.model):
                 marginals = method.scaled_marginals(chunk.to(device_of(self.model)))
-            component = torch.randint(len(marginals.loc), (len(chunk),), generator=generator)
-            draw = marginals.loc.cpu()[component, torch.arange(len(chunk))]
+            yield marginals
+
+    @torch.no_grad()
+    def sample(self, contexts: Tensor, generator: torch.Generator) -> Tensor:
+        """An independent posterior draw of the standardised rewards for each row, n×C."""
+        normal, draws = partial(torch.randn, generator=generator, device="cpu"), []
+        for marginals in self._marginals(contexts):
+            components, count = marginals.loc.shape[:2]
+            component = torch.randint(components, (count,), generator=generator, device="cpu")
+            draw = marginals.loc.cpu()[component, torch.arange(count, device="cpu")]
             if marginals.root is not None:
-                weights = torch.randn(len(chunk), 1, marginals.root.shape[-1], generator=generator)
-                draw = draw + (marginals.root.cpu() * weights).sum(-1)
+                draw = draw + (marginals.root.cpu() * normal(count, 1, marginals.root.shape[-1])).sum(-1)
             if marginals.diag is not None:
-                draw = draw + marginals.diag.cpu().sqrt() * torch.randn(draw.shape, generator=generator)
+                draw = draw + marginals.diag.cpu().sqrt() * normal(draw.shape)
             draws.append(draw)
         return torch.cat(draws)
 
     @torch.no_grad()
     def moments(self, contexts: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean and standard deviation of each action's expected reward, n×C."""
-        method, means, variances = as_method(self.model), [], []
-        for chunk in self._standardise(contexts).split(_CHUNK_ROWS):
-            with evaluating(self.model):
-                marginals = method.scaled_marginals(chunk.to(device_of(self.model)))
+        means, variances = [], []
+        for marginals in self._marginals(contexts):
             means.append(marginals.loc.mean(0).cpu())
             variances.append((marginals.loc.var(0, correction=0) + marginals.component_variance).cpu())
         mean, deviation = torch.cat(means).double(), torch.cat(variances).double().sqrt()

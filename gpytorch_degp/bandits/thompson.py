@@ -26,7 +26,8 @@ class ThompsonSampling:
 
     The model has one output for each action and learns from the chosen action only. It is refitted from
     its current weights every ``refit_every`` observations. Until the first refit, play is uniform.
-    Contexts and rewards can have any scale: both are standardised at each refit.
+    Contexts and rewards can have any scale: both are standardised at each refit. A feature that has had only
+    one value counts for nothing until a refit has seen it vary.
 
     Args:
         num_features: The length of a context.
@@ -41,7 +42,9 @@ class ThompsonSampling:
         batch_size: Rows in a step.
         kl_weight: α while the history fits in one batch. With N rows it is multiplied by B/N, so that the
             data outweigh the prior as they accumulate. Other methods get it unchanged, as they do that themselves.
-        noise: The reward's noise variance as a fraction of its total variance. By default it is learned.
+            Larger values explore for longer.
+        noise: The reward's noise variance as a fraction of its total variance, which the actions share. By default it
+            is learned.
         lr: The learning rate at the start of each refit. By default, that of `fit`.
         remainder: Whether the default model has a `Remainder`, which keeps each action uncertain in contexts
             where it has not been tried. To give a ``model`` one, build it with one.
@@ -97,7 +100,7 @@ class ThompsonSampling:
                     num_features, num_actions, self._settings["hidden_features"], num_members, remainder
                 )
             self._rewards = RewardModel(model, num_features, num_actions, self._settings["noise"])
-            outputs = self._rewards.moments(torch.zeros(1, num_features))[0].shape[-1]
+            outputs = self._rewards.moments(torch.zeros(1, num_features, device="cpu"))[0].shape[-1]
         if outputs != num_actions:
             raise ValueError(f"Expected a model with one output for each of {num_actions} actions, got {outputs}.")
         self._rounds = Rounds(num_features, num_actions)
@@ -129,7 +132,7 @@ class ThompsonSampling:
             scores = self._rewards.sample(contexts, self._generator)
             check_finite("rewards from the model", scores)
         else:  # The prior treats all actions alike.
-            scores = torch.rand(shape, generator=self._generator)
+            scores = torch.rand(shape, generator=self._generator, device="cpu")
         actions = (scores if mask is None else scores.masked_fill(~mask, -math.inf)).argmax(-1)
         return int(actions) if given.dim() == 1 else actions
 

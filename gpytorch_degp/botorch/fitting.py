@@ -29,14 +29,24 @@ def fit_degp_model(
 ) -> Surrogate:
     """Fit a `DEGPModel` in place, from its members' current weights, and return it.
 
-    For each outcome, the prior's hyperparameters and the noise maximise the exact marginal likelihood of
-    at most 300 rows. Cross-validation then decides how much weight the members get beside the exact GP. Unless
-    that is none, they maximise the functional ELBO on all rows. Without the remainder they are the whole model.
+    Each member g becomes w·g + GP(y − w·g), where GP is regression under the prior. For each outcome:
+
+    1. The kernel, the mean and the noise maximise the exact marginal likelihood of at most 300 rows. The GP
+       conditions on all rows through at most 512. Both samples favour extreme outcomes, since an even sample of many
+       rows holds next to none from where an optimiser looks.
+    2. Copies of the members are trained on 8 folds, and their held-out errors choose w from 0, ¼, ½, ¾ and 1. With
+       fewer than 12 rows, or fewer than 50 that look smooth under the default kernel, w is 0 without a trial.
+    3. Unless w is 0, the members maximise the functional ELBO on all rows, with the KL at 32 more points in the
+       bounds. Above 1,000 rows, those in peaks and troughs are drawn more often.
+    4. The covariance is calibrated on the held-out rows. The factor is at least 1.6, except with many more than 512
+       rows. Outcomes beyond three of the prior's standard deviations get a factor of their own.
+
+    Without the remainder, steps 2 and 4 are left out, and the members do not interpolate noiseless data.
     If fitting fails or is interrupted, the model is left as it was.
 
     Args:
         model: New, fitted before, or the result of `condition_on_observations`.
-        warm_start: An earlier model of the same architecture, whose weights to start from. It is unchanged.
+        warm_start: An earlier model of the same architecture, whose members to start from. It is unchanged.
         steps: Gradient steps for each outcome, rounded up to whole passes over the data. By default
             600, or 200 from fitted weights, and more with thousands of rows.
         batch_size: The most rows in a step.
