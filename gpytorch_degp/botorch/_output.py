@@ -114,8 +114,8 @@ class OutputGP(DeepEnsembleGP):
 
     def reset_members(self) -> None:
         """Go back to untrained members, and so to the exact GP."""
+        self.ensemble.load_state_dict(self.untrained.members.state_dict())
         if self.uses_members:
-            self.ensemble.load_state_dict(self.untrained.members.state_dict())
             self.correction.set(noise=self.correction.noise.item())
 
     @torch.no_grad()

@@ -168,13 +168,13 @@ class Remainder(ConditionedPrior):
         points: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> None:
-        """Regress ``targets`` (n×C, NaN where unknown) on ``rows``, where the members have this ``mean``.
+        """Regress the targets on the rows, and store the result.
 
         Args:
             kernel: It is copied.
-            rows: n×d.
-            mean: n×C.
-            targets: n×C.
+            rows: What the prior reads, n×d.
+            mean: The members' mean there, n×C.
+            targets: n×C, NaN where unknown.
             variance_scale: The strategy's calibration.
             points: Points to store in place of rows, m×d.
             weight: Each row's, above 0. Its noise variance is divided by it, after scaling to a mean of 1.

@@ -66,6 +66,15 @@ def test_members_are_kept_and_corrected_in_a_model_with_further_rows():
     assert model.models[0].uses_members and after < before / 20
 
 
+def test_members_that_an_exact_gp_does_not_use_forget_rows_too():
+    X, Y = observations()
+    old = fitted(X, Y, remainder=False, steps=2)
+    exact = fit_degp_model(DEGPModel(X, Y, bounds=BOUNDS, num_members=8), warm_start=old)
+    output = loaded(exact, X[1:], Y[1:]).models[0]
+    assert not exact.models[0].uses_members
+    assert_same_state(output.ensemble, copy.deepcopy(output.untrained.members).double())
+
+
 def test_neither_loading_nor_predicting_trains(single, remainder, monkeypatch):
     for name in "fit", "fit_prior":
         monkeypatch.setattr(f"gpytorch_degp.botorch._surrogate.{name}", None)

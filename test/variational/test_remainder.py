@@ -248,3 +248,17 @@ def test_refusals():
     with pytest.raises(ValueError, match="one output"):
         degp.fit(model, likelihoods.MultitaskGaussianLikelihood(2), (X, X), epochs=1, kl_weight=1.0, progress=False)
     assert_close(model.ensemble.state_dict(), before)
+
+
+def test_given_points_are_stored_and_a_row_of_little_weight_hardly_counts():
+    x, points = (torch.linspace(-1, 1, n, dtype=torch.float64)[:, None] for n in (40, 7))
+    y, weight = x + 0.05 * torch.randn_like(x), torch.ones(40)
+    y[10:20] += 1
+    weight[10:20] = 1e-6
+    errors = []
+    for given in None, weight:
+        part = degp.Remainder()
+        part.fit(kernels.RBFKernel(), x, x, y, torch.ones(()), points=points, weight=given)
+        assert torch.isin(part.rows, points).all()
+        errors.append((part.offset + part.prior_terms(x)[0] @ part.weights - x)[10:20].abs().mean())
+    assert errors[1] < 0.15 and errors[0] > 0.5
