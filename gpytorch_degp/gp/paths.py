@@ -5,6 +5,8 @@ values at some anchors. The others are waves at the kernel's frequencies, sized 
 the mean and the variance are exact everywhere, and the correlations are as good as the anchors and the waves.
 """
 
+from functools import partial
+
 import scipy.optimize
 import torch
 from torch import Tensor
@@ -23,9 +25,10 @@ def anchor_count(outputs: int) -> int:
 def rows_around(landmarks: Tensor, count: int) -> Tensor:
     """The same ``count`` rows at every call: among the ``landmarks`` (m×d), and up to 30% of their range beyond."""
     generator, (low, high) = torch.Generator().manual_seed(0), landmarks.aminmax(dim=0)
-    near = landmarks[torch.randperm(max(count, len(landmarks)), generator=generator)[:count] % len(landmarks)]
-    box = torch.lerp(low, high, 1.6 * torch.rand(near.shape, generator=generator).to(near) - 0.3)
-    return torch.lerp(near, box, (3 * torch.rand(count, 1, generator=generator).to(near) - 1).clamp(0, 1))
+    order = torch.randperm(max(count, len(landmarks)), generator=generator, device="cpu")
+    near, uniform = landmarks[order[:count] % len(landmarks)], partial(torch.rand, generator=generator, device="cpu")
+    box = torch.lerp(low, high, 1.6 * uniform(near.shape).to(near) - 0.3)
+    return torch.lerp(near, box, (3 * uniform(count, 1).to(near) - 1).clamp(0, 1))
 
 
 class PathFeatures:
@@ -46,7 +49,8 @@ class PathFeatures:
         else:
             raise ValueError("Expected a finite covariance to draw functions from. Has training diverged?")
         self._frequencies = _frequencies(anchors) if waves else None
-        draws = torch.randn(sum(anchors.root.shape[-2:]), _WAVES, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        draws = torch.randn(sum(anchors.root.shape[-2:]), _WAVES, generator=generator, device="cpu")
         self._directions = draws.sign().to(covariance)
         self.size = covariance.shape[-1] + 2 * _WAVES * waves
 

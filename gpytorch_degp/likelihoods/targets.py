@@ -79,7 +79,9 @@ def log_prob(name: str, outcome: Any, y: Any, rows: torch.Size, ignored: int | N
         labels = class_shares(y, rows[1:], outcome.param_shape[-1], ignored)
         return pick(outcome.logits.movedim(0, -1), labels).movedim(-1, 0)
     y, shape = check_rows("targets", y, missing=True), (outcome.batch_shape + outcome.event_shape)[1:]
-    stock = type(outcome).log_prob.__module__.startswith(("torch.", "pyro.", "gpytorch.", "gpytorch_degp."))
+    stock = type(outcome).log_prob.__module__.startswith(
+        ("torch.", "pyro.", "gpytorch.", "gpytorch_degp.distributions.")
+    )
     if not stock and not same_but_for_a_column(y.shape, shape):
         return sum_to(rows, outcome.log_prob(y))  # Only the distribution knows what its targets look like.
     like = next(value for value in _tensors(outcome) if value.is_floating_point())

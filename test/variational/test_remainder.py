@@ -256,9 +256,9 @@ def test_given_points_are_stored_and_a_row_of_little_weight_hardly_counts():
     y[10:20] += 1
     weight[10:20] = 1e-6
     errors = []
-    for given in None, weight:
+    for weights in None, weight:
         part = degp.Remainder()
-        part.fit(kernels.RBFKernel(), x, x, y, torch.ones(()), points=points, weight=given)
+        part.fit(kernels.RBFKernel(), x, x, y, torch.ones(()), points=points, weight=weights)
         assert torch.isin(part.rows, points).all()
         errors.append((part.offset + part.prior_terms(x)[0] @ part.weights - x)[10:20].abs().mean())
     assert errors[1] < 0.15 and errors[0] > 0.5
