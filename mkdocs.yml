@@ -29,6 +29,7 @@ nav:
   - Start from what you have:
       - svgp.md
       - tables.md
+      - columns.md
       - networks.md
   - Train and predict:
       - training.md
@@ -71,4 +72,5 @@ nav:
       - reference/baselines.md
       - reference/metrics.md
       - reference/decisions.md
+  - changelog.md
   - contributing.md

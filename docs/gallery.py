@@ -1,4 +1,7 @@
-"""A MkDocs hook that renders the notebooks of examples/, with their saved outputs, and a gallery of their plots."""
+"""A MkDocs hook that renders the notebooks of examples/, with their saved outputs, and a gallery of their plots.
+
+It also makes a page of the changelog, which lies outside docs/ as they do.
+"""
 
 import re
 from pathlib import Path
@@ -7,7 +10,8 @@ import nbformat
 from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples").glob("[0-9]*.ipynb"))
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "examples").glob("[0-9]*.ipynb"))
 _LINK = re.compile(r"\]\(((?:\.\./)*)\.\./examples/(\d\w+)\.ipynb\)")
 
 
@@ -32,8 +36,10 @@ def on_files(files, config):
         title, plot = title.removeprefix("# "), next(iter(resources["outputs"]))
         gallery += [f"## [{title}]({path.stem}.md)", introduction, f"[![{title}]({plot})]({path.stem}.md)"]
     add("index.md", "\n\n".join(gallery))
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](")
+    files.append(File.generated(config, "changelog.md", content=changelog))
 
 
 def on_page_markdown(markdown, **_):
-    """A page links to a notebook's file, which works in the repository. In the manual, that leads to its page."""
-    return _LINK.sub(r"](\1notebooks/\2.md)", markdown)
+    """A page links to the file of a notebook or the changelog. In the manual, that leads to its page."""
+    return _LINK.sub(r"](\1notebooks/\2.md)", markdown).replace("../CHANGELOG.md", "changelog.md")

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from ._internal.checks import check_count, check_rows, require
+from ._internal.checks import check_count, check_rows
 from .prediction import ClassificationPrediction, OrdinalPrediction, RegressionPrediction
 from .prediction.checks import check_kind, per_row
 
@@ -135,7 +136,7 @@ def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
     """
     familiar, unfamiliar = per_row("familiar", familiar), per_row("unfamiliar", unfamiliar)
     labels = torch.cat([torch.zeros_like(familiar), torch.ones_like(unfamiliar)])
-    return float(require("sklearn.metrics", "sklearn").roc_auc_score(labels, torch.cat([familiar, unfamiliar])))
+    return float(roc_auc_score(labels, torch.cat([familiar, unfamiliar])))
 
 
 def mutual_information(probs: Tensor) -> Tensor:

@@ -11,16 +11,6 @@ import pytest
 from test.helpers import ROOT, python_blocks
 
 PACKAGE = ROOT / "gpytorch_degp"
-LAYERS = [
-    "operators distributions data",
-    "ensembles kernels likelihoods measurement blending",
-    "variational prior_part guidance",
-    "models mlls",
-    "training prediction",
-    "tuning",
-    "baselines metrics recipes tabular",
-    "sklearn botorch bandits lightning plotting",
-]
 
 
 def run(*command, cwd, **variables):
@@ -54,10 +44,10 @@ def test_the_readme_runs_on_an_installed_copy(route, tmp_path):
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["sklearn", "matplotlib", "botorch", "pyro", "laplace", "torchvision", "pandas"]))
+extras = "ax botorch laplace lightning matplotlib onnx pandas pyro torchvision transformers"
+sys.modules.update(dict.fromkeys(extras.split()))
 import gpytorch_degp as degp
-degp.baselines, degp.bandits, degp.metrics, degp.plotting
-sys.modules["lightning"] = None
+degp.baselines, degp.bandits, degp.formats, degp.metrics, degp.plotting
 for extra in ("sklearn", "botorch", "lightning"):
     try:
         getattr(degp, extra)
@@ -69,23 +59,55 @@ for extra in ("sklearn", "botorch", "lightning"):
 
 
 def test_the_core_needs_no_extra_and_an_adapter_names_its_own():
-    # GPyTorch itself imports scikit-learn.
-    run(sys.executable, "-c", "import gpytorch" + WITHOUT_EXTRAS, cwd=ROOT)
+    run(sys.executable, "-c", WITHOUT_EXTRAS, cwd=ROOT)
 
 
-def test_imports_point_down_the_layers():
-    layers = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+PROCESS_STATE = """
+import builtins, copyreg, logging, os, pkgutil, random, signal, sys, threading, warnings
+import gpytorch, linear_operator, numpy, torch
+for host in sys.argv[1:]:
+    __import__(host)
 
-    def layer(name):
-        return 0 if name.startswith("_") else layers[name]
+def state():
+    settings = [(name, vars(kind).copy()) for name, kind in vars(gpytorch.settings).items() if isinstance(kind, type)]
+    hosts = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, gpytorch.Module, gpytorch.models.ApproximateGP,
+             gpytorch.kernels.Kernel, gpytorch.distributions.MultivariateNormal, linear_operator.LinearOperator)
+    hooks = torch.nn.modules.module, sys.modules["torch.optim.optimizer"]
+    return {
+        "import hooks": (*sys.meta_path, *sys.path_hooks, *sys.path, builtins.__import__),
+        "environment": dict(os.environ),
+        "warnings": (*warnings.filters, warnings.showwarning),
+        "logging": (logging.root.level, *logging.root.handlers),
+        "threads": (threading.active_count(), torch.get_num_threads()),
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "generators": (random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
+        "torch": (torch.get_default_dtype(), torch.is_grad_enabled(), torch.distributions.Distribution._validate_args),
+        "safe globals": set(torch.serialization.get_safe_globals()),
+        "global hooks": [len(value) for each in hooks for name, value in vars(each).items() if name.endswith("_hooks")],
+        "GPyTorch's settings": settings,
+        "the hosts' classes": [vars(kind).copy() for kind in hosts],
+        "pickling": dict(copyreg.dispatch_table),
+    }
 
-    upward = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        if parts[0] == "_legacy":  # What serves old formats belongs to every layer.
-            continue
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-                upward += [(parts, name) for name in names if layer(name) > layer(parts[0])]
-    assert upward == []
+before = state()
+import gpytorch_degp as degp
+for module in pkgutil.walk_packages(degp.__path__, "gpytorch_degp."):
+    __import__(module.name)
+assert "ax" not in sys.modules
+assert not (changed := [name for name, value in state().items() if value != before[name]]), changed
+"""
+
+
+def hosts():
+    """The other packages' modules that any of ours imports at its top."""
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
+    for node in (node for tree in trees for node in tree.body):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+
+
+def test_importing_changes_nothing_for_the_rest_of_the_process():
+    """What another package does when it is imported is its own affair, so those are imported first."""
+    run(sys.executable, "-c", PROCESS_STATE, *sorted(set(hosts())), cwd=ROOT)

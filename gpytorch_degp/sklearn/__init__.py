@@ -2,7 +2,7 @@
 
 from .._internal.checks import require
 
-require("sklearn", "sklearn")
+require("pandas", "sklearn")
 
 from ..tabular.distribution import TargetDistribution  # noqa: E402
 from .classifier import DEGPClassifier  # noqa: E402
