@@ -1,26 +1,14 @@
 """Low-rank adapters (Hu et al., 2021): each member's own small change to the layers of one frozen network."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_MEMBER: ContextVar[int | None] = ContextVar("member", default=None)
 _CONVOLUTIONS: dict[int, Any] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
-
-
-@contextmanager
-def as_member(number: int) -> Iterator[None]:
-    """Turn on this member's adapters for a block, in this thread alone."""
-    token = _MEMBER.set(number)
-    try:
-        yield
-    finally:
-        _MEMBER.reset(token)
 
 
 def takes_adapter(layer: nn.Module) -> bool:
@@ -31,7 +19,7 @@ def takes_adapter(layer: nn.Module) -> bool:
 
 
 class LowRankAdapter(nn.Module):
-    """A forward hook that turns a layer's weight W into W + BᵢAᵢ for member i. Each Bᵢ starts at zero."""
+    """Turns a layer's weight W into W + BᵢAᵢ for member i. Each Bᵢ starts at zero."""
 
     def __init__(self, layer: Any, num_members: int, rank: int) -> None:
         super().__init__()
@@ -40,10 +28,10 @@ class LowRankAdapter(nn.Module):
         like = layer.weight.new_empty(0, dtype=torch.promote_types(layer.weight.dtype, torch.float32))
         self.down = nn.Parameter(like.new_empty(num_members, rank, *inputs).uniform_(-bound, bound))
         self.up = nn.Parameter(like.new_zeros(num_members, outputs, rank, *[1] * (len(inputs) - 1)))
-        layer.register_forward_hook(self)
 
-    def forward(self, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if (member := _MEMBER.get()) is None or not arguments:
+    def forward(self, member: int, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        """A forward hook for the layer, once ``member`` is bound."""
+        if not arguments:
             return output
         down, up = self.down[member].to(output.dtype), self.up[member].to(output.dtype)
         if down.dim() == 2:
@@ -52,3 +40,16 @@ class LowRankAdapter(nn.Module):
         return torch.add(
             output, convolve(convolve(arguments[0], down, None, layer.stride, layer.padding, layer.dilation), up)
         )
+
+
+def adapted(network: nn.Module, adapters: dict[str, LowRankAdapter], member: int) -> nn.Module:
+    """The network as one member runs it: with modules of its own, on the same weights.
+
+    The member is fixed in its modules, so it holds when activation checkpoints run them again in the backward pass.
+    """
+    # With the very dicts of parameters and buffers, the copy follows the network to any device and dtype.
+    shared = {id(tensors): tensors for module in network.modules() for tensors in (module._parameters, module._buffers)}
+    copy = deepcopy(network, shared)
+    for name, adapter in adapters.items():
+        copy.get_submodule(name).register_forward_hook(partial(adapter, member))
+    return copy

@@ -6,16 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._internal.checks import check_count
 from .._internal.streams import side_by_side
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from . import _arguments
-from .adapters import LowRankAdapter, as_member, takes_adapter
+from .adapters import LowRankAdapter, adapted, takes_adapter
 from .base import BaseEnsemble
 from .last_layer import Trunk
 from .mlp import BatchedLinear
-from .remoteness import Remoteness
 
 HEAD_WIDTH = 128
 FEWEST_ANGULAR = 32
@@ -24,63 +22,80 @@ FEATURES = "frozen features"
 """Inputs with this one key hold the trunk's outputs, and go around it."""
 
 
+class LastLayer(nn.Module):
+    """A frozen linear layer, which unlike the trunk's own may be replaced or gain outputs."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight, self.bias = (nn.Parameter(part.detach().clone(), requires_grad=False) for part in (weight, bias))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias)
+
+
 class SharedEnsemble(BaseEnsemble):
     """M members on the frozen weights of one network.
 
     A member is the network's own last layer plus a head with one hidden layer, on features that its own low-rank
-    adapters may change. Members on the same features agree too readily far from the data, so each one's difference
-    from their mean is multiplied by the `Remoteness` of the frozen features, unless a prior's own part sees to that.
+    adapters may change.
 
     Args:
         trunk: The network up to its last layer.
-        last_layer: That layer, or any other from the features to C outputs. It is frozen.
+        last_layer: That layer, or any other from the features to C outputs.
         features: The trunk's outputs on a sample of the training rows, tokens or choices, n×d.
         num_members: M.
         unit: The size of the heads' outputs, one for each of the C.
-        labels: The sample's classes, if it has any.
         adapter_rank: The rank of the adapters on every linear and convolutional layer, or None for heads alone.
-        remote: Whether to apply the remoteness factor.
+
+    Attributes:
+        remoteness: If set, maps the frozen features to a factor on each member's difference from their mean.
     """
 
     centre: Tensor
     scale: Tensor
     unit: Tensor
-    remoteness: Remoteness | None
+    remoteness: nn.Module | None
 
     def __init__(
         self,
         trunk: Trunk,
-        last_layer: nn.Linear,
+        last_layer: LastLayer,
         features: Tensor,
         num_members: int,
         *,
         unit: Tensor,
-        labels: Tensor | None = None,
         adapter_rank: int | None = None,
-        remote: bool = True,
     ) -> None:
         super().__init__(num_members)
-        self.trunk, self.last_layer = trunk, last_layer.requires_grad_(False)
-        self.register_module("remoteness", Remoteness(features, labels) if remote else None)
+        self.trunk, self.last_layer = trunk, last_layer
+        self.register_module("remoteness", None)
         self.register_buffer("centre", features.mean(0))
         spread = (features - self.centre).double().square().mean().sqrt().to(features)
         self.register_buffer("scale", spread.where(spread > 0, 1))
         self.register_buffer("unit", unit.to(features))
         self.hidden = BatchedLinear(features.shape[1], HEAD_WIDTH, num_members).to(features)
-        self.output = BatchedLinear(HEAD_WIDTH, last_layer.out_features, num_members).to(features)
-        with torch.no_grad():  # The members start close to the network.
-            for parameter in self.output.parameters():
-                parameter.mul_(0.1)
-        self.adapters = nn.ModuleList()
-        if adapter_rank is not None:
-            rank = check_count("adapter_rank", adapter_rank)
-            last = () if trunk.last_layer is None else set(trunk.network.get_submodule(trunk.last_layer).modules())
-            layers = [layer for layer in trunk.modules() if takes_adapter(layer) and layer not in last]
-            if not layers:
-                raise ValueError("Expected a linear or convolutional layer before the last one, to put adapters on.")
-            self.adapters.extend(LowRankAdapter(layer, num_members, rank) for layer in layers)
+        self.output = self._output_layer(len(last_layer.bias))
+        adapters = {} if adapter_rank is None else _adapters(trunk, num_members, adapter_rank)
+        self.adapters = nn.ModuleList(adapters.values())
+        # Not submodules, or the state dict would hold the trunk's weights once for each member.
+        self._adapted = tuple(adapted(trunk, adapters, member) for member in range(num_members)) if adapters else ()
         self.channels_last = False  # The trunk sees to that, for the rows that it does not know yet.
         self._latest: tuple[Inputs, Tensor] | None = None
+
+    @torch.no_grad()
+    def _output_layer(self, outputs: int) -> BatchedLinear:
+        layer = BatchedLinear(HEAD_WIDTH, outputs, self.num_members).to(self.centre)
+        for parameter in layer.parameters():
+            parameter.mul_(0.1)  # The members start close to the network.
+        return layer
+
+    @torch.no_grad()
+    def add_outputs(self, count: int) -> None:
+        """In the last layer each is the mean of the others. The heads' output layers start afresh."""
+        layer = self.last_layer
+        for parameter in (layer.weight, layer.bias):
+            parameter.data = with_more(parameter, count)
+        self.unit, self.output = with_more(self.unit, count), self._output_layer(len(layer.bias))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -128,7 +143,7 @@ class SharedEnsemble(BaseEnsemble):
         frozen = self.frozen(x, keep=self.training)
         features = frozen.unsqueeze(0)
         if self.adapters:
-            features = torch.stack(side_by_side(lambda i: self._adapted(i, x), range(self.num_members), x))
+            features = torch.stack(side_by_side(lambda trunk: trunk(x), self._adapted, x))
         features = features.flatten(1, -2)
         outputs = self.last_layer(features) + self.heads(features)
         if self.remoteness is not None:
@@ -136,10 +151,6 @@ class SharedEnsemble(BaseEnsemble):
             outputs = torch.lerp(outputs.mean(0), outputs, factor.unsqueeze(-1).to(outputs))
         outputs = outputs.unflatten(1, frozen.shape[:-1])
         return outputs.squeeze(-1) if self.trunk.reads == "choices" else outputs
-
-    def _adapted(self, member: int, x: Inputs) -> Tensor:
-        with as_member(member):
-            return self.trunk(x)
 
     def parameters_with_fan_in(self) -> Any:
         for name, parameter in self.named_parameters():
@@ -152,6 +163,20 @@ class SharedEnsemble(BaseEnsemble):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_latest": None}
+
+
+def with_more(values: Tensor, count: int) -> Tensor:
+    """``values`` followed by ``count`` copies of their mean along the first dimension."""
+    return torch.cat([values, values.mean(0).expand(count, *values.shape[1:])])
+
+
+def _adapters(trunk: Trunk, num_members: int, rank: int) -> dict[str, LowRankAdapter]:
+    """For each linear and convolutional layer but the last, by its name in the trunk."""
+    last = () if trunk.last_layer is None else set(trunk.network.get_submodule(trunk.last_layer).modules())
+    layers = {name: layer for name, layer in trunk.named_modules() if takes_adapter(layer) and layer not in last}
+    if not layers:
+        raise ValueError("Expected a linear or convolutional layer before the last one, to put adapters on.")
+    return {name: LowRankAdapter(layer, num_members, rank) for name, layer in layers.items()}
 
 
 def _identities(x: Inputs) -> dict[Any, int]:

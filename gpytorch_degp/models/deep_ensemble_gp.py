@@ -56,4 +56,6 @@ class DeepEnsembleGP(ApproximateGP):
         mean, covariance = self.mean_module(x), self.covar_module(x)
         if covariance.shape[-1] == x.shape[-2]:
             return MultivariateNormal(mean, covariance)
-        return MultitaskMultivariateNormal(mean if mean.dim() == x.dim() else mean.unsqueeze(-1), covariance)
+        if mean.dim() < x.dim():  # GPyTorch would broadcast a single row's mean over rows, not outputs.
+            mean = mean.unsqueeze(-1).expand(*mean.shape, covariance.shape[-1] // x.shape[-2])
+        return MultitaskMultivariateNormal(mean, covariance)

@@ -1,20 +1,18 @@
 """`from_networks`."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
-from torch import nn
 
 from .._internal.checks import check_count
-from ..ensembles import BaseEnsemble
 from ..models import DeepEnsembleGP
 from . import assembly, members, single
+from .labelled import SAMPLE_ROWS
+from .members import Networks, route_of
 from .sample import Sample
 from .targets import TASKS, Task
 
-Networks = Callable[[], nn.Module] | Sequence[nn.Module] | nn.Module
 _NUM_MEMBERS, _SAMPLE_ROWS = 10, 512
 
 
@@ -37,8 +35,9 @@ def from_networks(
     any that you pass to `fit` take their place. Trained networks are copied, so yours never change.
 
     Args:
-        networks: A function that builds a new network, a list of trained ones, or a single trained one, which is
-            frozen and shared by the members. Each maps n inputs to n×C logits or values.
+        networks: A function that builds a new network, a list of trained ones, a `MultiHeadEnsemble`, or a single
+            trained network, which is frozen and shared by the members. Each maps n inputs to n×C logits or values.
+            For a regression, each of several may give C means followed by C variances, as one tensor or as two.
         data: The training data, in any form that `fit` takes.
         num_members: M. It is 10 by default, and the length of a list.
         task: ``"classes"``, ``"labels"`` (any number of them a row) or ``"regression"``. By default the targets say.
@@ -63,46 +62,32 @@ def from_networks(
     """
     if task is not None and task not in TASKS:
         raise ValueError(f"Expected task to be one of {TASKS} or None, got {task!r}.")
-    given = as_list(networks)
-    alone = given is not None and len(given) == 1
+    route, networks = route_of(networks)
     count = _NUM_MEMBERS if num_members is None else check_count("num_members", num_members, minimum=2)
-    if given is not None and not alone and num_members not in (None, len(given)):
-        raise ValueError(f"Got {len(given)} networks and num_members={num_members}. Leave num_members out.")
+    if route in ("list", "trunk"):
+        own = len(networks) if route == "list" else networks.num_members  # type: ignore[arg-type, union-attr]
+        if num_members not in (None, own):
+            raise ValueError(f"Got {own} networks and num_members={num_members}. Leave num_members out.")
     for name, value in (("num_outputs", num_outputs), ("adapter_rank", adapter_rank)):
-        if value is not None and check_count(name, value) and not alone:
+        if value is not None and check_count(name, value) and route != "single":
             raise ValueError(f"{name} is for a single trained network, got several or a factory. Leave it out.")
-    if sharded and given is not None:
+    if sharded and route != "factory":
         raise ValueError("sharded=True needs a factory, so that each process builds only its own members.")
 
-    sample = Sample.of(data, single.SAMPLE_ROWS if alone else _SAMPLE_ROWS)
-    if given is not None and alone:
-        network = single.frozen_copy(given[0], device)
+    sample = Sample.of(data, SAMPLE_ROWS if route == "single" else _SAMPLE_ROWS)
+    if route == "single":
+        network = single.frozen_copy(networks, device)
         plan, sample, trunk, labelled = single.plan_for_single(network, sample, task, count, num_outputs)
         plan.seen, plan.adapter_rank = seen and plan.fitted, adapter_rank
         around = assembly.around_heads if adapter_rank is None else assembly.around_adapters
         model, likelihood = around(single.shared_ensemble(trunk, plan, sample, labelled), plan, sample, labelled)
     else:
-        ensemble = members.whole_networks(given or networks, count, device, sharded)  # type: ignore[arg-type]
-        plan, sample, mean = members.plan_for_whole(ensemble, sample, task, new=given is None)
+        ensemble = members.whole_networks(route, networks, count, device, sharded)
+        plan, sample, mean = members.plan_for_whole(route, ensemble, sample, task)
         plan.seen, plan.sharded, noise = seen and plan.fitted, sharded, None
         if plan.fitted and plan.task == "regression":
             noise = (mean.double() - sample.y[: len(mean)].reshape(mean.shape)).square().nanmean(0)
-        description = members.prepare(ensemble, plan, sample)
-        members.check_rows_apart(ensemble, sample)
-        model, likelihood = assembly.around_whole(ensemble, description, plan, sample, noise)
+        model, likelihood = assembly.around_whole(ensemble, plan, sample, noise)
     if verbose:
         print(model.choices)
     return model, likelihood
-
-
-def as_list(networks: Any) -> list[nn.Module] | None:
-    """The networks that exist, or None for a factory."""
-    if isinstance(networks, BaseEnsemble):
-        raise TypeError(f"Expected networks, got a {type(networks).__name__}. Pass its members, or a factory of them.")
-    if isinstance(networks, list | tuple | nn.ModuleList):
-        if not len(networks) or not all(isinstance(network, nn.Module) for network in networks):
-            raise TypeError(f"Expected a list of torch.nn.Module, got {[type(n).__name__ for n in networks]}.")
-        return list(networks)
-    if not callable(networks):
-        raise TypeError(f"Expected a factory, a list of networks or one network, got {type(networks).__name__}.")
-    return [networks] if isinstance(networks, nn.Module) else None

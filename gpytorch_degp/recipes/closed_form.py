@@ -1,123 +1,212 @@
-"""Giving a `PretrainedGP` the prior and the inducing values that its rows call for."""
+"""Giving a `PretrainedGP` the prior and the inducing values that its rows call for, without keeping the rows."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from .._internal.state import Resizable
+from ..data.clusters import MIN_CLUSTER_SIZE
 from ..data.rows import row_keys
+from ..data.sampling import sample_rows
 from ..distributions import Marginals
 from ..ensembles.shared import FEATURES
-from ..likelihoods import as_observation_model
-from ..prediction.calibration import HeldOut, solve_calibration
-from .left_out import Problem, Solution, solve
-from .sample import counted
-from .single import SAMPLE_ROWS, Labelled
-from .targets import set_noise
+from ..gp.regression import Basis
+from ..prediction.calibration import held_out_from, solve_calibration
+from .labelled import Labelled
+from .left_out import JITTER, Problem, Solution, expected_targets, rbf_kernel, search, solve
+from .noise import FEWEST_HELD_OUT, Errors
+from .plan import Plan
+from .sparse_posterior import Projection, SparsePosterior
+from .stand_ins import stand_ins
+from .targets import build_likelihood
 
 MAX_POINTS = 2048
-_LEAST_SPREAD, _ENOUGH_ROWS = 1e-3, 100
+_CHEAP_POINTS, _POINTS_PER_ROW = 256, 3
+"""While they cost little, there are more points than rows, which brings the result closer to the exact GP's."""
+_ROWS_FOR_EACH_PROBE, _FEWEST_PROBES, _MOST_PROBES = 24, 6, 32
+"""A few rows have no part in the stand-ins, so that they show what predicting through those loses."""
+_LEAST_SPREAD, _ENOUGH_ROWS, _MAX_LEFT_OUT = 1e-3, 100, 1024
 _MAX_COPIES = 10  # A more common input is likely to come again in use.
 
 
-class ClosedForm(nn.Module):
-    """Remembers which rows the model has been solved for, so that `fit` does not repeat what `from_networks` did.
+class _Scales(NamedTuple):
+    """What turns the solution for a kernel of variance 1 into f.
+
+    Attributes:
+        gain: Multiplies the solution's mean, and ``sharpness`` the prior's.
+        outputscale: Multiplies its variance, for each output.
+        noise_variance: Of each target of a regression.
+    """
+
+    gain: Tensor
+    sharpness: Tensor
+    outputscale: Tensor
+    noise_variance: Tensor
+
+
+class ClosedForm(Resizable):
+    """Solves for a model's GP, and holds what a later solve needs in order to add rows to it.
 
     Attributes:
         least_noise: A floor on each target's noise variance, where the network's own errors cannot be trusted.
-        left_out: Each row's posterior without it, and ``loss`` their mean log loss.
-        heads_learn: Whether there are enough rows beyond the inducing points for the heads to learn from.
+        keys: For each input that `fit` has been given, a hash of it and one of it with its target, n×2.
+        num_rows: How many those are. If there are no ``keys``, the posterior cannot be added to.
+        noise: The variance of a row of weight 1, relative to the kernel's.
+        gain, sharpness, noise_variance: See `_Scales`.
+        loss: The mean log loss of the latest rows, each left out in turn.
+        left_out_variance: The variance of f, relative to the kernel's, at a sample of such rows.
+        left_out_logits: Their logits, each row's in order of size. With the variances they set the familiarity.
+        digest: Of what the latest solve was given, so that `fit` does not repeat that of `from_networks`.
+        new_share: Of the rows of the present `fit`, those that are not known yet. None if they replace the known ones.
     """
 
-    key: Tensor
+    new_share: float | None = None
     least_noise: Tensor
+    keys: Tensor
+    num_rows: Tensor
+    noise: Tensor
+    gain: Tensor
+    sharpness: Tensor
+    noise_variance: Tensor
+    loss: Tensor
+    left_out_variance: Tensor
+    left_out_logits: Tensor
+    digest: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("key", torch.zeros((), dtype=torch.long))
-        self.register_buffer("least_noise", torch.zeros(()))
-        self.left_out: Marginals | None = None
-        self.loss = 0.0
-        self.heads_learn, self._solved = False, (0, torch.zeros(()))
+        for name in ("least_noise", "noise", "gain", "sharpness", "loss"):
+            self.register_buffer(name, torch.zeros(()))
+        for name in ("noise_variance", "left_out_variance", "left_out_logits"):
+            self.register_buffer(name, torch.zeros(0))
+        for name, shape in (("keys", (0, 2)), ("num_rows", ()), ("digest", ())):
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.long))
 
-    @torch.no_grad()
-    def fit_rows(self, model: Any, likelihood: Any, rows: Any, noise_factor: float) -> None:
-        """For the rows of a run, of which a sample settles the prior."""
-        trunk = model.ensemble.trunk
-        sample = Labelled.read(trunk, counted(rows, SAMPLE_ROWS))
-        if trunk.reads != "choices":
-            as_observation_model(likelihood).check_targets(sample.y)
-        whole = len(sample.y) < SAMPLE_ROWS and rows.num_rows <= SAMPLE_ROWS
-        others = None if whole else lambda: (Labelled.of(trunk, batch) for batch in counted(rows))
-        self.fit(model, likelihood, sample, others, noise_factor)
+    def left_out(self, model: Any) -> Marginals | None:
+        if not len(self.left_out_variance):
+            return None
+        loc = self.left_out_logits.expand(-1, model.plan.num_outputs)
+        variance = self.left_out_variance.unsqueeze(-1) * model.covar_module.outputscale
+        return Marginals(loc.unsqueeze(0), diag=variance.expand_as(loc))
 
     @torch.no_grad()
     def fit(
         self,
         model: Any,
-        likelihood: Any,
         sample: Labelled,
-        everything: Callable[[], Iterable[Labelled]] | None = None,
+        rest: Iterable[Labelled] | None = None,
+        *,
+        share: float = 1.0,
         noise_factor: float = 1.0,
     ) -> None:
-        """``noise_factor`` is α over the usual one: the KL's weight has the same effect as the noise's variance."""
+        """Solve, in place.
+
+        Args:
+            model: The `PretrainedGP` that this belongs to.
+            sample: Rows that choose the settings and the inducing points.
+            rest: Any further rows, which are read once.
+            share: Of all these rows among those that the result is to know. Below 1, the model's posterior stands for
+                the others.
+            noise_factor: α over the usual one. The KL's weight has the same effect as the noise's variance.
+        """
         y, weight = sample.y.double(), sample.weight / sample.weight.mean()
-        key = int(row_keys((sample.features, y, y - y.float(), weight.half() + noise_factor)).sum())
-        self.heads_learn = len(sample.y) >= 2 * max_points(model.plan)
-        if everything is not None or not key == self.key == self._solved[0]:
-            self._solved = (
-                key if everything is None else 0,
-                self._solve(model, likelihood, sample, everything, noise_factor),
-            )
-            self.key.fill_(self._solved[0])
-        if model.plan.task == "regression":
-            set_noise(likelihood, self._solved[1])
+        digest = row_keys((sample.features, y, y - y.float(), weight.half() + noise_factor)).sum()
+        if rest is not None or share < 1:
+            digest = torch.zeros_like(digest)
+        elif digest == self.digest.cpu():
+            return
+        self._solve(model, sample, rest or (), share, noise_factor)
+        self.assign(digest=digest)
 
-    def _solve(self, model: Any, likelihood: Any, sample: Labelled, everything: Any, noise_factor: float) -> Tensor:
-        """Returns the noise's variance."""
-        plan, mean, layer = model.plan, model.mean_module, model.ensemble.last_layer
-        mean.space.fit(sample.features)
-        mean.weight.copy_(layer.weight)
-        mean.bias.copy_(layer.bias if layer.weight.any() else _constant(plan, sample))
+    def _solve(self, model: Any, sample: Labelled, rest: Iterable[Labelled], share: float, noise_factor: float) -> None:
+        plan, limit = model.plan, max_points(model.plan)
+        earlier = self._posterior(model) if share < 1 else None
+        expected_before = None if earlier is None else _expected(model, earlier.points, self.sharpness)
+        self._set_mean(model, sample, share)
         problem = _problem(model, sample, sample.weight.mean())
-        solution = solve(problem, max_points(plan), noise_factor)
+        if earlier is None or share > 0.5:
+            lengthscale, noise = search(problem, limit)
+            self.assign(noise=torch.tensor(noise))
+        else:
+            lengthscale, noise = earlier.lengthscale, self.noise.item()
+        noise *= max(noise_factor, 1e-6)
+
+        kept = problem.points[:0] if earlier is None else earlier.points
+        rows = problem.points[problem.spread_out(limit, whole_groups=False)]
+        basis = Basis(rbf_kernel(lengthscale), problem.points, limit, points=torch.cat([kept, rows]), jitter=JITTER)
+        others = None
+        if earlier is not None:  # Those rows' residuals were from the prior's mean as it was then.
+            others = earlier.statistics(basis, expected_before - _expected(model, kept, 1.0))
+        for rows_of_rest in rest:
+            others = _problem(model, rows_of_rest, sample.weight.mean()).statistics(basis, noise).plus(others)
+        solution = solve(problem, basis, noise, others)
+
+        probes = _probes(problem)
+        points = _stand_ins(problem.take(~probes), kept, limit).to(sample.features).double()
+        projection = Projection(basis, solution, torch.cat([kept, points]), limit)
+        slope, lost = projection.shortfall(problem, probes, noise) if probes.any() else (1.0, 0.0)
+        scales = self._scales(model, problem, solution, noise, share)
+        if earlier is None:  # Any heads were trained beside another solution.
+            model.variational_strategy.inducing_part.restart()
+        self._write(model, projection.posterior(), scales._replace(gain=scales.gain * slope**share))
+        solution = replace(solution, correction=solution.correction / slope, variance=solution.variance + lost)
+        self.assign(loss=torch.tensor(solution.loss / len(problem.points)))
+        if plan.reads != "tokens":
+            self._note_left_out(problem, basis, solution, share)
+        if plan.task == "regression" and share > 0.5:
+            _fit_noise(model, sample, problem, solution, scales)
+
+    def _posterior(self, model: Any) -> SparsePosterior:
+        """The model's, in the units of the solution that it came from."""
+        strategy, kernel = model.variational_strategy, model.covar_module
+        mean, root = (part.double() for part in strategy.inducing_values())
+        mean = mean.T * kernel.outputscale.sqrt() / self.gain
+        return SparsePosterior(strategy.inducing_points.double(), kernel.base_kernel.lengthscale.item(), mean, root[0])
+
+    def _write(self, model: Any, posterior: SparsePosterior, scales: _Scales) -> None:
+        kernel, mean = model.covar_module, model.mean_module
+        mean.weight.mul_(scales.sharpness)
+        mean.bias.mul_(scales.sharpness)
+        kernel.base_kernel.lengthscale = posterior.lengthscale
+        kernel.outputscale = scales.outputscale if kernel.batch_shape else scales.outputscale[0]
+        values = posterior.mean * scales.gain / scales.outputscale.sqrt()
+        model.variational_strategy.set_inducing_values(posterior.points.to(mean.weight), values.T, posterior.root[None])
+        self.assign(gain=scales.gain, sharpness=scales.sharpness, noise_variance=scales.noise_variance)
+
+    def _set_mean(self, model: Any, rows: Labelled, share: float) -> None:
+        """The network's own last layer, or if that knows nothing of the targets, the best constant."""
+        task, mean, layer = model.plan.task, model.mean_module, model.ensemble.last_layer
+        mean.space.fit(rows.features, extend=share < 1)
+        bias = layer.bias
+        if not layer.weight.any():
+            typical = _typical_targets(model.plan, rows)
+            if share < 1:
+                typical = expected_targets(task, mean.bias.double() / self.sharpness, len(bias)).lerp(typical, share)
+            bias = typical if task == "regression" else typical.log() if task == "classes" else typical.logit()
+        mean.assign(weight=layer.weight, bias=bias)
+
+    def _scales(self, model: Any, problem: Problem, solution: Solution, noise: float, share: float) -> _Scales:
+        """Those that calibrate the left-out rows, averaged with any earlier ones by the numbers of rows."""
         scale, sharpness, spread = self._prior_scale(problem, solution), 1.0, 1.0
-        logits = problem.offset + solution.gain * solution.correction
-        if plan.task != "regression" and not plan.seen:
-            sharpness, spread = _calibrated(likelihood, problem, _marginals(problem, logits, scale * solution.variance))
-        scale, gain = scale * spread * sharpness**2, solution.gain * sharpness
-        if plan.task == "classes" and not layer.weight.any():  # A left-out row's class is one label short.
-            gain *= 1 + problem.targets.any(0).sum().item() / len(problem.targets)
-        left_out = _marginals(
-            problem, sharpness * problem.offset + gain * solution.correction, scale * solution.variance
-        )
-        self.loss = solution.loss / len(problem.points)
-        # An inducing point is a little better explained than a new row, even when it is left out.
-        ordinary = (solution.basis.left_out > 1e-6).view(left_out.loc.shape[1], -1).any(1)
-        left_out = left_out[ordinary] if ordinary.sum() >= _ENOUGH_ROWS else left_out
-        self.left_out = None if plan.reads == "tokens" else left_out
-
-        def pseudo_observations(parts: Iterable[Labelled]) -> Iterator[tuple[Any, Tensor, Tensor]]:
-            for part in (part for part in parts if len(part.y)):
-                rows = problem if part is sample else _problem(model, part, sample.weight.mean(), sharpness)
-                unexplained = solution.basis.left_out if part is sample else solution.basis.at(rows.points)[1]
-                noise = (solution.noise / rows.weight + unexplained).unsqueeze(-1) * scale
-                yield {FEATURES: part.features}, sharpness * rows.offset + gain * rows.residuals(), noise
-
-        mean.weight.mul_(sharpness)
-        mean.bias.mul_(sharpness)
-        kernel, strategy = model.covar_module, model.variational_strategy
-        kernel.base_kernel.lengthscale = solution.basis.kernel.lengthscale
-        kernel.outputscale = scale if kernel.batch_shape else scale[0]
-        points = solution.basis.rows.to(sample.features)
-        zeros = points.new_zeros(strategy.inducing_part.num_outputs, len(points))
-        strategy.inducing_part.restart()
-        strategy.set_inducing_values(points, zeros, torch.eye(len(points)).to(points)[None])
-        strategy.fit_inducing_values(pseudo_observations([sample] if everything is None else everything()))
-        return torch.maximum(solution.noise * solution.scale, self.least_noise)
+        if problem.task != "regression" and not model.plan.seen:
+            logits = problem.offset + solution.gain * solution.correction
+            sharpness, spread = _calibrated(problem, logits, scale * solution.variance)
+        gain = solution.gain * sharpness
+        if problem.task == "classes" and not model.ensemble.last_layer.weight.any():
+            # A left-out row's class is one label short.
+            gain *= 1 + share * problem.targets.any(0).sum().item() / len(problem.targets)
+        noise_variance = torch.maximum(noise * solution.scale, self.least_noise)
+        found = _Scales(*scale.new_tensor([gain, sharpness]), scale * spread * sharpness**2, noise_variance)
+        if share == 1:
+            return found
+        old = _Scales(self.gain, self.sharpness, model.covar_module.outputscale, self.noise_variance)
+        old = old if problem.task == "regression" else old._replace(noise_variance=noise_variance)
+        return _Scales(*(new.lerp(before.to(new), 1 - share) for new, before in zip(found, old, strict=True)))
 
     def _prior_scale(self, problem: Problem, solution: Solution) -> Tensor:
         """The kernel's variance for each output. A network that leaves little to correct is still unsure elsewhere."""
@@ -129,53 +218,93 @@ class ClosedForm(nn.Module):
         logits = logits - logits.mean(-1, keepdim=True) * (problem.task == "classes")
         return (solution.gain**2 * solution.scale).clamp_min(max(logits.var(0, correction=0).mean().item(), 1e-6))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (floor := state_dict.get(f"{prefix}least_noise")) is not None:
-            self.least_noise = self.least_noise.new_empty(floor.shape)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _note_left_out(self, problem: Problem, basis: Basis, solution: Solution, share: float) -> None:
+        logits = (self.sharpness * problem.offset + self.gain * solution.correction).view(-1, problem.outputs)
+        logits = logits.sort(descending=True).values if problem.task == "classes" else torch.zeros_like(logits[:, :1])
+        variance = solution.variance.reshape(len(logits), -1).mean(1)
+        # A row of the basis is a little better explained than a new row, even when it is left out.
+        ordinary = (basis.left_out > 10 * JITTER).view(len(logits), -1).any(1).nonzero()[:, 0]
+        if len(ordinary) < _ENOUGH_ROWS:
+            ordinary = torch.arange(len(logits), device=logits.device)
+        rows = ordinary[sample_rows(len(ordinary), math.ceil(share * _MAX_LEFT_OUT)).to(logits.device)]
+        logits, variance = logits[rows].to(self.gain), variance[rows].to(self.gain)
+        if share < 1:
+            old = sample_rows(len(self.left_out_variance), math.floor((1 - share) * _MAX_LEFT_OUT)).to(logits.device)
+            added = logits.shape[1] - self.left_out_logits.shape[1]  # New classes count as the least likely.
+            logits = torch.cat([F.pad(self.left_out_logits[old], (0, added), "replicate"), logits])
+            variance = torch.cat([self.left_out_variance[old], variance])
+        self.assign(left_out_logits=logits, left_out_variance=variance)
 
 
-def max_points(plan: Any) -> int:
+def max_points(plan: Plan) -> int:
     """Each target of a regression has a kernel of its own scale, which is factored on its own."""
     return round(MAX_POINTS / max(1, plan.num_outputs / 4) ** 0.5) if plan.task == "regression" else MAX_POINTS
 
 
-def _targets(plan: Any, rows: Labelled) -> Tensor:
-    if plan.task == "classes" and plan.reads != "choices" and rows.y.dim() == 1:
-        return F.one_hot(rows.y.long(), plan.num_outputs).double()
-    return rows.y.reshape(len(rows.y), -1).double()
-
-
-def _constant(plan: Any, rows: Labelled) -> Tensor:
-    """The best guess that reads no features. Half a label more of each class keeps it finite."""
-    targets = _targets(plan, rows)
+def _typical_targets(plan: Plan, rows: Labelled) -> Tensor:
+    """The best guess that reads no features. Half a label more of each class keeps it above 0."""
+    targets = rows.targets(plan)
     weight = (rows.weight / rows.weight.mean()).unsqueeze(-1) * ~targets.isnan()
     total, count = (weight * targets).nansum(0), weight.sum(0)
     if plan.task == "regression":
         return total / count.clamp_min(1e-30)
-    return (total + 0.5).log() - (count - total * (plan.task == "labels") + 0.5).log()
+    return (total + 0.5) / (count + (1 if plan.task == "labels" else len(total) / 2))
 
 
-def _problem(model: Any, rows: Labelled, mean_weight: Tensor, sharpness: float = 1.0) -> Problem:
+def _expected(model: Any, points: Tensor, sharpness: Tensor | float) -> Tensor:
+    """The targets that the prior's mean expects at these points. Those of a choice depend on the other choices."""
+    offset = model.mean_module(points.to(model.mean_module.weight)).double() / sharpness
+    if model.plan.reads == "choices":
+        return torch.zeros_like(offset)
+    return expected_targets(model.plan.task, offset, model.plan.num_outputs)
+
+
+def _problem(model: Any, rows: Labelled, mean_weight: Tensor) -> Problem:
     plan, points, groups = model.plan, model.mean_module.space(rows.features), rows.groups
-    if plan.reads not in ("tokens", "choices"):  # A row's copy would give it away.
+    if not plan.by_position:  # A row's copy would give it away.
         _, same, copies = row_keys(points).to(points.device).unique(return_inverse=True, return_counts=True)
         groups = torch.where(copies[same] <= _MAX_COPIES, same, len(copies) + groups)
-    offset, weight = model.mean_module(points).double() / sharpness, (rows.weight / mean_weight).double()
+    offset, weight = model.mean_module(points).double(), (rows.weight / mean_weight).double()
     groups = groups.unique(return_inverse=True)[1]
-    return Problem(plan.task, points.double(), offset, _targets(plan, rows), weight, groups, plan.num_outputs)
+    return Problem(plan.task, points.double(), offset, rows.targets(plan), weight, groups, plan.num_outputs)
 
 
-def _marginals(problem: Problem, mean: Tensor, variance: Tensor) -> Marginals:
-    return Marginals(mean.view(1, -1, problem.outputs), diag=variance.view(-1, problem.outputs))
+def _probes(problem: Problem) -> Tensor:
+    """A mask. With few rows there is none, as each of those has several stand-ins."""
+    rows = torch.arange(len(problem.points), device=problem.points.device)
+    count = min(len(rows) // _ROWS_FOR_EACH_PROBE, _MOST_PROBES)
+    probes = torch.isin(rows, problem.spread_out(count, whole_groups=True))
+    return probes & (count >= _FEWEST_PROBES and 4 * int(probes.sum()) < len(rows))
 
 
-def _calibrated(likelihood: Any, problem: Problem, marginals: Marginals) -> tuple[float, float]:
-    """The factors on the logits and on their variance that calibrate them."""
+def _stand_ins(problem: Problem, kept: Tensor, limit: int) -> Tensor:
+    """For these rows. If they are too few to hide in a cluster, the nearest of the ``kept`` points join them."""
+    rows, targets = problem.points, problem.targets
+    if len(kept) and len(rows.unique(dim=0)) < MIN_CLUSTER_SIZE:
+        nearest = kept[torch.cdist(kept, rows).amin(1).argsort()[: MIN_CLUSTER_SIZE - 1]]
+        rows, targets = torch.cat([rows, nearest]), F.pad(targets, (0, 0, 0, len(nearest)))
+    return stand_ins(rows, targets, min(limit, max(len(rows), min(_POINTS_PER_ROW * len(rows), _CHEAP_POINTS))))[0]
+
+
+def _fit_noise(model: Any, sample: Labelled, problem: Problem, solution: Solution, scales: _Scales) -> None:
+    """To the left-out rows' errors, of which a quarter decide whether it varies."""
+    model.noise_network.clear()
+    count, mean = len(problem.points), problem.offset + model.closed_form.gain * solution.correction
+    if count >= 4 * FEWEST_HELD_OUT and not model.plan.seen:
+        inputs = model.noise_inputs({FEATURES: sample.features}, mean)
+        errors = Errors(inputs, (problem.targets - mean).square(), scales.outputscale * solution.variance)
+        held = torch.isin(torch.arange(count, device=mean.device), problem.spread_out(count // 4, whole_groups=True))
+        model.noise_network.fit(errors.take(~held), errors.take(held), scales.noise_variance)
+
+
+def _calibrated(problem: Problem, logits: Tensor, variance: Tensor) -> tuple[float, float]:
+    """The factors on the left-out rows' logits and on their variance that calibrate them."""
+    marginals = Marginals(logits.view(1, -1, problem.outputs), diag=variance.view(-1, problem.outputs))
     y, weight = problem.targets.view(-1, problem.outputs), problem.judged().view(marginals.loc.shape[1], -1)[:, 0]
     if not weight.any():
         return 1.0, 1.0
-    start = {"log_temperature": torch.zeros_like(likelihood.log_temperature)}
-    held_out = HeldOut(marginals=vars(marginals), y=y, noise=None, weight=weight, likelihood=start)
-    found = solve_calibration(likelihood, [held_out], least_scale=_LEAST_SPREAD)[0]
-    return math.exp(-found["shifts"].get("log_temperature", 0.0)), found["variance_scale"]
+    likelihood = build_likelihood(problem.task, problem.outputs).to(y.device)
+    found = solve_calibration(likelihood, [held_out_from(likelihood, marginals, y, weight)], least_scale=_LEAST_SPREAD)[
+        0
+    ]
+    return math.exp(-found["shifts"]["log_temperature"]), found["variance_scale"]

@@ -4,7 +4,8 @@ import torch
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from ..ensembles.shared import FEWEST_ANGULAR
+from .._internal.state import Resizable
+from ..ensembles.shared import FEWEST_ANGULAR, LastLayer
 
 
 class FeatureSpace(nn.Module):
@@ -25,11 +26,14 @@ class FeatureSpace(nn.Module):
         self.register_buffer("scale", like.new_ones(()))
         self.register_buffer("longest", like.new_ones(()))
 
-    def fit(self, features: Tensor) -> None:
-        self.centre.copy_(0 if self.angular else features.double().mean(0))  # type: ignore[arg-type]
+    def fit(self, features: Tensor, *, extend: bool = False) -> None:
+        """With ``extend``, the features are further ones, and points that exist stay where they are."""
+        if not extend:
+            self.centre.copy_(0 if self.angular else features.double().mean(0))  # type: ignore[arg-type]
         lengths = (features - self.centre).double().norm(dim=1)
-        self.scale.copy_(lengths.square().mean().sqrt() if lengths.any() else 1)  # type: ignore[arg-type]
-        self.longest.copy_(lengths.max() / self.scale)
+        if not extend:
+            self.scale.copy_(lengths.square().mean().sqrt() if lengths.any() else 1)  # type: ignore[arg-type]
+        self.longest.copy_((lengths.max() / self.scale).maximum(self.longest * extend))
 
     def forward(self, features: Tensor) -> Tensor:
         scaled = ((features - self.centre) / self.scale).double()
@@ -46,7 +50,7 @@ class FeatureSpace(nn.Module):
         return self.centre + self.scale * scaled
 
 
-class LastLayerMean(Mean):
+class LastLayerMean(Mean, Resizable):
     """A linear layer on the features, …×n×C.
 
     Args:
@@ -57,7 +61,7 @@ class LastLayerMean(Mean):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, layer: nn.Linear, *, capped: bool, dtype: torch.dtype | None) -> None:
+    def __init__(self, layer: LastLayer, *, capped: bool, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.space, self.capped = FeatureSpace(layer.weight[0]), capped
         self.register_buffer("weight", layer.weight.detach().clone())

@@ -1,35 +1,47 @@
-"""A model from `from_networks` and its likelihood in one file, which loads without any data."""
+"""A model and its likelihood in one file, which loads without any data."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
+from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor, nn
 
 from .._internal import storage
-from .._internal.modes import device_of, evaluating, uncompiled
+from .._internal.modes import copy_module, device_of, evaluating, uncompiled
 from .._internal.random import seeded
 from ..data import rows as _rows
+from ..ensembles import ShardedEnsemble
 from ..ensembles.last_layer import Trunk
-from ..models import DeepEnsembleGP
+from ..formats.networks import FILE_FORMAT, FILE_VERSION, upgrade_file
+from ..models import Method, as_method
 from . import assembly, members, single
-from .build import Networks, as_list
 from .choices import Choices
+from .members import Networks, route_of
+from .model import NetworksGP
 from .plan import Plan
 from .sample import Sample
 
-_FORMAT, _VERSION = "gpytorch_degp.save", 1
-_ROUTES = {"factory": "a function that builds networks", "list": "a list of networks", "single": "a single network"}
+_ROUTES = {
+    "factory": "a function that builds networks",
+    "list": "a list of networks",
+    "single": "a single network",
+    "trunk": "a MultiHeadEnsemble",
+}
+
+
+class _MismatchError(ValueError):
+    """What was passed to `load` does not suit the file."""
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, likelihood: Likelihood) -> None:
-    """Write a model from `from_networks` and its likelihood to one file, for `load`.
+    """Write a model and its likelihood to one file, for `load`.
 
-    The file holds all weights, the calibration and what familiarity needs, as tensors and plain values. It replaces any
-    file at ``path`` whole, or else not at all.
+    The file holds all weights, the calibration and what familiarity needs, as tensors and plain values, and no training
+    row. It replaces any file at ``path`` whole, or else not at all.
 
     Example:
         >>> network, data = nn.Linear(4, 2), (torch.randn(20, 4), torch.arange(20) % 2)
@@ -37,34 +49,37 @@ def save(path: str | os.PathLike[str], model: nn.Module, likelihood: Likelihood)
         >>> save("model.pt", model, likelihood)
         >>> model, likelihood = load("model.pt", network)
     """
-    own: Any = uncompiled(model)
-    if not isinstance(plan := getattr(own, "plan", None), Plan):
-        raise TypeError(
-            f"Expected a model from from_networks, got a {type(own).__name__} that was built another way. Save its "
-            "state_dict and the likelihood's, and load them into the same model."
-        )
-    if plan.sharded:
+    own = uncompiled(model)
+    as_method(own)
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(f"Expected a GPyTorch likelihood as the third argument, got {type(likelihood).__name__}.")
+    if any(isinstance(module, ShardedEnsemble) for module in own.modules()):
         raise TypeError("Expected a whole model, got a part of a sharded one. Save each process's state_dict.")
-    if type(likelihood).__name__ != own.choices.likelihood:
-        raise TypeError(
-            f"Expected the {own.choices.likelihood} that from_networks made, got a {type(likelihood).__name__}. Save "
-            "the two state dicts instead."
-        )
-    content = dict(plan=asdict(plan), choices=asdict(own.choices), defaults=dict(own.fit_defaults), probe=_probe(own))
-    storage.write(
-        Path(path), _FORMAT, _VERSION, content | dict(model=own.state_dict(), likelihood=likelihood.state_dict())
+    content = dict(
+        model=own.state_dict(), likelihood=likelihood.state_dict(), likelihood_class=type(likelihood).__name__
     )
+    if isinstance(own, NetworksGP):
+        content |= dict(plan=asdict(own.plan), choices=asdict(own.choices), defaults=dict(own.fit_defaults))
+        content |= dict(probe=_probe(own))
+    storage.write(Path(path), FILE_FORMAT, FILE_VERSION, content)
 
 
 def load(
-    path: str | os.PathLike[str], networks: Networks, *, device: torch.device | str | None = None
-) -> tuple[DeepEnsembleGP, Likelihood]:
+    path: str | os.PathLike[str],
+    networks: Networks,
+    likelihood: Likelihood | None = None,
+    *,
+    device: torch.device | str | None = None,
+) -> tuple[Any, Likelihood]:
     """Read what `save` wrote, in evaluation mode. No code in the file is run.
+
+    The arguments supply the code, and stay as they are. All weights come from the file.
 
     Args:
         path: The file.
-        networks: What `from_networks` was given, or networks that are built in the same way. They supply the code and
-            stay as they are. The weights come from the file.
+        networks: What `from_networks` was given, or networks that are built in the same way. For a model that you
+            built yourself, another one that is built in the same way.
+        likelihood: One that is built as the saved one was, unless that came from `from_networks`.
         device: Where to put the model. By default it is where the networks are.
 
     Raises:
@@ -81,53 +96,66 @@ def load(
     def refuse(problem: str) -> storage.CheckpointError:
         return storage.CheckpointError(f"Cannot load {os.fspath(path)}: {problem}.")
 
-    given, content = as_list(networks), storage.read(Path(path), _FORMAT, _VERSION, refuse)
-    plan = Plan(**content["plan"])
-    route = "factory" if given is None else "single" if len(given) == 1 else "list"
-    if route != plan.route or (route == "list" and len(given or ()) != plan.num_members):
-        count = f" ({plan.num_members})" * (plan.route == "list")
-        raise refuse(f"it is for other networks: it was made from {_ROUTES[plan.route]}{count}. Pass the same")
+    content = upgrade_file(storage.read(Path(path), FILE_FORMAT, FILE_VERSION, refuse))
     try:
-        with seeded(0):
-            model, likelihood = _blank(given or networks, replace(plan, released=False), device)
-        if plan.released:
-            model.as_released()
-        _make_room(model, content["model"])
-        model.load_state_dict(content["model"])
+        model, own_likelihood = _rebuilt(content, networks, device) if "plan" in content else _copied(content, networks)
+        likelihood = own_likelihood if likelihood is None else copy_module(likelihood)
+        if likelihood is None or type(likelihood).__name__ != content["likelihood_class"]:
+            raise _MismatchError(f"it holds a {content['likelihood_class']}. Pass one that is built as that one was")
         likelihood.load_state_dict(content["likelihood"])
-        found, wanted = _probe(model), content["probe"]
+    except torch.OutOfMemoryError:
+        raise
+    except _MismatchError as error:
+        raise refuse(str(error)) from None
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise refuse(f"it is for other networks. {str(error)[:600].rstrip('. ')}") from error
+    return model.to(device).eval(), likelihood.to(device_of(model)).eval()
+
+
+def _copied(content: dict[str, Any], model: Any) -> tuple[nn.Module, None]:
+    if not isinstance(model, ApproximateGP | ExactGP | Method):
+        raise _MismatchError("its model did not come from from_networks. Pass a model that is built as that one was")
+    model = copy_module(model)
+    model.load_state_dict(content["model"])
+    return model, None
+
+
+def _rebuilt(content: dict[str, Any], networks: Any, device: Any) -> assembly.Pair:
+    plan, (route, networks) = Plan(**content["plan"]), route_of(networks)
+    if route != plan.route or (route == "list" and len(networks) != plan.num_members):
+        count = f" ({plan.num_members})" * (plan.route == "list")
+        raise _MismatchError(f"it is for other networks: it was made from {_ROUTES[plan.route]}{count}. Pass the same")
+    with seeded(0):
+        model, likelihood = _blank(networks, plan, device)
+    model.load_state_dict(content["model"])
+    found, wanted = _probe(model), content["probe"]
     if found.shape != wanted.shape or (found - wanted).abs().max() > 0.05 * wanted.abs().max():
-        raise refuse(
+        raise _MismatchError(
             "it is for other networks: these have weights of the same shapes, but compute something else with them. "
             "Check their activations and settings"
         )
     model.fit_defaults = content["defaults"]
     model.choices = Choices(**content["choices"] | {"training": model.fit_defaults})
-    return model.eval(), likelihood.eval()
+    return model, likelihood
 
 
 def _blank(networks: Any, plan: Plan, device: Any) -> assembly.Pair:
     """The model that the plan describes, with made-up numbers."""
-    x, y = _rows.take(plan.example, torch.zeros(2).long()), torch.zeros(2, plan.num_outputs)
-    sample = Sample(
-        [_rows.Batch(x, y * torch.nan)], y * torch.nan, y, plan.num_rows, plan.batch_size, plan.splittable, 1
-    )
+    x, y = _two_rows(plan), torch.zeros(2, plan.num_outputs)
+    unknown = y * torch.nan
+    sample = Sample([_rows.Batch(x, unknown)], unknown, y, plan.num_rows, plan.batch_size, plan.splittable, 1)
     if plan.route != "single":
-        ensemble = members.whole_networks(networks, plan.num_members, device)
-        return assembly.around_whole(ensemble, members.prepare(ensemble, plan, sample), plan, sample, None)
-    trunk = Trunk(single.frozen_copy(networks[0], device), plan.last_layer, plan.reads, plan.padding)
+        ensemble = members.whole_networks(plan.route, networks, plan.num_members, device)
+        ensemble.joins_pairs = plan.pair  # type: ignore[assignment]
+        return assembly.around_whole(ensemble, plan, sample)
+    trunk = Trunk(single.frozen_copy(networks, device), plan.last_layer, plan.reads, plan.padding)
     trunk.ignores_padding = plan.ignores_padding
     around = assembly.around_heads if plan.adapter_rank is None else assembly.around_adapters
     return around(single.shared_ensemble(trunk, plan, sample, None), plan, sample, None)
 
 
-def _make_room(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """Give the buffers that hold the data's statistics their saved shapes. The networks' own have to match."""
-    for name, buffer in model.named_buffers():
-        if name in state and ".members." not in name and ".trunk." not in name:
-            buffer.data = torch.empty_like(state[name], device=buffer.device)
+def _two_rows(plan: Plan) -> Any:
+    return _rows.take(plan.example, torch.zeros(2, dtype=torch.long, device="cpu"))
 
 
 @torch.no_grad()
@@ -135,6 +163,6 @@ def _probe(model: Any) -> Tensor:
     """What the user's code computes for the plan's made-up row, less its mean, in which a bias would hide a change."""
     ensemble = model.ensemble
     with evaluating(model), seeded(0):
-        x = ensemble.cast(_rows.move(_rows.take(model.plan.example, torch.zeros(2).long()), device_of(ensemble)))
+        x = ensemble.cast(_rows.move(_two_rows(model.plan), device_of(ensemble)))
         values = (ensemble.trunk(x) if model.plan.route == "single" else ensemble(x)).double().cpu()
     return (values - values.mean()).nan_to_num()

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._internal.modes import reads_integers
+from .._internal.scaling import Scaling
 from .._internal.settings import StoresSettings
+from .._internal.state import Resizable
 from ..data import rows as _rows
 from ..data.padding import Key, mask_key, real_tokens
 from ..data.rows import Inputs
@@ -39,7 +41,7 @@ def padding_index(network: nn.Module) -> int | None:
     return next((table.padding_idx for table in tables if table.padding_idx is not None), configured)
 
 
-class Standardise(StoresSettings):
+class Standardise(StoresSettings, Resizable):
     """Centres and scales each column of vectors, or each channel of images and sequences, as in some batches.
 
     Steps of a sequence that are all zero stay so, unless the batches show that they are values rather than padding.
@@ -61,15 +63,11 @@ class Standardise(StoresSettings):
         dim = min(shown or candidates, key=lambda dim: batches[0].shape[dim], default=None)
         self.padded = dim in padding
         columns = [b.reshape(-1, 1) if dim is None else b.movedim(dim, -1).flatten(0, -2) for b in batches]
-        values = torch.cat([part[:: 1 + len(part) // _MAX_VALUES] for part in columns]).double()
+        values = torch.cat([part[:: 1 + len(part) // _MAX_VALUES] for part in columns])
         values = values[(values != 0).any(1)] if self.padded and values.any() else values
-        scale, centre = torch.std_mean(values, 0, correction=0)
-        exact = not batches[0].is_floating_point() or batches[0].dtype == torch.float64
-        varies = scale > (1e-14 if exact else 1e-6) * centre.abs()
-        # A column that is nearly always 0, such as a rare flag or pixel, must not swamp the rest when it is not.
-        scale = scale.where((values == 0).double().mean(0) < 0.95, torch.maximum(scale, values.abs().amax(0) / 4))
-        scale = scale.where(varies, centre.abs().where(centre != 0, 1))
-        centre = centre * varies if self.padded else centre  # A real step must not become a zero.
+        centre, scale = map(torch.from_numpy, Scaling.of(values, robust=False, damp_rare=True))
+        if self.padded:  # A real step of constant channels must not become a zero.
+            centre = centre * torch.from_numpy(Scaling.of(values, 0.0, robust=False).scale > 0)
         shape = [-1 if index == (dim or 1) else 1 for index in range(1, dims)]
         self.register_buffer("centre", centre.view(shape).to(exact_dtype(batches)))
         self.register_buffer("scale", scale.view(shape).to(self.centre))

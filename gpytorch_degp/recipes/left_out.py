@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import scipy.optimize
 import torch
@@ -15,12 +16,16 @@ import torch.nn.functional as F
 from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
+from ..gp.grid import descend
 from ..gp.regression import Basis, Regression
+from ..gp.solver import WeightSolver
 from .targets import Task
 
+JITTER = 1e-6
+"""On the kernel's diagonal, relative to its variance. It is the strategy's, so that both whiten alike."""
 _SEARCH_ROWS = 768
-_STEP, _MOST_STEPS, _SLACK = 3.0, 6, 1.5
-"""The search multiplies a setting by this, at most so often, and takes losses within so many nats for equal."""
+_STEP, _SLACK = 3.0, 1.5
+"""The search multiplies a setting by this, and takes losses within so many nats for equal."""
 _FIRST_LENGTH, _FIRST_NOISE = 1.5, 0.6
 """Relative to the rows' mean squared distance, and to the variance that the kernel gives their differences."""
 _USUAL_GAIN, _MOST_GAIN = 10.0, 1000.0
@@ -48,10 +53,15 @@ class Problem:
     outputs: int
 
     def residuals(self) -> Tensor:
-        if self.task == "regression":
-            return self.targets - self.offset
-        logits = self.offset.view(-1, self.outputs)
-        return self.targets - (logits.softmax(-1) if self.task == "classes" else logits.sigmoid()).view_as(self.targets)
+        return self.targets - expected_targets(self.task, self.offset, self.outputs)
+
+    def statistics(self, basis: Basis, noise: float) -> "Statistics":
+        """Of these rows, on a basis that was built on others."""
+        (features, unexplained), residuals = basis.at(self.points), self.residuals()
+        known = ~residuals.isnan()
+        precision = (known[:, :1] if known.all() else known) / (noise / self.weight + unexplained).unsqueeze(-1)
+        gram = torch.stack([features.T * column @ features for column in precision.T])
+        return Statistics(gram, features.T @ (precision * residuals.nan_to_num()))
 
     def judged(self) -> Tensor:
         """Each row's weight in a loss. Without its only label a class cannot be predicted, which says nothing."""
@@ -62,7 +72,8 @@ class Problem:
 
     def spread_out(self, count: int, *, whole_groups: bool) -> Tensor:
         """The positions of about ``count`` rows, whatever their order."""
-        direction = torch.randn(self.points.shape[1], generator=torch.Generator().manual_seed(0)).to(self.points)
+        generator = torch.Generator().manual_seed(0)
+        direction = torch.randn(self.points.shape[1], generator=generator, device="cpu").to(self.points)
         units = self.groups if whole_groups else torch.arange(len(self.groups), device=self.groups.device)
         order = direction.new_zeros(int(units.max()) + 1).index_add(0, units, self.points @ direction).argsort()
         kept = max(2, round(len(order) * min(1, count / len(units))))
@@ -73,20 +84,36 @@ class Problem:
         return replace(self, **parts, groups=self.groups[rows].unique(return_inverse=True)[1])  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
-class Solution:
-    """The settings, and each row's prediction without it, under a kernel of variance 1.
+class Statistics(NamedTuple):
+    """All that some rows say about the weights of a basis's m features.
 
     Attributes:
-        noise: The variance of a residual of weight 1.
+        gram: ΦᵀΣ⁻¹Φ, 1×m×m, or C×m×m if the outputs have different rows.
+        projection: ΦᵀΣ⁻¹ times the residuals, m×C.
+    """
+
+    gram: Tensor
+    projection: Tensor
+
+    def plus(self, other: "Statistics | None") -> "Statistics":
+        return self if other is None else Statistics(self.gram + other.gram, self.projection + other.projection)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The posterior, and each row's prediction without it, under a kernel of variance 1.
+
+    Attributes:
+        mean: Of the basis's weights, m×C.
+        solvers: Their covariance: one for all outputs, or one for each if they have different rows.
         correction: The mean of the residuals, n×C, and ``variance`` that of f.
         gain: Multiplies the correction.
         scale: The kernel's variance that suits each output's residuals.
         loss: The rows' log loss.
     """
 
-    basis: Basis
-    noise: float
+    mean: Tensor
+    solvers: list[WeightSolver]
     correction: Tensor
     variance: Tensor
     gain: float
@@ -94,72 +121,75 @@ class Solution:
     loss: float
 
 
-def solve(problem: Problem, max_points: int, noise_factor: float = 1.0) -> Solution:
-    """Search on some of the rows, and solve for all. ``noise_factor`` multiplies the noise that was found."""
+def expected_targets(task: Task, offset: Tensor, outputs: int) -> Tensor:
+    """Under the prior's mean ``offset``: itself for a regression, and otherwise its probabilities."""
+    if task == "regression":
+        return offset
+    logits = offset.view(-1, outputs)
+    return (logits.softmax(-1) if task == "classes" else logits.sigmoid()).view_as(offset)
+
+
+def rbf_kernel(lengthscale: float) -> RBFKernel:
+    return RBFKernel().double().initialize(lengthscale=lengthscale).requires_grad_(False)
+
+
+def search(problem: Problem, max_points: int) -> tuple[float, float]:
+    """The lengthscale, and the noise variance of a row of weight 1, that best predict some left-out rows."""
     few = problem.take(problem.spread_out(_SEARCH_ROWS, whole_groups=True))
+    candidates = few.points[few.spread_out(max_points, whole_groups=False)]
     distance = 2 * problem.points.var(0, correction=0).sum().item() or 1.0
 
-    def solver(rows: Problem) -> Callable[[int, float], Solution]:
-        @cache
-        def basis(length: int) -> Basis:
-            kernel = (
-                RBFKernel().double().initialize(lengthscale=math.sqrt(distance * _FIRST_LENGTH * _STEP**length / 2))
-            )
-            return Basis(kernel, rows.points, max_points, rows.spread_out(max_points, whole_groups=False))
+    def lengthscale(length: int) -> float:
+        return math.sqrt(distance * _FIRST_LENGTH * _STEP**length / 2)
 
-        @cache
-        def solution(length: int, noise: float) -> Solution:
-            signal = -math.expm1(-1 / (_FIRST_LENGTH * _STEP**length))
-            return _left_out(rows, basis(length), signal * _FIRST_NOISE * _STEP**noise)
+    def variance(length: int, noise: int) -> float:
+        return -math.expm1(-1 / (_FIRST_LENGTH * _STEP**length)) * _FIRST_NOISE * _STEP**noise
 
-        return solution
+    @cache
+    def basis(length: int) -> Basis:
+        return Basis(rbf_kernel(lengthscale(length)), few.points, max_points, points=candidates, jitter=JITTER)
 
-    solution = solver(few)
-    noise = _descend(0, lambda step: solution(0, step).loss)
-    length = _descend(0, lambda step: solution(step, noise).loss)
-    noise = _descend(noise, lambda step: solution(length, step).loss)
-    if len(few.points) < len(problem.points):
-        solution = solver(problem)
-    return solution(length, noise + math.log(max(noise_factor, 1e-6), _STEP))
+    @cache
+    def loss(length: int, noise: int) -> float:
+        return solve(few, basis(length), variance(length, noise)).loss
+
+    noise = descend(lambda step: loss(0, step), slack=_SLACK)
+    length = descend(lambda step: loss(step, noise), slack=_SLACK)
+    noise = descend(lambda step: loss(length, step), noise, slack=_SLACK)
+    return lengthscale(length), variance(length, noise)
 
 
-def _descend(start: int, loss: Callable[[int], float]) -> int:
-    """The first step on the way down whose loss is about the least. A few rows would otherwise lead it astray."""
-    path = [start]
-    for direction in (-1, 1):
-        while abs(step := path[-1] + direction) <= _MOST_STEPS and loss(step) < loss(path[-1]) - _SLACK / 10:
-            path.append(step)
-        if len(path) > 1:
-            break
-    return next(step for step in path if loss(step) <= loss(path[-1]) + _SLACK)
-
-
-def _left_out(problem: Problem, basis: Basis, noise: float) -> Solution:
+def solve(problem: Problem, basis: Basis, noise: float, others: Statistics | None = None) -> Solution:
+    """Regress the rows on which ``basis`` was built, together with any ``others``, which are never left out."""
     residuals, variances = problem.residuals(), noise / problem.weight
-    known = ~residuals.isnan()
-    parts = []
-    for columns in [slice(None)] if known.all() else torch.arange(known.shape[1]).split(1):
-        values = residuals[:, columns].nan_to_num()
-        regression = Regression(basis, F.pad(values, (0, 1), value=1), variances.where(known[:, columns][:, 0], 1e12))
-        errors, variance = regression.leave_groups_out(problem.groups)
-        mean = values - errors[:, :-1] + (1 - errors[:, -1:]) * _imbalance(problem, values)
-        parts.append((mean, variance.unsqueeze(-1).expand_as(values)))
-    correction, variance = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+    known, solvers, parts = ~residuals.isnan(), [], []
+    together = known.all() and (others is None or len(others.gram) == 1)
+    for number, columns in enumerate([slice(None)] if together else torch.arange(known.shape[1]).split(1)):
+        values, row_noise = residuals[:, columns].nan_to_num(), variances.where(known[:, columns][:, 0], 1e12)
+        if others is None:  # A further column of ones shows how far a row's prediction follows the targets' mean.
+            regression = Regression(basis, F.pad(values, (0, 1), value=1), row_noise)
+            errors, variance = regression.leave_groups_out(problem.groups)
+            errors = errors[:, :-1] - (1 - errors[:, -1:]) * _imbalance(problem, values)
+        else:
+            earlier = others.gram[number % len(others.gram)], others.projection[:, columns]
+            regression = Regression(basis, values, row_noise, earlier=earlier)
+            errors, variance = regression.leave_groups_out(problem.groups)
+        solvers.append(regression.solver)
+        parts.append(
+            (values - errors, variance.unsqueeze(-1).expand_as(values), regression.solver.mean[:, : values.shape[1]])
+        )
+    correction, variance, mean = (torch.cat(part, 1) for part in zip(*parts, strict=True))
     # A weight says how much a row counts. It is taken for one that is as noisy as any other.
     total, weight = variance + noise, (problem.weight.unsqueeze(-1) * known)
     weight = weight / weight.sum(0).clamp_min(1e-300)
     scale = (weight * (residuals - correction).nan_to_num().square() / total).sum(0)
     if problem.task == "regression":
-        loss = (
-            (1 + (2 * math.pi * scale).clamp_min(1e-300).log() + (weight * total.log()).sum(0)).mean().item()
-            * len(total)
-            / 2
-        )
-        return Solution(basis, noise, correction, variance, 1.0, scale, loss)
+        per_row = 1 + (2 * math.pi * scale).clamp_min(1e-300).log() + (weight * total.log()).sum(0)
+        return Solution(mean, solvers, correction, variance, 1.0, scale, per_row.mean().item() * len(total) / 2)
     best = scipy.optimize.minimize_scalar(
         _log_loss(problem, correction), bounds=(-1, math.log(_MOST_GAIN)), method="bounded", options={"xatol": 0.02}
     )
-    return Solution(basis, noise, correction, variance, math.exp(best.x), scale.mean().expand_as(scale), best.fun)
+    return Solution(mean, solvers, correction, variance, math.exp(best.x), scale.mean().expand_as(scale), best.fun)
 
 
 def _imbalance(problem: Problem, residuals: Tensor) -> Tensor:

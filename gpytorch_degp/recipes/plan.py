@@ -1,21 +1,16 @@
 """What `from_networks` has decided, in plain values. With the networks and a state dict, it gives the model again."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from torch import Tensor
 
-from .._internal.settings import PREFIX
+from ..data import rows as _rows
 from ..data.padding import Key
 from ..data.rows import Inputs
 from ..ensembles.last_layer import Reading
-from ..models import DeepEnsembleGP, FitDefaults
-from .choices import Choices
 from .inputs import Kind
 from .targets import Task
-
-_MARK = PREFIX + "recipe"
 
 
 @dataclass
@@ -23,8 +18,8 @@ class Plan:
     """The decisions that shape a model. Its numbers are in its state dict.
 
     Attributes:
-        route: Whether the networks came as a factory, a list or a single one.
-        example: One made-up row of inputs.
+        route: Whether the networks came as a factory, a list, a single one, or heads on a shared trunk.
+        example: A row of the inputs' form, with made-up values.
         num_outputs: The likelihood's.
         kinds: The tensors that describe a row.
         padding: The token that pads a row.
@@ -34,14 +29,14 @@ class Plan:
         seen: Whether they may have been trained on them.
         input_dtype: float64, if float32 would round the inputs before they are standardised.
         output_dtype: float64, if float32 would round the targets.
-        odd_inputs: The inputs that are far from standard, and ``odd_targets`` likewise.
-        ending: The activation after the networks' last layer.
+        odd_inputs: The inputs that are far from standard.
+        ending: What follows the networks' last layer.
+        variance: How the networks give each target's variance, if they do, and whether in a ``pair`` of tensors.
         last_layer: A single network's, with what it ``reads``, the number of those features and of its own outputs.
         new_layer: Whether another has been asked for in its place.
-        released: Whether the model has taken the form of format 2.
     """
 
-    route: Literal["factory", "list", "single"]
+    route: Literal["factory", "list", "single", "trunk"]
     num_members: int
     example: Inputs
     task: Task
@@ -57,8 +52,9 @@ class Plan:
     input_dtype: torch.dtype | None = None
     output_dtype: torch.dtype | None = None
     odd_inputs: list[Key] = field(default_factory=list)
-    odd_targets: bool = False
     ending: str = "none"
+    variance: str | None = None
+    pair: bool = False
     sharded: bool = False
     last_layer: str | None = None
     reads: Reading = "rows"
@@ -66,37 +62,25 @@ class Plan:
     new_layer: bool = False
     ignores_padding: bool = False
     adapter_rank: int | None = None
-    released: bool = False
 
     @property
     def kind(self) -> Kind:
         return next(iter(self.kinds.values()))
 
+    @property
+    def real_inputs(self) -> list[Key]:
+        """Those that hold measurements. In a dict or tuple, integers are indices and lengths."""
+        parts = dict(_rows.items(self.example))
+        real = [key for key, part in parts.items() if part.is_floating_point() or len(parts) == 1]
+        return [key for key, kind in self.kinds.items() if kind != "text" and key in real]
 
-class NetworksGP(DeepEnsembleGP):
-    """A model from `from_networks`."""
+    @property
+    def standardised_inputs(self) -> list[Key]:
+        """For new networks. Images that are near standard stay, as a pretrained part may expect their normalisation."""
+        wanted = [key for key in self.real_inputs if self.kinds[key] != "images" or key in self.odd_inputs]
+        return wanted if self.route == "factory" else []
 
-    plan: Plan
-    choices: Choices
-    fit_defaults: FitDefaults
-    first_rows: tuple[Tensor, Tensor, tuple[Tensor, Tensor]] | None = None
-    """Features, targets and the targets' moments, to which format 2 fitted a single network's prior."""
-
-    def as_released(self, version: int = 2) -> None:
-        """Take the form that the model had in format 2, so as to load its state or resume its checkpoint."""
-        from .._legacy.networks_v2 import revert
-
-        revert(self)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:
-            destination[prefix + _MARK] = torch.tensor(3.0, device="cpu")
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (
-            state_dict.pop(prefix + _MARK, None) is None
-            and f"{prefix}variational_strategy.variance_scale" in state_dict
-        ):
-            self.as_released()
-        DeepEnsembleGP._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
+    @property
+    def by_position(self) -> bool:
+        """Whether each token or choice has outputs of its own."""
+        return self.reads in ("tokens", "choices")

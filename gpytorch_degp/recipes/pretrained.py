@@ -1,25 +1,30 @@
 """The model on one frozen network: a GP on its features, and heads for what that leaves out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import RBFKernel, ScaleKernel
-from gpytorch.likelihoods import Likelihood
+from gpytorch.means import ZeroMean
 from torch import Tensor
 
-from ..data.rows import Batch, Inputs
+from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
-from ..ensembles.shared import FEATURES, SharedEnsemble, from_arguments
-from ..mlls import FunctionalELBO
-from ..models import as_method
-from ..models.ensemble_gp import EnsembleGPMethod
-from ..models.method import Objective, TrainingSet
+from ..ensembles.shared import FEATURES, SharedEnsemble, from_arguments, with_more
+from ..variational import EnsembleVariationalStrategy
+from . import priors, training
 from .closed_form import ClosedForm
 from .feature_space import LastLayerMean
-from .plan import NetworksGP, Plan
+from .model import NetworksGP
+from .plan import Plan
+from .remoteness import Remoteness
+
+_IMPOSSIBLE = 30.0
+"""How far a new class's logit lies below the others until it has labels."""
 
 
 class Heads(BaseEnsemble):
@@ -47,51 +52,92 @@ class Heads(BaseEnsemble):
 
 
 class PretrainedGP(NetworksGP):
-    """Its kernel and its inducing values are fixed in closed form. Gradient steps train only the heads."""
+    """An RBF kernel on the features, through inducing points that stand in for the training rows.
+
+    Attributes:
+        closed_form: Fixes the kernel and q(v). It is None once a state without inducing points has been loaded.
+    """
+
+    closed_form: ClosedForm | None
 
     def __init__(self, shared: SharedEnsemble, plan: Plan) -> None:
-        regression, outputs = plan.task == "regression", shared.last_layer.out_features
+        regression, outputs = plan.task == "regression", len(shared.last_layer.bias)
         mean = LastLayerMean(shared.last_layer, capped=not regression, dtype=plan.output_dtype)
         kernel = ScaleKernel(RBFKernel(), batch_shape=torch.Size([outputs] if regression and outputs > 1 else []))
-        options = {"learn_inducing_locations": False, "shared_covariance": True, "prior_inputs": self._points}
-        points = mean.space(shared.centre[None])
-        super().__init__(Heads(shared), kernel, mean_module=mean, inducing_points=points, **options)
-        self.closed_form, self.plan = ClosedForm(), plan
-        strategy = self.variational_strategy
-        strategy.inducing_part.settle_outputs(torch.Size(), outputs)
-        strategy.inducing_points = strategy.inducing_points.to(shared.dtype)
-        for fixed in (kernel, strategy.inducing_part, strategy._variational_distribution):
-            fixed.to(shared.dtype).requires_grad_(False)
+        super().__init__(
+            Heads(shared),
+            kernel.to(shared.dtype).requires_grad_(False),
+            mean_module=mean,
+            inducing_points=mean.space(shared.centre[None]),
+            learn_inducing_locations=False,
+            shared_covariance=True,
+            prior_inputs=self._points,
+        )
+        self.closed_form, self.plan = ClosedForm().to(shared.dtype), plan
+        self.variational_strategy.row_summary = shared.row_summary
+        self.variational_strategy.inducing_part.settle_outputs(torch.Size(), outputs)
+        self.free_posterior(False)
 
     @property
     def ensemble(self) -> SharedEnsemble:
-        """The members as networks: the frozen one with a head each, and without the prior's own part."""
-        return self.variational_strategy.ensemble.shared
-
-    def suits(self, likelihood: Likelihood) -> bool:
-        return type(likelihood).__name__ == self.choices.likelihood
-
-    def adapt_to(self, likelihood: Likelihood) -> None:
-        """The closed form is for the likelihood that `from_networks` made. With any other, the heads do the work."""
-        if not self.suits(likelihood):
-            self.as_released()
+        """The members as networks: the frozen one with a head each, and without the inducing points' term."""
+        members = self.variational_strategy.ensemble
+        return members if self.closed_form is None else members.shared
 
     def _points(self, *positional: Tensor, **keywords: Tensor) -> Tensor:
         return self.mean_module.space(self.ensemble.frozen(from_arguments(positional, keywords)))
 
     def forward(self, x: Tensor) -> MultivariateNormal:
+        if self.closed_form is None:
+            return super().forward(x)
         mean, covariance = self.mean_module(x), self.covar_module(x)
         return MultivariateNormal(mean.squeeze(-1) if mean.shape[-1] == 1 else mean.mT, covariance)
+
+    def free_posterior(self, free: bool) -> None:
+        """Let gradient steps train q(v), or leave it to the closed form."""
+        self.variational_strategy._variational_distribution.requires_grad_(free)
+
+    @torch.no_grad()
+    def add_classes(self, count: int) -> None:
+        """They are all but impossible until the model is fitted again. The heads count for nothing until then."""
+        strategy, mean = self.variational_strategy, self.mean_module
+        values, root = strategy.inducing_values()
+        self.ensemble.add_outputs(count)
+        mean.assign(weight=with_more(mean.weight, count), bias=with_more(mean.bias, count))
+        mean.bias[-count:] -= _IMPOSSIBLE
+        strategy.set_inducing_values(None, F.pad(values, (0, 0, 0, count)), root)
+        self.plan.num_outputs += count
+        self.plan.layer_shape = self.plan.layer_shape[0], self.plan.num_outputs
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.closed_form is not None and f"{prefix}variational_strategy.ensemble.remoteness.anchors" in state_dict:
+            self._use_heads_alone()
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _use_heads_alone(self) -> None:
+        """Replace the submodules with those of a state whose heads were trained against the KL, as adapters are."""
+        shared, prior = self.ensemble, priors.prior_for(self.plan, 1, None)
+        shared.remoteness = Remoteness.blank(shared.centre)
+        self.covar_module, self.mean_module = prior.kernel, prior.mean or ZeroMean()
+        self.variational_strategy = EnsembleVariationalStrategy(self, shared, prior_inputs=shared.prior_inputs)
+        self.variational_strategy.row_summary, self.closed_form = shared.row_summary, None
+        self.fit_defaults.clear()
+        self.fit_defaults.update(training.fit_defaults(self.plan, self, shared.trunk.network))
+        for part in (self.covar_module, self.mean_module):
+            part.to(shared.dtype)
+        self.to(shared.centre.device).train(self.training)
 
 
 class PositionsGP(PretrainedGP):
     """Each token or choice is a row of the GP."""
 
     def __call__(self, inputs: Any = None, prior: Any = False, *more: Tensor, **kwargs: Any) -> MultivariateNormal:
+        if self.closed_form is None:
+            return super().__call__(inputs, prior, *more, **kwargs)
         if isinstance(prior, Tensor) and prior.dim():
             inputs, prior = (inputs, prior, *more), False
         x: Any = inputs if not kwargs else kwargs if inputs is None else from_arguments((inputs,), kwargs)
-        features = self.ensemble.frozen(self.ensemble.cast(dict(x) if hasattr(x, "keys") else x))
+        features = self.ensemble.frozen(self.ensemble.cast(dict(x) if isinstance(x, Mapping) else x))
         rows, strategy = {FEATURES: features.flatten(0, 1)}, self.variational_strategy
         if prior:
             return strategy(rows, prior=True)
@@ -104,41 +150,3 @@ class PositionsGP(PretrainedGP):
             mean, root, diag = q.mean, q.root, q.diag.expand_as(q.mean)
         mean, root, diag = (part.unflatten(0, (count, -1)).flatten(1, 2) for part in (mean, root, diag))
         return Moments(mean, root, diag, None, shape if self.plan.reads == "tokens" else None).distribution()
-
-
-@as_method.register(PretrainedGP)
-class PretrainedMethod(EnsembleGPMethod):
-    """Each run starts by solving for the prior's own part on its rows."""
-
-    model: Any
-
-    @property
-    def left_out(self) -> Marginals | None:
-        """Each training row's posterior without it, for as long as that describes the whole model."""
-        return None if self.model.closed_form.heads_learn else self.model.closed_form.left_out
-
-    def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Objective:
-        closed_form, likelihood, usual = (
-            self.model.closed_form,
-            elbo.likelihood,
-            self.model.fit_defaults.get("kl_weight"),
-        )
-        if not self.model.suits(likelihood):
-            raise TypeError(
-                f"Expected the {self.model.choices.likelihood} that from_networks made, got a "
-                f"{type(likelihood).__name__}. Train with fit, or call model.adapt_to(likelihood) first."
-            )
-        closed_form.fit_rows(self.model, likelihood, data, elbo.kl_weight / usual if isinstance(usual, float) else 1.0)
-
-        def terms(batch: Batch) -> dict[str, Tensor]:
-            return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight)
-
-        def at_rest(batch: Batch) -> dict[str, Tensor]:
-            """There is nothing left to learn: the left-out rows' log likelihood, with a gradient of zero."""
-            trained = (p for part in (self.model, likelihood) for p in part.parameters() if p.requires_grad)
-            return {"log likelihood": 0 * torch.stack([p.sum() for p in trained]).sum() - closed_form.loss}
-
-        return terms if closed_form.heads_learn else at_rest
-
-    def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
-        """The inducing values stay as the closed form has set them."""

@@ -7,11 +7,14 @@ from gpytorch.kernels import Kernel, MultitaskKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor, nn
 
+from .._internal.random import seeded
 from ..data.padding import Key
 from ..gp.prior_fitting import fit_prior
 from ..kernels import LogitKernel, NNGPKernel
 from ..measurement.blending import BlendSampler, ShuffleSampler, TokenBlendSampler
 from .inputs import Kind
+from .plan import Plan
+from .sample import Sample
 
 LOGIT_SCALE, LABEL_SCALE = 500.0, 100.0
 
@@ -23,6 +26,17 @@ class Prior(NamedTuple):
     description: str
     noise: Tensor | None = None
     variances: Tensor = torch.ones(())
+
+
+def prior_for(plan: Plan, depth: int, first_rows: tuple[Tensor, Sample] | None) -> Prior:
+    """``first_rows`` is what a regression's prior reads of a sample's first rows. Without them it has only its form."""
+    if plan.task != "regression":
+        return logit_prior(depth, plan.num_outputs, softmax=plan.task == "classes")
+    rows, y, moments = torch.zeros(1, 1), torch.full((1, 1), torch.nan), (torch.ones(plan.num_outputs),) * 2
+    if first_rows is not None:
+        rows, y, moments = first_rows[0], first_rows[1].y, first_rows[1].moments()
+    with seeded(0):
+        return regression_prior(depth, rows, y, moments, plan.output_dtype or torch.float32)
 
 
 def logit_prior(depth: int, num_outputs: int, *, softmax: bool) -> Prior:

@@ -10,20 +10,24 @@ import torch
 from torch import Tensor
 
 from .._internal.random import seeded
+from .._internal.scaling import Scaling
+from ..data.batches import Rows
 from ..data.rows import Batch, Inputs
+from ..data.sampling import present
 from ..data.sources import as_rows
+from ..models.method import TrainingSet
 from ..training.search import default_epochs
 
 BATCH_SIZE = 64
 
 
-def counted(rows: Any, size: int | None = None) -> Iterator[Batch]:
-    """Small batches of the rows that have a weight. With ``size``, about that many, at random if that is possible."""
-    if size is not None and getattr(rows, "splittable", False):
-        rows = rows.subset(torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(0))[:size])
+def in_random_order(rows: TrainingSet, size: int | None = None) -> Iterator[Batch]:
+    """Small batches of the rows that have a weight, or of about ``size`` of them. A stream keeps its own order."""
+    if isinstance(rows, Rows) and rows.splittable:
+        order = torch.randperm(rows.num_rows, generator=torch.Generator().manual_seed(0), device="cpu")
+        rows = rows.subset(order[:size])
     count = 0
-    for batch in rows:
-        batch = batch if batch.weight is None else batch.take(batch.weight > 0)
+    for batch in map(present, rows):
         yield from (batch.take(slice(start, start + BATCH_SIZE)) for start in range(0, len(batch.y), BATCH_SIZE))
         if size is not None and (count := count + len(batch.y)) >= size:
             return
@@ -52,7 +56,7 @@ class Sample:
     def of(cls, data: Any, size: int) -> "Sample":
         with seeded(0):
             rows = copy(as_rows(data, BATCH_SIZE, torch.device("cpu")))
-            rows.steps, batches = ceil(rows.num_rows / rows.batch_size), list(counted(rows, size))
+            rows.steps, batches = ceil(rows.num_rows / rows.batch_size), list(in_random_order(rows, size))
         if (count := sum(len(batch.y) for batch in batches)) < 2:
             raise ValueError(f"Expected at least 2 rows of data to choose a prior from, got {count}.")
         ragged = len({batch.y.shape[1:] for batch in batches}) > 1
@@ -80,7 +84,5 @@ class Sample:
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each target's mean and variance. A constant one counts as varying by its own size, or by 1 if that is 0."""
-        y = self.all_targets.reshape(len(self.all_targets), -1).double()
-        mean = y.nanmean(0)
-        variance = (y - mean).square().nanmean(0)
-        return mean, variance.where(variance > 1e-28 * mean.square(), mean.square().where(mean != 0, 1))
+        scaling = Scaling.of(self.all_targets.reshape(len(self.all_targets), -1), robust=False)
+        return torch.from_numpy(scaling.center), torch.from_numpy(scaling.scale).square()

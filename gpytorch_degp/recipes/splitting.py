@@ -11,6 +11,8 @@ from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..ensembles.last_layer import Reading
 from ..ensembles.modules import _main_output
+from ..ensembles.shared import LastLayer
+from .probes import unless_refused
 
 _ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda values: values,
@@ -84,24 +86,21 @@ def _explains(
         return ("tokens", ending) if ending and values.dim() == 3 and values.shape == outputs.shape else None
     if outputs.shape != (count, values.shape[-1]):
         return None
-    try:  # A decoder scores every token and keeps the last. Given the features in their place, it keeps the last.
-        pooled = _hooked(network, x, {layer: lambda _, arguments, __: arguments[0]})
-        return ("pooled", "none") if _agree(layer(pooled), outputs) else None
-    except RuntimeError:
-        return None
+    # A decoder scores every token and keeps the last. Given the features in their place, it keeps the last of those.
+    scores = unless_refused(lambda: layer(_hooked(network, x, {layer: lambda _, arguments, __: arguments[0]})))
+    return (
+        ("pooled", "none") if scores is not None and scores.shape == outputs.shape and _agree(scores, outputs) else None
+    )
 
 
 @torch.no_grad()
-def as_linear(layer: Any, like: Tensor) -> nn.Linear:
-    """A plain copy of a linear layer of any class, in the dtype of ``like``."""
-    copy = nn.utils.skip_init(nn.Linear, layer.in_features, layer.out_features, device=like.device, dtype=like.dtype)
+def as_linear(layer: Any, like: Tensor, outputs: int) -> LastLayer:
+    """A plain copy of the first ``outputs`` of a linear layer of any class, in the dtype of ``like``."""
     if type(layer) is nn.Linear:
-        copy.weight.copy_(layer.weight)
-        copy.bias = None if layer.bias is None else nn.Parameter(layer.bias.to(like, copy=True))
-        return copy
-    own = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
-    with evaluating(layer):
-        values = layer(torch.eye(layer.in_features + 1, layer.in_features).to(own)).to(like)
-    copy.bias.copy_(values[-1])
-    copy.weight.copy_((values[:-1] - values[-1]).T)
-    return copy
+        weight, bias = layer.weight, layer.weight.new_zeros(outputs) if layer.bias is None else layer.bias
+    else:
+        own = next(parameter for parameter in layer.parameters() if parameter.is_floating_point())
+        with evaluating(layer):
+            values = layer(torch.eye(layer.in_features + 1, layer.in_features).to(own)).to(like)
+        weight, bias = (values[:-1] - values[-1]).T, values[-1]
+    return LastLayer(weight[:outputs].to(like), bias[:outputs].to(like))

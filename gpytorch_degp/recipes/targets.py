@@ -26,6 +26,12 @@ def infer_task(y: Tensor, num_outputs: int) -> Task:
     return "classes" if not y.is_floating_point() or (num_outputs > 1 and (y == y.round()).all()) else "regression"
 
 
+def gives_variances(task: Task | None, y: Tensor, outputs: Tensor) -> bool:
+    """Whether the members' M×n×C outputs are a mean and a variance for each target of a regression."""
+    twice = outputs.dim() == 3 and y.dim() <= 2 and outputs.shape[-1] == 2 * y[0].numel()
+    return twice and (task or infer_task(y, outputs.shape[-1])) == "regression"
+
+
 def check_suits(task: Task, y: Tensor, num_outputs: int) -> None:
     problem = "The networks' outputs do not suit the targets"
     if y.dim() > 2:
@@ -77,10 +83,13 @@ def beats_a_constant(task: Task, outputs: Tensor, y: Tensor) -> bool:
     return bool(((predicted - y).square().nanmean(0) / variance.where(variance > 0, 1)).mean() < 0.7)
 
 
-def build_likelihood(task: Task, num_outputs: int, spread: Tensor, noise: Tensor | None) -> Likelihood:
+def build_likelihood(
+    task: Task, num_outputs: int, spread: Tensor | None = None, noise: Tensor | None = None
+) -> Likelihood:
     """``spread`` and ``noise`` are each target's variance and first noise variance, for a regression."""
     if task != "regression":
         return TemperedSoftmaxLikelihood(num_outputs) if task == "classes" else MultiLabelLikelihood(num_outputs)
+    assert spread is not None
     # On a logarithmic scale the noise learns at one pace, whatever the targets' unit.
     bound = GreaterThan(1e-6 * spread.min().item(), transform=torch.exp, inv_transform=torch.log)
     if num_outputs == 1:
@@ -89,6 +98,11 @@ def build_likelihood(task: Task, num_outputs: int, spread: Tensor, noise: Tensor
         likelihood = MultitaskGaussianLikelihood(num_outputs, noise_constraint=bound, has_global_noise=False)
     set_noise(likelihood, spread if noise is None else torch.maximum(noise, 1e-4 * spread))
     return likelihood
+
+
+def noise_of(likelihood: Any) -> Tensor:
+    """Each target's noise variance, under a likelihood from `build_likelihood`."""
+    return likelihood.task_noises if isinstance(likelihood, MultitaskGaussianLikelihood) else likelihood.noise
 
 
 def set_noise(likelihood: Any, noise: Tensor) -> None:

@@ -30,18 +30,21 @@ def fit_defaults(plan: Plan, model: nn.Module, network: nn.Module) -> FitDefault
     elif plan.fitted:
         epochs, lr = math.ceil(_FINE_TUNING_STEPS / steps), min(lr / 2, reach)
     defaults = FitDefaults(kl_weight=kl_weight, epochs=epochs, batch_size=plan.batch_size, lr=lr)
-    defaults |= _calibration(plan, _FEWEST_FOR_ADAPTERS if shared and not plan.released else _FEWEST_TO_CALIBRATE)
+    defaults |= _calibration(plan, _FEWEST_FOR_ADAPTERS if shared else _FEWEST_TO_CALIBRATE)
     return defaults
 
 
-def defaults_for_heads(plan: Plan, *, heads_learn: bool) -> FitDefaults:
-    """For heads beside inducing points. The rows that the closed form leaves out calibrate it, but not the heads."""
+def defaults_for_closed_form(plan: Plan) -> FitDefaults:
+    """Left-out rows calibrate it, so none is held out. The rest is for any gradient steps beside it."""
     # Much of a step's cost is the inducing points', whatever the batch. A loader keeps its own size.
     size = _HEAD_BATCH if plan.batch_size == BATCH_SIZE and plan.reads != "tokens" else plan.batch_size
-    epochs = max(3, math.ceil(_HEAD_STEPS / 2 / math.ceil(plan.num_rows / size))) if heads_learn else 1
-    defaults = FitDefaults(kl_weight=min(1.0, size / plan.num_rows), epochs=epochs, batch_size=size, lr=_HEAD_LR)
-    defaults |= _calibration(plan, _FEWEST_TO_CALIBRATE if heads_learn else math.inf)
+    defaults = FitDefaults(kl_weight=min(1.0, size / plan.num_rows), batch_size=size, lr=_HEAD_LR)
+    defaults |= _calibration(plan, math.inf)
     return defaults
+
+
+def steps_beside_closed_form(num_rows: int, batch_size: int) -> int:
+    return max(_HEAD_STEPS // 2, 3 * math.ceil(num_rows / batch_size))
 
 
 def _calibration(plan: Plan, fewest_rows: float) -> FitDefaults:
@@ -49,6 +52,6 @@ def _calibration(plan: Plan, fewest_rows: float) -> FitDefaults:
     if not plan.seen and plan.splittable and rows >= fewest_rows:
         defaults["validation"] = min(0.2, min(max(0.1 * rows, 100), _MOST_HELD_OUT) / rows)
     defaults["spread"] = plan.task == "regression"
-    if plan.seen and not plan.released:  # Errors on rows that the networks have seen must not set the noise.
+    if plan.seen:  # Errors on rows that the networks have seen must not set the noise.
         defaults |= FitDefaults(likelihood_lr=0.0, needs_validation=True)
     return defaults

@@ -60,8 +60,6 @@ class Job:
             self.rows = as_rows(data, size, device, columns).in_order()
             self.validation = as_rows(options.validation, size, device) if own else None
         self.modules.to(device)
-        if hasattr(model, "adapt_to"):
-            model.adapt_to(likelihood)  # type: ignore[operator]
         as_method(model).prepare(likelihood, self.rows)
         check_against(as_observation_model(likelihood), self.rows, self.validation)
         self._decide()

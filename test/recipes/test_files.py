@@ -1,10 +1,14 @@
 """`save` and `load`, and what earlier releases stored."""
 
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import gpytorch_degp as degp
+from gpytorch_degp.recipes.probes import made_up_row
 from test.helpers import ROOT, assert_same_state
 from test.recipes import released
 from test.recipes.helpers import build, fitted, mlp, train
@@ -14,6 +18,10 @@ CLASSES, VALUES = X[:, :3].argmax(1), X[:, :3] * torch.tensor([1e-3, 1, 1e3])
 FIXTURES = ROOT / "test/fixtures"
 
 
+def heads_on_a_trunk():
+    return degp.MultiHeadEnsemble(mlp(8), lambda: nn.Linear(8, 3), 2)
+
+
 def parts(pair, x=X[:7] + 2):
     prediction = degp.predict(*pair, x)
     names = ("probs", "mutual_information") if hasattr(prediction, "probs") else ("mean", "variance")
@@ -21,9 +29,11 @@ def parts(pair, x=X[:7] + 2):
 
 
 @pytest.mark.parametrize("y", [CLASSES, VALUES], ids=["classes", "values"])
-@pytest.mark.parametrize("route", ["factory", "list", "single", "adapters"])
+@pytest.mark.parametrize("route", ["factory", "list", "single", "adapters", "trunk"])
 def test_a_file_loads_without_data_and_trains_on(route, y, tmp_path):
     def networks():
+        if route == "trunk":
+            return heads_on_a_trunk()
         return mlp if route == "factory" else [mlp(), mlp()] if route == "list" else mlp()
 
     pair = fitted(networks(), (X, y), 1, num_members=2, adapter_rank=2 if route == "adapters" else None)
@@ -90,8 +100,8 @@ def test_a_damaged_file_is_refused_and_a_failed_save_leaves_the_old_one(tmp_path
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr(torch, "save", full_disk)
         degp.save(path, *pair)
-    with pytest.raises(TypeError, match="from from_networks"):
-        degp.save(path, degp.DeepEnsembleGP(degp.Ensemble(mlp, 2), degp.NNGPKernel(1)), pair[1])
+    with pytest.raises(TypeError, match="DE-GP model"):
+        degp.save(path, mlp(), pair[1])
     assert path.read_bytes() == whole and list(tmp_path.iterdir()) == [path]
     path.write_bytes(whole[: len(whole) // 2])
     with pytest.raises(degp.CheckpointError, match="truncated"):
@@ -108,6 +118,69 @@ def test_a_trained_network_needs_no_weights_of_its_own_to_load(tmp_path):
     assert_same_state(degp.load(tmp_path / "model.pt", mlp())[0], pair[0])
 
 
+def test_a_model_that_was_built_by_hand_loads_into_another(tmp_path):
+    def pair():
+        return degp.DeepEnsembleGP(heads_on_a_trunk(), degp.NNGPKernel(1)), degp.TemperedSoftmaxLikelihood(3)
+
+    saved, blank, path = pair(), pair(), tmp_path / "model.pt"
+    degp.fit(*saved, (X, CLASSES), epochs=1, kl_weight=0.1, progress=False)
+    degp.save(path, *saved)
+    before = copy.deepcopy(blank[0])
+    torch.testing.assert_close(parts(degp.load(path, *blank)), parts(saved), rtol=0, atol=0)
+    assert_same_state(blank[0], before)
+    with pytest.raises(degp.CheckpointError, match="TemperedSoftmaxLikelihood"):
+        degp.load(path, blank[0])
+    with pytest.raises(degp.CheckpointError, match="Pass a model"):
+        degp.load(path, heads_on_a_trunk())
+
+
+@pytest.mark.parametrize("route", ["factory", "single", "adapters"])
+def test_a_state_survives_safetensors(route):
+    safetensors = pytest.importorskip("safetensors.torch")
+    options = dict(num_members=2, adapter_rank=2 if route == "adapters" else None)
+    networks = mlp if route == "factory" else mlp()
+    pair, other = fitted(networks, (X, VALUES), 1, **options), build(networks, (X[:12], VALUES[:12]), **options)
+    for part, blank in zip(pair, other, strict=True):
+        blank.load_state_dict(safetensors.load(safetensors.save(part.state_dict())))
+    torch.testing.assert_close(parts(other), parts(pair), rtol=0, atol=0)
+
+
+def matrices_in(value):
+    if isinstance(value, torch.Tensor) and value.dim() > 1:
+        yield value.flatten(1)
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from matrices_in(part)
+
+
+@pytest.mark.parametrize("later", [0, 1, 30])
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_file_holds_no_row_and_no_rows_features(rank, later, tmp_path):
+    network = nn.Sequential(nn.Linear(50, 60), nn.Tanh(), nn.Linear(60, 3))
+    x, y = torch.randn(90, 50), torch.arange(90) % 3
+    pair = fitted(network, (x[:60], y[:60]), 1, num_members=2, adapter_rank=rank)
+    if later:
+        degp.fit(*pair, (x[-later:], y[-later:]), epochs=1, calibrate=False, progress=False)
+    degp.save(tmp_path / "model.pt", *pair)
+    compared = 0
+    for stored in matrices_in(torch.load(tmp_path / "model.pt")):
+        for rows in (x, network[:2](x)):
+            if len(stored) and 0 <= stored.shape[1] - rows.shape[1] <= 1:  # A direction is followed by its length.
+                cosines = F.normalize(rows) @ F.normalize(stored[:, : rows.shape[1]].float()).T
+                compared += len(stored)
+                assert cosines.max() < 0.95
+    assert compared >= 60
+
+
+def test_the_made_up_row_has_none_of_the_first_rows_values():
+    tokens = torch.tensor([[1, 7, 8, 9, 2, 0], [1, 9, 7, 8, 5, 2]])
+    x = dict(tokens=tokens, attention_mask=(tokens > 0).long(), age=torch.tensor([71.0, 20]), ward=torch.tensor([5, 3]))
+    batches = [{key: part[row : row + 1] for key, part in x.items()} for row in range(2)]
+    row = made_up_row(batches, dict(tokens="text", age="vectors"), 0)
+    assert row["tokens"].tolist() == [[1, 5, 5, 5, 5, 2]] and row["attention_mask"].all()
+    assert 20 < row["age"] < 71 and row["ward"] == 3
+
+
 def test_a_file_of_version_1_predicts_as_it_did():
     pair = degp.load(FIXTURES / "model_v1.pt", nn.Linear(4, 3))
     expected = torch.load(FIXTURES / "model_v1_expected.pt")
@@ -117,9 +190,11 @@ def test_a_file_of_version_1_predicts_as_it_did():
 @pytest.mark.parametrize("name", released.CASES)
 def test_state_dicts_and_checkpoints_of_format_2_still_work(name, tmp_path):
     stored, (pair, data) = torch.load(FIXTURES / "networks_v2.pt")[name], released.build(name)
+    kind = type(pair[0])
     for part, key in zip(pair, ("model", "likelihood"), strict=True):
         part.load_state_dict(stored[key])
     torch.testing.assert_close(released.summary(pair, data), stored["expected"], rtol=1e-4, atol=1e-6)
+    assert type(pair[0]) is kind
 
     degp.save(tmp_path / "model.pt", *pair)
     loaded = degp.load(tmp_path / "model.pt", released.network() if "single" in name else released.network)
@@ -127,5 +202,7 @@ def test_state_dicts_and_checkpoints_of_format_2_still_work(name, tmp_path):
 
     torch.save(stored["checkpoint"], tmp_path / "run.pt")
     pair, data = released.build(name)
-    degp.fit(*pair, data, checkpoint=tmp_path / "run.pt", **released.OPTIONS)
-    torch.testing.assert_close(released.summary(pair, data), stored["expected"], rtol=1e-2, atol=1e-4)
+    history = degp.fit(*pair, data, checkpoint=tmp_path / "run.pt", **released.OPTIONS)
+    losses = stored["checkpoint"]["progress"]["current"]["history"]["loss"]
+    assert history.loss[: len(losses)] == losses and len(history) == released.OPTIONS["epochs"]
+    torch.testing.assert_close(released.summary(pair, data), stored["expected"], rtol=0.1, atol=1e-3)

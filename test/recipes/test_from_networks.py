@@ -1,14 +1,17 @@
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
-from gpytorch_degp.ensembles.remoteness import Remoteness
+from gpytorch_degp.ensembles import feature_cache
+from gpytorch_degp.recipes.remoteness import Remoteness
 from test.helpers import assert_same_state
 from test.recipes.helpers import build, mlp, train
 
@@ -74,7 +77,7 @@ def test_a_factory_trains_in_one_run(kind, sampler, capsys):
     assert epochs == list(range(1, 13))
     x, y = classes(kind)[1]
     assert metrics.accuracy(degp.predict(model, likelihood, x), y) > 0.9
-    assert model.variational_strategy.calibrated and model.variational_strategy.variance_scale == 1
+    assert model.variational_strategy.record.calibrated and model.variational_strategy.variance_scale == 1
 
 
 @pytest.mark.parametrize("outputs, unit", [(1, 1e3), (2, 1e-3)])
@@ -147,7 +150,24 @@ def test_adapters_are_a_low_rank_change_of_the_weights():
     for layer, adapter in zip((network[0], network[2]), ensemble.adapters, strict=True):
         nn.init.normal_(adapter.up)
         layer.weight.data += (adapter.up[1].flatten(1) @ adapter.down[1].flatten(1)).view_as(layer.weight)
-    torch.testing.assert_close(ensemble._adapted(1, x), network[:-1](x))
+    torch.testing.assert_close(ensemble._adapted[1](x), network[:-1](x))
+    in_float64 = ensemble.double()._adapted[1](x.double())
+    assert in_float64.dtype == torch.float64
+    torch.testing.assert_close(in_float64.float(), network[:-1](x))
+
+
+def test_activation_checkpoints_leave_the_adapters_gradients_as_they_are():
+    class Recomputing(nn.Sequential):
+        def forward(self, x):
+            return self[2](checkpoint(lambda rows: self[1](self[0](rows)), x, use_reentrant=False))
+
+    gradients, layers = [], list(mlp())
+    for kind in (nn.Sequential, Recomputing):
+        torch.manual_seed(0)
+        ensemble = build(kind(*layers), (X, Y), num_members=3, adapter_rank=2)[0].ensemble
+        nn.init.normal_(ensemble.adapters[0].up)
+        gradients.append(torch.autograd.grad(ensemble(X).square().sum(), list(ensemble.adapters.parameters())))
+    torch.testing.assert_close(*gradients)
 
 
 def test_a_frozen_trunk_sees_each_row_once_until_its_weights_change():
@@ -159,6 +179,22 @@ def test_a_frozen_trunk_sees_each_row_once_until_its_weights_change():
     assert rows == []
     trunk.network[0].weight.mul_(2)
     torch.testing.assert_close(trunk.cached(x), trunk(x))
+
+
+def test_the_feature_cache_stays_within_its_size(monkeypatch):
+    monkeypatch.setattr(feature_cache, "_MAX_BYTES", 100_000)
+    cache, x = feature_cache.FeatureCache(), torch.randn(2000, 2)
+    assert torch.equal(cache(torch.neg, x, None, by_position=False, share=1.0), -x)
+    entries = cache._features
+    assert entries and sys.getsizeof(entries) + sum(map(sys.getsizeof, [*entries, *entries.values()])) < 100_000
+
+
+def test_autocast_does_not_reach_later_predictions():
+    pair = build(nn.Sequential(mlp(8), nn.Tanh(), nn.Linear(8, 3)), (X, Y))
+    expected = degp.predict(*copy.deepcopy(pair), 2 * X).probs
+    with torch.autocast("cpu", torch.bfloat16):
+        degp.predict(*pair, 2 * X)
+    torch.testing.assert_close(degp.predict(*pair, 2 * X).probs, expected)
 
 
 @pytest.mark.parametrize("kind", ["text", "sequences"])

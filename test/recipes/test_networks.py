@@ -1,6 +1,8 @@
 """Users' networks as they are: trained on the rows, with a sigmoid, with padding, or mixing their rows."""
 
+import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
+from test.helpers import assert_same_state
 from test.recipes.helpers import build, fitted, mlp, train
 
 
@@ -50,6 +53,22 @@ def test_a_final_sigmoid_is_not_applied_twice(route):
     assert probs[y == 0].mean() < 0.25 and probs[y == 1].mean() > 0.75
 
 
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    "ending, found", [(nn.Identity, "none"), (nn.Sigmoid, "sigmoid"), (nn.Tanh, "bounded"), (nn.Softplus, "bounded")]
+)
+def test_the_ending_of_a_new_network_is_found_without_changing_it(ending, found, bias):
+    made = []
+
+    def network():
+        made.append(nn.Sequential(nn.Linear(4, 16, bias), nn.ReLU(), nn.Linear(16, 1, bias), ending()))
+        return copy.deepcopy(made[-1])
+
+    model, _ = build(network, (torch.randn(20, 4), torch.rand(20)), num_members=2)
+    assert model.plan.ending == found
+    assert_same_state(model.ensemble.members, nn.ModuleList(made))
+
+
 def test_a_bounded_regression_keeps_its_range():
     x = torch.randn(150, 4)
     y = (2 * x[:, 0]).sigmoid()
@@ -79,7 +98,7 @@ def test_zero_padding_stays_padding(padded_in_training):
 
 @pytest.mark.parametrize("single", [True, False])
 @pytest.mark.parametrize("batch_first", [True, False])
-def test_a_network_that_mixes_rows_gets_a_warning(single, batch_first):
+def test_a_network_that_mixes_rows_is_refused(single, batch_first):
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -88,9 +107,8 @@ def test_a_network_that_mixes_rows_gets_a_warning(single, batch_first):
         def forward(self, x):
             return self.head(self.gru(x)[0][:, -1])
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with nullcontext() if batch_first else pytest.raises(ValueError, match="batch_first"):
         build(Recurrent() if single else Recurrent, (torch.randn(20, 6, 2), torch.randn(20)), num_members=2)
-    assert any("batch_first" in str(warning.message) for warning in caught) != batch_first
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from gpytorch.kernels import RBFKernel
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
@@ -129,12 +129,49 @@ def test_it_is_a_gp_with_fantasies_and_functions():
     torch.testing.assert_close(samples.var(0), model(new).variance, rtol=0.15, atol=0)
 
 
-def test_another_likelihood_is_left_to_the_heads():
+def test_another_likelihood_trains_the_same_model_by_gradient_steps():
     x, new = torch.randn(2, 150, 4)
-    data, likelihood = (x, x[:, 0] + 0.2 * torch.randn(150)), gpytorch.likelihoods.StudentTLikelihood()
-    model = build(nn.Identity(), data, num_outputs=1, num_members=3)[0]
-    degp.fit(model, likelihood, data, epochs=30, seed=0, progress=False)
-    assert metrics.rmse(degp.predict(model, likelihood, new), new[:, 0]) < 0.3
+    y = x[:, 0] + 0.1 * torch.randn(150) + 8 * (torch.arange(150) % 15 == 0)  # With outliers.
+    model, gaussian = build(nn.Identity(), (x, y), num_outputs=1, num_members=3)
+    kind, before = type(model), metrics.rmse(degp.predict(model, gaussian, new), new[:, 0])
+    likelihood = gpytorch.likelihoods.StudentTLikelihood()
+    degp.fit(model, likelihood, (x, y), seed=0, progress=False)
+    assert type(model) is kind and model.variational_strategy.has_inducing_points
+    assert metrics.rmse(degp.predict(model, likelihood, new), new[:, 0]) < min(0.3, 0.6 * before)
+    with pytest.raises(ValueError, match="old and the new rows together"):
+        degp.fit(model, gaussian, (x[:20], y[:20]), progress=False)
+
+
+def test_a_likelihood_with_a_link_does_not_start_in_the_targets_unit():
+    x, new = torch.randn(2, 200, 2)
+    rate, data = (3 + 0.5 * new[:, 0]).exp(), (x, torch.poisson((3 + 0.5 * x[:, 0]).exp()))
+    model, likelihood = build(nn.Identity(), data, num_outputs=1, task="regression")[0], degp.CountLikelihood()
+    degp.fit(model, likelihood, data, seed=0, progress=False)
+    assert (degp.predict(model, likelihood, new).mean / rate).log().abs().median() < 0.15
+
+
+@pytest.mark.parametrize("through", ["class_weight", "sampler"])
+def test_class_weights_and_a_weighted_sampler_count_as_sample_weights_do(through):
+    y, by_class = (torch.arange(120) % 10 == 0).long(), torch.tensor([1.0, 9.0])
+    x, new = clusters(y, 0.2), clusters(y, 0.2)
+    model, likelihood = build(nn.Identity(), (x, y), num_outputs=2)
+    data = DataLoader(TensorDataset(x, y), 32, sampler=WeightedRandomSampler(by_class[y], 120))
+    if through == "class_weight":
+        data, likelihood = (x, y), degp.TemperedSoftmaxLikelihood(2, class_weight=by_class)
+    degp.fit(model, likelihood, data, progress=False)
+    expected, plain = (
+        degp.predict(*probe((x, y), 2, fit=dict(sample_weight=w)), new).probs for w in (by_class[y], None)
+    )
+    torch.testing.assert_close(degp.predict(model, likelihood, new).probs, expected, rtol=0, atol=1e-3)
+    assert (expected - plain).abs().max() > 0.1
+
+
+def test_an_exported_program_loads_again(tmp_path):
+    y = torch.arange(60) % 5
+    pair, new = probe((clusters(y), y)), clusters(y)
+    torch.export.save(degp.export(*pair, new[:3]), tmp_path / "model.pt2")
+    probs = torch.export.load(tmp_path / "model.pt2").module()(new)[0]
+    torch.testing.assert_close(probs, degp.predict(*pair, new).probs, rtol=0, atol=1e-4)
 
 
 def test_features_in_float64_fit_a_network_in_float32(tmp_path):

@@ -1,1 +1,0 @@
-"""What serves only programs and files that were written for earlier releases."""
