@@ -29,6 +29,9 @@ class Checkpoint:
 
     Args:
         path: Where it lives, or None to save nothing.
+
+    Attributes:
+        probe: Its result is stored with each save, under ``probe``.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
@@ -37,6 +40,7 @@ class Checkpoint:
         if self.path is not None and self._divided:
             self.path = self.path.with_name(f"{self.path.name}.{processes.rank() + 1}-of-{processes.count()}")
         self._left_to_defaults: Collection[str] = ()
+        self.probe: Callable[[], Any] = dict
         self._settings: dict[str, Any] = {}
         self._lock: filelock.BaseFileLock | None = None
         self._unwritable: OSError | None = None
@@ -131,7 +135,7 @@ class Checkpoint:
         return content and content["progress"]
 
     def save(self, progress: dict[str, Any]) -> None:
-        content = {"settings": self._settings, "progress": progress}
+        content = {"settings": self._settings, "progress": progress | {"probe": self.probe()}}
         if self.path is not None and self._divided:
             # No file is replaced until all ranks have written theirs, so a kill at any moment leaves a whole set.
             self._saves += 1

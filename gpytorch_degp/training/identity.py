@@ -2,7 +2,7 @@
 
 An object is described by its public class name and its settings. This package's private classes and the places of
 modules within a model do not count, as they may change between releases. Nor does anything that is drawn afresh for
-each model, such as the first weights of an untrained one.
+each model, such as the first weights of an untrained one. Code is not read: a `Probe` compares what it computes.
 """
 
 import hashlib
@@ -21,14 +21,18 @@ import torch
 from torch import Tensor, nn
 
 from .._internal import processes
+from .._internal.modes import evaluating
+from .._internal.random import seeded
 from ..data.batches import Rows
 from ..data.rows import digest
 from ..ensembles import BaseEnsemble
 from ..models import as_method
+from ..variational.diagnosis import interim
 from .options import Options
 
 _PACKAGE = __name__.partition(".")[0]
 _MAX_DEPTH = 4
+_PROBED_ROWS, _PROBE_TOLERANCE = 16, 0.01
 _NOT_SETTINGS = {"model", "optimizer", "generator", "data_source", "dataset", "rank", "verbose", "last_epoch"}
 _RUNS: WeakKeyDictionary[nn.Module, tuple[Path, dict[str, str], dict[str, str]]] = WeakKeyDictionary()
 """For each model, the checkpoint of its latest run, and its parts at the end of that run and at the start."""
@@ -71,6 +75,31 @@ def of_model(model: nn.Module, likelihood: nn.Module, path: Path) -> Iterator[di
         yield parts
     finally:
         _RUNS[model] = path.resolve(), _model_parts(model, likelihood), parts
+
+
+class Probe:
+    """A summary of the model's predictions on a few rows. With the same weights, other code gives another one."""
+
+    def __init__(self, model: nn.Module, rows: Rows) -> None:
+        with seeded(0):
+            self._model, self._x = model, next(iter(rows)).take(slice(_PROBED_ROWS)).x
+
+    @torch.no_grad()
+    def __call__(self) -> dict[str, Any]:
+        method = as_method(self._model)
+        with seeded(0), interim(), evaluating(method):
+            values = method.marginals(self._x).loc.double()
+        return {
+            "of": f"{digest(self._x)} {values.device.type}",
+            "moments": [values.mean().item(), values.std(correction=0).item()],
+        }
+
+    def contradicts(self, stored: dict[str, Any]) -> bool:
+        """It cannot tell on another kind of device, or if the rows are augmented at random."""
+        found = self()
+        tolerance = _PROBE_TOLERANCE * max(map(abs, stored["moments"]))
+        pairs = zip(found["moments"], stored["moments"], strict=True)
+        return found["of"] == stored["of"] and any(abs(now - then) > tolerance for now, then in pairs)
 
 
 def frozen_weights_that_differ(modules: nn.Module, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:

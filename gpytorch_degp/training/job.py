@@ -115,18 +115,22 @@ class Job:
         with identity.of_model(self.model, self.likelihood, file.path) as model_settings:
             settings = model_settings | identity.of_call(self.model, self.options, self.rows, self.validation)
             open_to_change = self._given.left_open() & ({"batch_size"} | fit_defaults_of(self.model).keys())
+            file.probe = probe = identity.Probe(self.model, self.rows)
             if (saved := file.load(settings, open_to_change)) is not None:
-                self._load(saved["result"]["weights"] if "result" in saved else saved["initial"], file)
+                self._load(saved, probe, file)
             return self._run(file, saved, callback, progress)
 
-    def _load(self, weights: State, file: Checkpoint) -> None:
-        """Take a checkpoint's weights, unless they are for other networks."""
-        found = snapshot(self.modules)
-        overwritten = identity.frozen_weights_that_differ(self.modules, weights)
+    def _load(self, saved: State, probe: identity.Probe, file: Checkpoint) -> None:
+        """Take a checkpoint's latest weights, unless they are for other networks."""
+        latest = saved.get("result") or saved["current"] or next(reversed(saved["finished"]), None)
+        weights = saved["initial"] if latest is None else latest["weights"]
+        found, overwritten = snapshot(self.modules), identity.frozen_weights_that_differ(self.modules, weights)
         try:
             self.modules.load_state_dict(weights)
             if not all(torch.equal(weight, value) for weight, value in overwritten):
                 raise ValueError("its frozen weights differ; seed those that are random")
+            if "probe" in saved and any(processes.gather(probe.contradicts(saved["probe"]))):
+                raise ValueError("with the same weights, it predicted otherwise")
         except (RuntimeError, ValueError) as error:
             self.modules.load_state_dict(found)
             for weight, value in overwritten:

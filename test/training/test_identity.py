@@ -72,7 +72,16 @@ class Jittered(td.Dataset):
         return X[row] + 0.01 * self.random.normal(), self.y[row]
 
 
+def applying(function):
+    class Activation(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return Activation
+
+
 CHANGES = {
+    "own code": lambda v: {"activation": applying((torch.relu, torch.tanh)[v])},
     "activation": lambda v: {"activation": (nn.ReLU, nn.Tanh)[v]},
     "activation's option": lambda v: {"activation": partial(nn.LeakyReLU, 0.1 + v)},
     "own layer": lambda v: {"activation": partial(Swish, 1.0 + v)},
