@@ -2,6 +2,7 @@
 
 from . import stock as _stock  # noqa: F401 (registers GPyTorch's likelihoods)
 from .amounts import GammaLikelihood, LogNormalLikelihood, ZeroInflatedLikelihood
+from .calibration import CalibrationHooks
 from .counts import CountLikelihood
 from .families import observations as _families  # noqa: F401 (registers TargetLikelihood)
 from .families.likelihood import TargetLikelihood
@@ -14,6 +15,7 @@ from .softmax import TemperedSoftmaxLikelihood
 from .stack import side_by_side
 
 __all__ = [
+    "CalibrationHooks",
     "CountLikelihood",
     "GammaLikelihood",
     "HeteroscedasticLikelihood",

@@ -31,6 +31,10 @@ class LogNormalLikelihood(DispersedLikelihood):
 class GammaLikelihood(DispersedLikelihood):
     """y ~ Gamma with mean exp f and variance φ·(exp f)², for the dispersion φ, in the unit that `fit` takes from y.
 
+    The logarithm of that unit is ``log_unit``. It is 0 if a typical target is between 0.005 and 500. With
+    ``noise_outputs=True`` on the model and twice the outputs, φ depends on the input. Both hold for
+    `LogNormalLikelihood` and `CountLikelihood` too.
+
     Example:
         >>> GammaLikelihood()(torch.zeros(2)).mean.detach()
         tensor([1., 1.])

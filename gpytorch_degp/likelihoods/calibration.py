@@ -52,7 +52,3 @@ class CalibrationHooks:
     def residual_fit(self) -> ResidualFit | None:
         """None, unless the likelihood has something to fit to a trained model's residuals."""
         return None
-
-    @property
-    def refines(self) -> bool:
-        return self.residual_fit() is not None

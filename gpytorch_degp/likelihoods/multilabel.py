@@ -15,7 +15,8 @@ from .protocol import Kind, ObservationModel, as_observation_model
 class MultiLabelLikelihood(ForwardLikelihood):
     """Each of L labels is present with probability sigmoid(f / T), for a trainable temperature T.
 
-    Targets are n×L, of 0 and 1 or anything between. Dense outputs have targets of their own shape.
+    Targets are n×L, of 0 and 1 or anything between. Dense outputs have targets of their own shape. `predict`
+    returns a `MultiLabelPrediction`.
 
     Args:
         num_labels: L.

@@ -15,7 +15,8 @@ from ._base import ForwardLikelihood
 class OrdinalLikelihood(StoresSettings, ForwardLikelihood):
     """P(y ≤ k | f) = sigmoid(cₖ − f / T), with learned cut points c₀ < c₁ < … and temperature T.
 
-    The members have one output, and the targets are the classes 0 to ``num_classes`` − 1 in their order.
+    The members have one output, and the targets are the classes 0 to ``num_classes`` − 1 in their order. `predict`
+    returns an `OrdinalPrediction`, with class probabilities and the mean and quantiles of the class numbers.
 
     Args:
         num_classes: How many there are.

@@ -67,6 +67,11 @@ class Observed(NamedTuple):
 def pack_targets(y: Any, *, exposure: Any = None, censored: Any = None, upper: Any = None) -> Tensor:
     """Targets for a `TargetLikelihood`, n×C×3, with what else is known of them.
 
+    A censored or bracketed target counts by the probability of its interval. Censoring is assumed to say nothing about
+    the real value beyond what the inputs do. The mean is proportional to the exposure: an amount that is often 0
+    becomes both likelier and larger, and any other amount is its rate times the exposure. A row with an exposure of 0
+    must have a target of 0, and counts for nothing.
+
     Args:
         y: The targets, n or n×C.
         exposure: The time, area or head count over which each row's counts or amounts arose.

@@ -27,8 +27,22 @@ Kind = Literal["values", "classes", "ordered", "labels"]
 class ObservationModel(CalibrationHooks):
     """A likelihood as the rest of the package sees it. It holds no state of its own.
 
-    This class needs nothing but the likelihood's ``forward``. Register a subclass with `as_observation_model` to
-    add closed forms. Function values are …×n×C throughout, also when C is 1.
+    This class needs nothing but the likelihood's ``forward``. A `Categorical` or `Bernoulli` from it gives a prediction
+    over classes, and a missing ``mean`` or ``cdf`` is estimated from fixed draws, which is slower and less exact.
+
+    To add closed forms, decorate a subclass with ``@as_observation_model.register(YourLikelihood)``. They are never
+    used for a subclass of that likelihood with a ``forward`` of its own. Function values are …×n×C, also when C is 1.
+
+    A likelihood may describe itself by these attributes:
+
+    - ``num_outputs``: the function values that one observation needs. Other members are refused.
+    - ``elementwise = True``: each function value has a target of its own, so quadrature replaces sampling.
+    - ``reads_log_noise = True``: ``forward`` takes the members' noise output as the keyword ``log_noise``.
+    - ``adapt(y)``: `fit` calls it with the training targets before an untrained model's first step.
+    - ``ignore_index``: the class label that stands for none.
+
+    `calibrate` fits every trainable parameter that is a number or a vector. The methods that change this are inherited
+    from `CalibrationHooks`.
 
     Attributes:
         learning_rate: The default for the likelihood's parameters. A noise has orders of magnitude to travel.

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._internal.checks import as_tensor
 from ..distributions import Marginals
 from ..likelihoods import ObservationModel
-from ..likelihoods.families.predictive import TargetPredictive, support_of
+from ..likelihoods.families.predictive import TargetPredictive
 from ..likelihoods.packed import checked_exposure, is_exposed
 from .mixtures import Mixture, Rows
 
@@ -28,7 +28,7 @@ class FamilyMixture(Mixture):
         """The likelihood must be in float64 and in evaluation mode."""
         self._observations, self._likelihood, self.marginals = observations, observations.likelihood, marginals
         self.like = marginals.loc[0, :, : len(self._likelihood.families)]
-        self.support = support_of(self._likelihood.families)
+        self.support = self._likelihood.support
         ones = torch.ones_like(self.like, dtype=torch.float64)
         self._exposure = ones if exposure is None else checked_exposure(exposure, ones)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._internal.checks import check_rows
 from ..._internal.settings import StoresSettings
 from ...distributions import Marginals
+from ...distributions.outcomes import Support
 from ...formats.likelihoods import family_entries, pop_families
 from .._base import ForwardLikelihood
 from ..noise_output import NoiseOutputLikelihood
@@ -19,7 +20,7 @@ from .checks import described
 from .choice import candidates
 from .family import BINARY_NOISE, Family
 from .linearized import Linearized
-from .predictive import TargetPredictive
+from .predictive import TargetPredictive, support_of
 from .terms import TargetTerms
 
 
@@ -29,6 +30,15 @@ class TargetLikelihood(StoresSettings, NoiseOutputLikelihood, ForwardLikelihood)
     It takes each target's family and unit from the training targets, so the members model values of unit size. They
     need `num_outputs` outputs. With ``noise_outputs=True`` on the model, and twice as many, the noise depends on the
     input. Pass exposures and censoring with the targets, through `pack_targets`.
+
+    When `fit` calibrates, it also fits three things to the training rows' residuals. The state dict holds them all.
+
+    - If the noise is clearly skewed or has several modes, a mixture of three normals replaces most of the Student-t,
+      provided that it also does better on held-out rows. A family that you name ``"symmetric"`` stays so.
+    - The mean of an amount rests on its far tail, which training hardly notices. If the average prediction is over
+      2.5% from the average target, the tail above the targets' 90th percentile is stretched or shrunk until it is not.
+      A count's mean is multiplied instead. This is left out with censored targets, which have no known average.
+    - A row's variance of the logarithm is capped at that of 95% of the training rows, or at 0.5 if that is more.
 
     Args:
         y: The training targets: n, n×C, or packed.
@@ -89,6 +99,11 @@ class TargetLikelihood(StoresSettings, NoiseOutputLikelihood, ForwardLikelihood)
     @property
     def has_exposure(self) -> bool:
         return any(family.exposure is not None for family in self.families)
+
+    @property
+    def support(self) -> Support:
+        """The smallest that holds all targets."""
+        return support_of(self.families)
 
     @property
     def binary_outputs(self) -> list[bool]:
