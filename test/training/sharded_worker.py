@@ -18,7 +18,7 @@ def network():
     return nn.Sequential(nn.Linear(2, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 1))
 
 
-def train(stop_at=None, **options):
+def train(stop_at=None, seed=0, **options):
     """Five members, with all that could tell the processes apart: dropout, clipping, a penalty and calibration."""
     torch.manual_seed(0)
     x, y = (part.double() for part in regression_data(48))
@@ -31,6 +31,7 @@ def train(stop_at=None, **options):
             raise KeyboardInterrupt
 
     options |= dict(regularizers=[degp.WeightPenalty(0.1, num_data=48)], max_grad_norm=0.1, callback=interrupt)
+    options["seed"] = seed
     history = degp.fit(
         model, likelihood, (x, y), epochs=3, batch_size=16, kl_weight=0.1, validation=0.25, progress=False, **options
     )
@@ -68,7 +69,7 @@ def main(folder, rank):
             (folder / "run.pt.2-of-2").rename(folder / "run.pt.2-of-2.next")
         results["resumed"] = train(checkpoint=path)
     shutil.copy(ROOT / f"test/fixtures/sharded_v2.pt.{rank + 1}-of-2", folder)
-    results["version 2"] = train(checkpoint=folder / "sharded_v2.pt")
+    results["version 2"] = train(checkpoint=folder / "sharded_v2.pt", seed=None)
     try:
         degp.ShardedEnsemble(network, 2)(torch.full((3, 2), float(rank)))
     except ValueError as error:

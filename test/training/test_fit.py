@@ -46,14 +46,16 @@ def test_is_the_plain_gpytorch_loop():
     model, likelihood = small_model(extra=0).double(), GaussianLikelihood().double()
     mll = degp.FunctionalELBO(deepcopy(likelihood), deepcopy(model), kl_weight=0.1)
     optimizer = torch.optim.SGD([*model.parameters(), *likelihood.parameters()], 1e-4, momentum=0.9)
-    fit(model, (X, Y), likelihood, optimizer=optimizer, scheduler=ExponentialLR(optimizer, 0.5))
+    fit(model, (X, Y), likelihood, optimizer=optimizer, scheduler=ExponentialLR(optimizer, 0.5), familiarity=False)
     optimizer = torch.optim.SGD(mll.parameters(), 1e-4, momentum=0.9)
     for _ in range(3):
         optimizer.zero_grad()
         (-mll(mll.model(X), Y)).backward()
         optimizer.step()
         optimizer.param_groups[0]["lr"] /= 2
-    torch.testing.assert_close(model.state_dict(), mll.model.state_dict())
+    state = model.state_dict()
+    del state["variational_strategy.record.seen_rows"]  # Only fit knows them.
+    torch.testing.assert_close(state, mll.model.state_dict())
     torch.testing.assert_close(likelihood.noise, mll.likelihood.noise)
 
 

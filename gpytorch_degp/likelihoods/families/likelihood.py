@@ -150,11 +150,12 @@ class TargetLikelihood(StoresSettings, NoiseOutputLikelihood, ForwardLikelihood)
         terms, stacked = TargetTerms([self.families], self.num_outputs), (p.reshape(-1, *p.shape[-2:]) for p in parts)
         return terms(terms.encode(y, mean.dtype), *stacked, weighted=weighted).view(*parts[0].shape[:-1], -1)
 
-    def outputs(self, marginals: Marginals) -> Outputs:
-        """The posterior over all outputs with their noise, in float64."""
+    def outputs(self, marginals: Marginals, column: int | None = None) -> Outputs:
+        """The posterior over all outputs with their noise, in float64, or over those of one target."""
         marginals = marginals.map_rows(lambda values, _: values.double())
         noise = self.noise(marginals.log_noise).expand_as(marginals.loc)
-        return Outputs(marginals.loc, marginals.component_variance, noise)
+        own = slice(None) if column is None else slice(column, None, len(self.families))
+        return Outputs(marginals.loc[..., own], marginals.component_variance[..., own], noise[..., own])
 
     def predictive(self, marginals: Marginals, exposure: Tensor) -> TargetPredictive:
         """The distribution of the targets under this posterior, at exposures n×C in float64."""
