@@ -144,7 +144,9 @@ class FactoredPrior:
             diag = diag * output_inverse.square().sum(-2, keepdim=True)
             p_logdet = p_logdet + rows * output_logdet
         whitened = inverse @ columns.reshape(*columns.shape[:-3], rows, -1)
-        trace = (inverse.square().sum(-2) * diag.reshape(*diag.shape[:-2], rows, -1).sum(-1)).sum(-1)
+        trace = (
+            torch.linalg.vector_norm(inverse, dim=-2).square() * diag.reshape(*diag.shape[:-2], rows, -1).sum(-1)
+        ).sum(-1)
 
         def gradients() -> tuple[Tensor, Tensor]:
             """P⁻¹(m − μ), and P⁻¹R − (RRᵀ + D)⁻¹R."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus

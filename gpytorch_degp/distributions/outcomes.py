@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 from torch import distributions as td

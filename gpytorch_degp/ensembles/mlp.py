@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._internal.checks import check_count
+from .._internal.products import batched_product
 from .base import BaseEnsemble
 
 
@@ -20,9 +21,7 @@ class BatchedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(num_members, 1, out_features).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.shape[-1] == 1:  # BLAS takes several times as long over a product with one column.
-            return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
-        return torch.bmm(x, self.weight).add_(self.bias)
+        return batched_product(x, self.weight).add_(self.bias)
 
     def extra_repr(self) -> str:
         return "×".join(map(str, self.weight.shape))

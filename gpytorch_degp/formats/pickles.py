@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from joblib.numpy_pickle import NumpyUnpickler
 from torch import nn
 
 from .stand_ins import StandIn
@@ -69,6 +68,8 @@ def state_from_pickle(path: str | os.PathLike[str]) -> Any:
 
 
 def _unpickled(path: Path, resolve: Callable[[Finder, str, str], Any]) -> Any:
+    from joblib.numpy_pickle import NumpyUnpickler  # Here, as it is slow to import.
+
     class TorchUnpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             return resolve(super().find_class, module, name)

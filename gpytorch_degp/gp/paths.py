@@ -7,7 +7,7 @@ the mean and the variance are exact everywhere, and the correlations are as good
 
 from functools import partial
 
-import scipy.optimize
+import scipy
 import torch
 from torch import Tensor
 

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
@@ -166,7 +166,7 @@ def _maximize(evidence: Callable[[], Tensor], free: list[_Free], steps: int) -> 
             return 1e10, np.zeros_like(point)
         return value.item(), gradient
 
-    def stop_if_converged(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+    def stop_if_converged(intermediate_result: Any) -> None:
         losses.append(intermediate_result.fun)
         if len(losses) > _PATIENCE and losses[-1 - _PATIENCE] - losses[-1] < _TOLERANCE:
             raise StopIteration

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
-import scipy.linalg
+import scipy
 import torch
 from gpytorch.kernels import Kernel
 from linear_operator import to_dense

@@ -30,9 +30,8 @@ class Activation(NamedTuple):
 def _arc_cosine_(cosine: Tensor) -> Tensor:
     """sin θ + (π − θ) cos θ. It overwrites its argument and records no gradient."""
     cosine = cosine.clamp_(-1, 1)
-    sine, angle = 1 - cosine, 1 + cosine
-    sine.mul_(angle)
-    torch.neg(cosine, out=angle)
+    angle = cosine.neg()
+    sine = torch.addcmul(cosine.new_ones(()), angle, cosine)
     plain = cosine.is_cpu and cosine.dtype == torch.float64 and not torch.compiler.is_compiling()
     if plain and torch.get_num_threads() == 1:  # On one thread NumPy's are several times faster.
         np.sqrt(sine.numpy(), out=sine.numpy())

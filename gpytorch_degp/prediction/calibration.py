@@ -7,7 +7,7 @@ from functools import partial
 from typing import NotRequired, TypedDict
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn

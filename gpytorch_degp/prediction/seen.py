@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import scipy.special
+import scipy
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor

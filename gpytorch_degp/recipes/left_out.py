@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-import scipy.optimize
+import scipy
 import torch
 import torch.nn.functional as F
 from gpytorch.kernels import RBFKernel

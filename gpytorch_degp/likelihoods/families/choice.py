@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.stats
+import scipy
 import torch
 
 from ..._internal.scaling import Scaling

@@ -4,9 +4,7 @@ import math
 from itertools import pairwise
 
 import numpy as np
-import scipy.ndimage
-import scipy.signal
-import scipy.stats
+import scipy
 
 MIN_ROWS = 30
 """Fewer say too little about the support."""

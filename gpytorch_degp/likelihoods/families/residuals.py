@@ -7,9 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import scipy.optimize
-import scipy.special
-import scipy.stats
+import scipy
 import torch
 from torch import Tensor
 
