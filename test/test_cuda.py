@@ -1,4 +1,4 @@
-"""Running off the CPU. The first test needs no GPU; the others skip without one."""
+"""Running off the CPU. Every route runs on a pretend device, and the last tests skip without a real one."""
 
 import contextlib
 import copy
@@ -11,13 +11,118 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp import FeatureKernel
+from test import routes
 from test.helpers import regression_data, small_model
+from test.pretend_cuda import pretend_cuda
+from test.routes import ROUTES
 
 SHAPE = (2, 6, 6)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture
+def cuda():
+    with pretend_cuda() as device:
+        yield device
+
+
+def refused(device):
+    return "\n".join(device.faults)
+
+
+def test_the_pretend_device_notices_a_tensor_that_was_left_behind(cuda):
+    assert (torch.ones(2).cuda() + torch.ones(())).is_cuda and not refused(cuda)
+    torch.ones(2).cuda() + torch.ones(2)
+    assert "mixes devices" in refused(cuda)
+
+
+def read(prediction, y):
+    """All that a prediction gives, with targets that are still on the CPU."""
+    conformal = degp.SplitConformal(prediction, y)
+    results = [prediction.log_prob(y), getattr(prediction, "familiarity", None)]
+    degp.metrics.nll(prediction, y)
+    if isinstance(prediction, degp.RegressionPrediction):
+        degp.metrics.crps(prediction, y)
+        results += [prediction.variance, prediction.cdf(y), prediction.sample(2, seed=0), *prediction.interval(0.8)]
+        return [*results, *conformal.interval(prediction, 0.8)]
+    return [*results, prediction.probs, prediction.mutual_information, conformal.sets(prediction, 0.8)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ROUTES)
+def test_a_route_trains_and_predicts_on_the_device(name, cuda, tmp_path):
+    route = ROUTES[name]
+    data, (x, y) = route.data(), (part[:30] for part in route.data(seed=1))
+    model, likelihood = route.build(data)
+    weights = {} if name in ("exact", "laplace") else {"sample_weight": torch.rand(routes.ROWS) + 0.5}
+    route.fit(model, likelihood, data, device="cuda", checkpoint=tmp_path / "run.pt", **weights)
+    if name != "exact":
+        degp.calibrate(model, likelihood, x, y)
+    results = read(degp.predict(model, likelihood, x), y)
+    assert (results[1] is None) == (name == "exact")  # A stock `ExactGP` has nowhere to keep a familiarity.
+    assert len(degp.select_batch(model, likelihood, x, 2)) == 2
+    model.load_state_dict({key: cpu(value) for key, value in model.state_dict().items()})
+    degp.predict(model, likelihood, x.cuda())
+    assert not refused(cuda)
+    assert all(result.is_cuda for result in results if result is not None)
+
+
+def cpu(value):
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("name", ["members", "waves", "inducing points", "remainder"])
+@pytest.mark.parametrize("by_default", [False, True], ids=["moved", "default device"])
+def test_a_loop_of_ones_own_and_conditioning_run_on_the_device(name, by_default, cuda):
+    x, y = (part.cuda() for part in ROUTES[name].data())
+    cuda.by_default = by_default
+    model, likelihood = (part.cuda() for part in ROUTES[name].build((x, y)))
+    routes.stock_loop(model, likelihood, x, y, steps=2)
+    if name == "remainder":
+        model.variational_strategy.fit_remainder(x, y)
+    updated = model.eval().get_fantasy_model(x[:2], y[:2], likelihood=likelihood)
+    strategy = updated.variational_strategy
+    draws = updated(x[:5]).rsample(), strategy.sample_functions(2)(x[:5]), strategy.joint_distribution(x[:5]).rsample()
+    assert not refused(cuda) and all(draw.is_cuda for draw in draws)
+
+
+@pytest.mark.parametrize("name", ["inducing points", "new networks", "one network for images"])
+def test_the_data_may_be_a_loader_of_rows_on_the_device(name, cuda):
+    loader = DataLoader(TensorDataset(*(part.cuda() for part in ROUTES[name].data())), 40, shuffle=True)
+    model, likelihood = ROUTES[name].build(loader if ROUTES[name].saves else loader.dataset.tensors)
+    ROUTES[name].fit(model, likelihood, loader, device="cuda")
+    assert degp.predict(model, likelihood, loader.dataset).familiarity.is_cuda and not refused(cuda)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", routes.ESTIMATORS)
+def test_an_estimator_runs_on_the_device(name, cuda):
+    (estimator, y), table, later = routes.estimator(name, device="cuda"), routes.table(), routes.table(seed=1)[:30]
+    estimator.fit(table, y, sample_weight=torch.rand(len(y)).numpy() + 0.5).partial_fit(later[:5], y[:5])
+    results = estimator.predict(later), estimator.familiarity(later), estimator.log_predictive_density(later, y[:30])
+    if name != "classifier":
+        estimator.predict_interval(later), estimator.predict_distribution(later).sample(2, seed=0)
+    assert not refused(cuda) and all(len(result) == 30 for result in results)
+
+
+@pytest.mark.parametrize("remainder", [True, False])
+def test_a_botorch_model_runs_on_the_device(remainder, cuda):
+    x, y = routes.inputs()[:20, :2].double().cuda(), routes.targets()[:20, None].double().cuda()
+    model = degp.botorch.DEGPModel(x, y, num_members=3, remainder=remainder)
+    model = degp.botorch.fit_degp_model(model, steps=2).condition_on_observations(x[:1] + 1, y[:1])
+    draws = model.posterior(x[:3], observation_noise=True).rsample(), model.sample_functions(2)(x[:3])
+    assert not refused(cuda) and all(draw.is_cuda for draw in draws)
+
+
+def test_a_bandit_runs_with_a_model_on_the_device(cuda):
+    agent = degp.bandits.ThompsonSampling(2, 2, model=small_model(2).cuda(), refit_every=4, refit_steps=2)
+    for context in torch.randn(9, 2).numpy():
+        agent.update(context, agent.select(context), context[0])
+    assert len(agent.expected_rewards([0.0, 1.0])[0]) == 2 and not refused(cuda)
 
 
 def trunk():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._internal.layout import ChannelsLast
-from .._internal.modes import submodules
+from .._internal.modes import device_of, submodules
 from ..data import padding
 from ..data import rows as _rows
 from ..data.rows import Inputs
@@ -62,6 +62,8 @@ class Trunk(nn.Module):
         self.network, self.last_layer = network.requires_grad_(False), last_layer
         self.reads, self._padding_index, self._cache = reads, padding_index, FeatureCache()
         self._layout = ChannelsLast()
+        # A network without weights, such as `nn.Identity`, would not show which device the trunk has been moved to.
+        self.register_buffer("_marker", torch.empty(0, dtype=torch.bool, device=device_of(network)), persistent=False)
         self.eval()
 
     def train(self, mode: bool = True) -> "Trunk":
