@@ -1,4 +1,8 @@
-"""Scores for what `predict` returns, whatever the method. Scores are floats; curves are pairs of tensors."""
+"""Scores for what `predict` returns, whatever the method. Scores are floats; curves are pairs of tensors.
+
+Missing and ignored targets are left out. For dense outputs each position counts as a row. For several labels, NLL is
+that of a whole row, and the other scores count each label on its own. Ordered classes take the scores of both tasks.
+"""
 
 from dataclasses import replace
 
@@ -92,7 +96,10 @@ def accuracy(prediction: ClassificationPrediction, y: Tensor) -> float:
 
 
 def brier_score(prediction: ClassificationPrediction, y: Tensor) -> float:
-    """The mean squared distance from the one-hot label, summed over classes: 0 to 2."""
+    """The mean squared distance from the one-hot label, summed over classes: 0 to 2.
+
+    For two classes, scikit-learn's default is half of this.
+    """
     check_kind(prediction, ClassificationPrediction)
     log_probs, labels = prediction.outcomes(y)
     shares = labels if labels.is_floating_point() else torch.nn.functional.one_hot(labels, log_probs.shape[-1])

@@ -38,6 +38,11 @@ class DEGPModule(LightningModule):
     weighted mean of the rows' negative log predictive densities. Override ``configure_optimizers`` for anything but
     plain Adam. An option that is left out is taken from the model's `FitDefaults`, which `from_networks` fills in.
 
+    The prior is fitted, and inducing points are chosen, before the first step. A remainder is fitted before each
+    validation and checkpoint, and at the end. For that the module reads the loader again, through its own batch hooks.
+    It takes the first 128 batches of a stream without a length for the whole data set, so give ``kl_weight`` there. Of
+    an iterator, which cannot be read twice, it uses the batches that it has lately trained on.
+
     Args:
         model: A model with an `EnsembleVariationalStrategy`.
         likelihood: p(y | f).
