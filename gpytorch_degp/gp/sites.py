@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 _MAX_RESIDUAL = 5.0
 _MAX_NEGATIVE_SHARE = 0.1
@@ -52,6 +53,18 @@ class Sites:
         noisy = (curvature < 0).sum(-2, keepdim=True) > _MAX_NEGATIVE_SHARE * count
         precision = torch.where(noisy, read * (size.sum(-2, keepdim=True) / count), size)
         return cls(mean, variance, -by_mean, precision, noisy)
+
+    @classmethod
+    def of_softmax(cls, logits: Tensor, labels: Tensor, temperature: Tensor, weight: Tensor) -> "Sites":
+        """At known ``logits``, …×n×C, from the ``labels``, …×n, of rows with this ``weight``, …×n×1.
+
+        The precision is the Hessian's diagonal times C/(C − 1). That makes a Newton step of all logits at once exact
+        where the classes are equally likely, although each logit also moves the others' probabilities.
+        """
+        probs, count = (logits / temperature).softmax(-1), logits.shape[-1]
+        gradient = weight * (one_hot(labels, count) - probs) / temperature
+        precision = weight * probs * (1 - probs) * count / (count - 1) / temperature**2
+        return cls(logits, torch.zeros_like(logits), gradient, precision, torch.zeros_like(probs[..., :1, :]).bool())
 
     def bounded(self) -> "Sites":
         """With positive precisions. Under a heavy tail an outlier has almost none, which would put its site far off."""

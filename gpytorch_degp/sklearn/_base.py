@@ -2,28 +2,33 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from gpytorch.likelihoods import Likelihood
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..tabular.export import export_predictor
+from ..models import as_method
+from ..prediction.export import export_method
+from ..prediction.program import Outputs
+from ..prediction.seen import SeenRowsError, check_errors
 from ..tabular.frames import shape_of
 from ..tabular.learner import TableLearner
 from ..tabular.metadata import read_validation_mask
 from ..tabular.model import TabularModel
+from ..tabular.predictor import Predictor
 from ..tabular.sample import Sample
 from ..tabular.search import Settings
 from ._pickles import from_stored, to_stored
 from ._tables import check_table, positions_of
 from .conformal import ConformalEstimator
 
-_MAX_KEPT_ROWS = 20_000
+_MAX_SEEN_SHARE = 0.5  # Some new rows repeat a training row's cells in many real tables.
 
 
 class DEGPEstimator(TableLearner, BaseEstimator):
@@ -40,7 +45,7 @@ class DEGPEstimator(TableLearner, BaseEstimator):
         lr: float = 0.01,
         calibrate: bool = True,
         categorical_features: Sequence[str | int] | None = None,
-        keep_rows: bool = True,
+        keep_rows: bool = False,
         device: str = "cpu",
         progress: bool = False,
         random_state: int | np.random.RandomState | None = None,
@@ -80,7 +85,10 @@ class DEGPEstimator(TableLearner, BaseEstimator):
 
     @property
     def categories_(self) -> dict[Any, list[str]]:
-        """Each categorical column's levels, in lower case and in the order of `encode`'s codes."""
+        """Each categorical column's levels, in the order of `encode`'s codes.
+
+        They are in lower case, unless case tells them apart. In a pickle without rows, a rare level is a digest.
+        """
         check_is_fitted(self)
         names = self._column_names or range(len(self._columns))
         return {name: list(c["levels"]) for name, c in zip(names, self._columns, strict=False) if "levels" in c}
@@ -110,20 +118,30 @@ class DEGPEstimator(TableLearner, BaseEstimator):
     ) -> torch.export.ExportedProgram:
         """Prediction as a graph that needs only PyTorch, with all scaling included. ``X`` is a few example rows.
 
+        The program holds neither those nor any training row.
+
         The program takes `encode`'s matrix as a tensor. For a table of numbers that is the table itself, in float64.
         It gives (mean, variance) in the target's units, or (probabilities, mutual information). ``outputs`` and
         ``level`` choose other results, as in `gpytorch_degp.export`.
         """
-        x = self.encode(X)
-        return export_predictor(self._predictor, x, outputs=outputs, level=level)
+        x, predictor = torch.tensor(self.encode(X)), deepcopy(self._predictor).cpu()
+        return export_method(predictor, predictor.likelihood, x, Outputs(outputs, level), Predictor.familiarity_of)
 
-    def conformalize(self, X: Any, y: Any, **about: Any) -> ConformalEstimator:
+    def conformalize(self, X: Any, y: Any, *, seen: bool | None = None, **about: Any) -> ConformalEstimator:
         """Intervals or sets with guaranteed coverage, from rows that were not used in `fit`.
 
-        A regressor that was fitted with ``exposure`` takes that of these rows too.
+        Training rows are refused. After unpickling they are known only by errors that are too small, and
+        ``seen=False`` skips the check. A regressor that was fitted with ``exposure`` takes that of these rows too.
         """
         check_is_fitted(self)
-        return ConformalEstimator(self, X, y, **about)
+        return ConformalEstimator(self, X, y, seen=seen, **about)
+
+    def _check_unseen(self, X: Any, prediction: Any, y: torch.Tensor) -> None:
+        if not self._has_all_rows():
+            if as_method(self.model_).record.calibrated:
+                check_errors(prediction, y)
+        elif (share := self._share_kept(check_table(self, X))) > _MAX_SEEN_SHARE:
+            raise SeenRowsError(f"fit has trained it on {share:.0%} of these")
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -152,7 +170,7 @@ class DEGPEstimator(TableLearner, BaseEstimator):
         if isinstance(validation, tuple | list) and len(validation) in (2, 3) and len(shape_of(validation[0])) == 2:
             named = len(validation) == 3 and isinstance(validation[2], Mapping)
             held_out = self._read(*validation[:2], **validation[2]) if named else self._read(*validation)
-            return sample, held_out.take(np.flatnonzero(held_out.weight))
+            return sample, held_out.present()
         mask, present = read_validation_mask(validation, len(sample.x)), sample.weight > 0
         if mask[present].all() or not mask[present].any():
             marked = f"{mask[present].sum()} of {present.sum()}"
@@ -163,18 +181,24 @@ class DEGPEstimator(TableLearner, BaseEstimator):
         self._learn_more(check_table(self, X), *rest, **about)
 
     def _settings(self) -> Settings:
-        given = {field.name: getattr(self, field.name) for field in fields(Settings) if field.name != "remainder"}
-        # The remainder stores training rows, and only the regressor has one.
-        return Settings(**given, remainder=getattr(self, "remainder", False) if self.keep_rows else False)
-
-    def _rows_to_keep(self) -> int:
-        return _MAX_KEPT_ROWS if self.keep_rows else 0
+        return Settings(**{f.name: getattr(self, f.name) for f in fields(Settings) if f.name != "remainder"})
 
     def __getstate__(self) -> dict[str, Any]:
         return to_stored(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(type(self)().get_params() | from_stored(state, regression=hasattr(self, "predict_std")))
+        super().__setstate__(from_stored(state, regression=isinstance(self, RegressorMixin)))
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy has the rows and stays on its device."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copy = memo[id(self)] = self.__copy__()
+        vars(copy).update(deepcopy(vars(self), memo))
+        return copy
 
 
 def _seed_from(state: Any) -> int:

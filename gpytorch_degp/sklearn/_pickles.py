@@ -5,81 +5,79 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._internal.random import seeded
-from ..formats import columns, estimator_v1, estimator_v2
+from ..formats.estimator import stamped, upgraded
 from ..gp.adaptive_kernel import AdaptiveKernel
 from ..likelihoods.families.family import Family
+from ..tabular.columns import without_rare_names
+from ..tabular.effects import LevelEffects
 from ..tabular.features import Encoder
-from ..tabular.memory import Evidence
 from ..tabular.model import TabularModel
-from ..tabular.own_part import OwnPart
 from ..tabular.predictor import Predictor
+from ..tabular.prior_part import TablePriorPart
 from ..tabular.sample import Sample
+from ..tabular.surprise import Surprise
 from ..tabular.unfamiliar import Unfamiliar
+from ..tabular.update import Information
 from ..training import History
 from ..variational import Remainder
 
-_VERSION = 4
-
 
 def to_stored(attributes: dict[str, Any]) -> dict[str, Any]:
-    state = {**attributes, "_pickle_version": _VERSION}
-    if (predictor := state.get("_predictor")) is not None:
-        state["_predictor"] = {
-            "architecture": predictor.model.architecture,
-            "encoder": predictor.encoder.arrays(),
-            "families": [family._asdict() for family in predictor.families],
-            "model": _arrays(predictor.model),
-            "likelihood": _arrays(predictor.likelihood),
-            "own_part": predictor.own_part and _arrays(predictor.own_part),
-            "unfamiliar": predictor.unfamiliar and _arrays(predictor.unfamiliar),
-        }
-        state["history_"] = asdict(state["history_"])
-        state["_kept"] = tuple(state["_kept"]) if state["keep_rows"] and state["_kept"] is not None else None
-        state["_evidence"], state["_texts"] = tuple(state["_evidence"]), state["_texts"] if state["_kept"] else {}
-    return state
+    state = dict(attributes)
+    if "_predictor" in state:
+        if not state["keep_rows"]:
+            state["_kept"], state["_texts"] = state["_kept"].take(np.arange(0)), {}
+            state["_columns"] = without_rare_names(state["_columns"])
+        state["_predictor"], state["history_"] = _stored_predictor(state["_predictor"]), asdict(state["history_"])
+        state |= {name: state[name] and tuple(state[name]) for name in ("_kept", "_surprise", "_information")}
+    return stamped(state)
 
 
 def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
-    state = dict(stored)
-    if (version := state.pop("_pickle_version")) > _VERSION:
-        raise ValueError(
-            f"This estimator was pickled in format {version}, and this release reads up to {_VERSION}. "
-            "Upgrade gpytorch-degp."
-        )
-    if version == 1:
-        estimator_v1.upgrade(state, regression)
-    if version <= 2:
-        estimator_v2.upgrade(state)
-    if version <= 3:
-        columns.upgrade(state, version)
-    if (parts := state.get("_predictor")) is not None:
-        with seeded(0):
-            model = TabularModel(*parts["architecture"])
-        if "variational_strategy.remainder.rows" in parts["model"]:
-            model.variational_strategy.remainder = Remainder(AdaptiveKernel(parts["architecture"][0]))
-        predictor = Predictor(
-            Encoder(parts["encoder"]), model, [Family.from_dict(family) for family in parts["families"]]
-        )
-        _load(predictor.model, parts["model"])
-        _load(predictor.likelihood, parts["likelihood"])
-        if parts.get("own_part"):
-            predictor.own_part = OwnPart({name: torch.tensor(values) for name, values in parts["own_part"].items()})
-        if parts.get("unfamiliar"):
-            predictor.unfamiliar = Unfamiliar(parts["architecture"][0])
-            _load(predictor.unfamiliar, parts["unfamiliar"])
-        state["_predictor"], state["history_"] = predictor, History(**state["history_"])
-        state["_kept"] = None if state["_kept"] is None else Sample(*state["_kept"])
-        state["_evidence"] = Evidence(*state["_evidence"])
+    state = upgraded(stored, regression=regression)
+    if "_predictor" in state:
+        state["_predictor"], state["history_"] = _built_predictor(state["_predictor"]), History(**state["history_"])
+        state["_kept"], state["_surprise"] = Sample(*state["_kept"]), Surprise(*state["_surprise"])
+        state["_information"] = state["_information"] and Information(*state["_information"])
     return state
 
 
+def _stored_predictor(predictor: Predictor) -> dict[str, Any]:
+    part = predictor.prior_part
+    own = part and {name: values.cpu().numpy() for name, values in part.named_buffers(recurse=False)}
+    return {
+        "architecture": predictor.model.architecture,
+        "encoder": predictor.encoder.arrays(),
+        "families": [family._asdict() for family in predictor.families],
+        "model": _arrays(predictor.model),
+        "likelihood": _arrays(predictor.likelihood),
+        "prior_part": part and own | {"levels": [_arrays(effects) for effects in part.levels]},
+        "unfamiliar": predictor.unfamiliar and _arrays(predictor.unfamiliar),
+    }
+
+
+def _built_predictor(parts: dict[str, Any]) -> Predictor:
+    model, width = TabularModel(*parts["architecture"], blank=True), parts["architecture"][0]
+    if "variational_strategy.remainder.rows" in parts["model"]:
+        model.variational_strategy.remainder = Remainder(AdaptiveKernel(width))
+    model.double().load_state_dict(_tensors(parts["model"]), assign=True)
+    predictor = Predictor(Encoder(parts["encoder"]), model, [Family.from_dict(family) for family in parts["families"]])
+    predictor.likelihood.load_state_dict(_tensors(parts["likelihood"]))
+    if parts["prior_part"]:
+        own = dict(parts["prior_part"])
+        levels = [LevelEffects(**_tensors(effects)) for effects in own.pop("levels")]
+        predictor.prior_part = TablePriorPart(levels, **_tensors(own))
+    if parts["unfamiliar"]:
+        predictor.unfamiliar = Unfamiliar(width, model.num_outputs)
+        predictor.unfamiliar.load_state_dict(_tensors(parts["unfamiliar"]))
+    return predictor
+
+
 def _arrays(module: nn.Module) -> dict[str, np.ndarray]:
-    return {key: value.cpu().numpy() for key, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
+    return {key: value.cpu().numpy() for key, value in module.state_dict().items() if isinstance(value, Tensor)}
 
 
-def _load(module: nn.Module, arrays: dict[str, np.ndarray]) -> None:
-    """What an older format lacks stays as the module was built."""
-    module.load_state_dict(module.state_dict() | {key: torch.tensor(value) for key, value in arrays.items()})
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {key: torch.tensor(values) for key, values in arrays.items()}

@@ -48,7 +48,7 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
         lr: float = 0.01,
         calibrate: bool = True,
         categorical_features: Sequence[str | int] | None = None,
-        keep_rows: bool = True,
+        keep_rows: bool = False,
         device: str = "cpu",
         progress: bool = False,
         random_state: int | np.random.RandomState | None = None,
@@ -80,7 +80,7 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
     def partial_fit(
         self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, groups: Any = None, times: Any = None
     ) -> Self:
-        """Learn from more rows, without forgetting: up to 20,000 earlier rows are kept and trained on too.
+        """Add more rows to what is known, as `DEGPRegressor.partial_fit` does.
 
         Give all ``classes`` on the first call if its rows may lack some.
         """
@@ -149,22 +149,20 @@ class DEGPClassifier(ClassifierMixin, DEGPEstimator):
             )
         return positions
 
-    def _trainable(self, sample: Sample) -> Sample:
+    def _class_factors(self, sample: Sample) -> np.ndarray:
         given, labels = self.class_weight, self.classes_.tolist()
         if given is None:
-            return sample
+            return np.ones(len(labels))
         if isinstance(given, Mapping):
             # As in scikit-learn, a fold may lack a class. But if another has no weight, it is likely misspelt.
             unknown = [label for label in given if label not in labels]
             if unknown and any(label not in given for label in labels):
                 raise ValueError(f"Expected class_weight for labels among {labels}, got one for {unknown}.")
-            factors = np.array([check_number(f"class_weight[{k!r}]", given.get(k, 1)) for k in labels])
-        elif given == "balanced":
-            totals = np.bincount(sample.y, sample.weight, len(labels))
-            factors = totals.max() / np.where(totals > 0, totals, np.inf)
-        else:
+            return np.array([check_number(f"class_weight[{k!r}]", given.get(k, 1)) for k in labels], float)
+        if given != "balanced":
             raise ValueError(f"Expected class_weight to be None, 'balanced' or a dict by label, got {given!r}.")
-        return sample._replace(weight=sample.weight * factors[sample.y])
+        totals = np.bincount(sample.y, sample.weight, len(labels))
+        return totals.max() / np.where(totals > 0, totals, totals.max())
 
     def _choices(self, y: np.ndarray) -> int:
         if len(self.classes_) < 2:

@@ -24,10 +24,12 @@ class ConformalEstimator:
         (5, 2)
     """
 
-    def __init__(self, estimator: Any, X: Any, y: Any, **about: Any) -> None:
+    def __init__(self, estimator: Any, X: Any, y: Any, *, seen: bool | None = None, **about: Any) -> None:
         self.estimator = copy(estimator)
         prediction = self.estimator.predict_distribution(X, **about)
         targets = self.estimator._read_targets(y, len(prediction.mean if is_regressor(estimator) else prediction.probs))
+        if seen is not False:
+            self.estimator._check_unseen(X, prediction, torch.tensor(targets))
         self._conformal = SplitConformal(prediction, torch.tensor(targets))
 
     def predict_interval(self, X: Any, level: float = 0.95, **about: Any) -> np.ndarray:

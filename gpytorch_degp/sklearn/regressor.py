@@ -1,7 +1,7 @@
 """Regression with a calibrated distribution for each row."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,14 +12,15 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ..likelihoods.families.checks import Bounds, check_support, described, strays
+from ..likelihoods.families.checks import Bounds, check_support, described
 from ..likelihoods.families.choice import candidates, suits
 from ..likelihoods.families.family import Family
-from ..likelihoods.packed import Observed, check_exposure_given, is_exposed, is_packed, pack_targets, values_of
+from ..likelihoods.packed import Observed, check_exposure_given, is_exposed, pack_targets
 from ..tabular.distribution import TargetDistribution
 from ..tabular.frames import Table, as_array, shape_of
 from ..tabular.metadata import check_target_rows, read_each, read_flags, read_targets
 from ..tabular.sample import Sample
+from ..tabular.search import Settings
 from ._base import DEGPEstimator
 
 
@@ -41,12 +42,12 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         epochs: Passes over the data in each training run. By default it is chosen from the data.
         batch_size: Rows in a step. By default it is 64 to 256, by the table's length.
         lr: Adam's first learning rate.
-        calibrate: Whether to calibrate on held-out training rows. It needs at least 30 rows.
+        calibrate: Whether to calibrate on held-out training rows. Below 30 rows, each is held out in turn.
         categorical_features: The names or positions of columns that are categories although their type does not
             say so, such as integer codes.
-        keep_rows: Whether to keep up to 20,000 training rows, in pickles too. `partial_fit` needs them.
-        remainder: Whether to add the prior's remainder, which widens the intervals of rows unlike the training rows.
-            It stores 128 of those, so it is left out with ``keep_rows=False``, as it is at ``kl_weight=0``.
+        keep_rows: Whether pickles hold the training rows, so that `partial_fit` can fit afresh after unpickling.
+        remainder: Whether to add a `Remainder`, which moves the mean towards an exact GP's. The default already
+            widens the intervals of rows unlike the training rows.
         device: Where to train and predict. An unpickled estimator predicts on the CPU.
         progress: Whether to show progress bars.
         random_state: Makes fitting repeatable. The global random state is left alone either way.
@@ -64,7 +65,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         (24, 3)
     """
 
-    _target_units: Sequence[str] = ()  # Older pickles have none, and accept any.
+    _target_units: Sequence[str]
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         lr: float = 0.01,
         calibrate: bool = True,
         categorical_features: Sequence[str | int] | None = None,
-        keep_rows: bool = True,
+        keep_rows: bool = False,
         remainder: bool = False,
         device: str = "cpu",
         progress: bool = False,
@@ -164,7 +165,20 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         exposure: Any = None,
         censored: Any = None,
     ) -> Self:
-        """Learn from more rows, without forgetting: up to 20,000 earlier rows are kept and trained on too."""
+        """Add more rows to what is known. The arguments are those of `fit`.
+
+        The mean and the effects of categories are updated in closed form, in a time that does not depend on the
+        earlier rows. All rows stay in memory, and are fitted afresh, with a new search and calibration, when:
+
+        - they have grown by a quarter, or the new targets contradict the calibration;
+        - the targets have left their family's support, or their spread has tripled;
+        - over 2% of them have a new gap, a new level in a column of at most 8, or a new value in a constant column;
+        - a column that was empty has values;
+        - the table has free text, or is a wide sparse matrix.
+
+        A pickle holds no rows unless ``keep_rows`` is set. After one, the first case rescales the variance instead,
+        the next three are errors, and new words go unread. A failed call leaves the estimator as it was.
+        """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight, groups, times, exposure=exposure, censored=censored)
         check_exposure_given(self.likelihood_, exposure)
@@ -257,30 +271,13 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
                 "Expected an exposure for both the training and the validation rows, or for neither. Pass "
                 "validation=(X, y, {'exposure': ...})."
             )
-        return _alike(sample, held_out)
+        return sample, held_out
 
-    def _remember(self, new: Sample) -> Sample:
-        assert self._kept is not None
-        self._kept, new = _alike(self._kept, new)
-        return super()._remember(new)
+    def _settings(self) -> Settings:
+        return replace(super()._settings(), remainder=self.remainder)
 
     def _described(self, y: np.ndarray) -> list[tuple[str, str, Bounds | None]]:
         return described(y.shape[1], self.distribution, self.bounds)
-
-    def _trainable(self, sample: Sample) -> Sample:
-        if is_exposed(sample.y):  # A small exposure makes a real rate far out, and a large one a real total.
-            return sample
-        weight, rows = sample.weight.copy(), np.flatnonzero(sample.weight)
-        for (name, label, _), column in zip(self._described(sample.y), values_of(sample.y).T, strict=True):
-            if name in ("auto", "symmetric") and len(rows) and len(far := rows[strays(column[rows])]):
-                warnings.warn(
-                    f"{label} has {len(far)} value(s), such as {column[far[0]]:g}, over 50 times as far from the "
-                    "median as all others. They are taken for mistakes and left out. If they are real, choose "
-                    "distribution='skewed', 'positive' or 'zero_inflated'.",
-                    stacklevel=2,
-                )
-                weight[far] = 0
-        return sample._replace(weight=weight)
 
     def _choices(self, y: np.ndarray) -> list[list[Family]]:
         return [
@@ -302,11 +299,3 @@ def _for_each(read: Callable[[str, Any, int], np.ndarray], name: str, values: An
     return np.column_stack(
         [read(name, part, count) for part in (as_array(values).T if np.ndim(values) == 2 else [values])]
     )
-
-
-def _alike(first: Sample, second: Sample) -> tuple[Sample, Sample]:
-    """Both with packed targets if either has them, as when only some rows can be censored."""
-    if is_packed(first.y) == is_packed(second.y):
-        return first, second
-    first, second = (s if is_packed(s.y) else s._replace(y=pack_targets(s.y).numpy()) for s in (first, second))
-    return first, second

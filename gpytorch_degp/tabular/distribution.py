@@ -1,6 +1,5 @@
 """What `DEGPRegressor.predict_distribution` returns."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from ..prediction import RegressionPrediction
 from ..prediction.families import FamilyMixture
 from ..prediction.predict import joined
 from .frames import as_array
+from .functions import Functions
 from .metadata import read_numbers
 from .predictor import Predictor
 
@@ -37,7 +37,7 @@ class TargetDistribution(RegressionPrediction):
     def of(cls, predictor: Predictor, x: np.ndarray, exposure: np.ndarray | None = None) -> "TargetDistribution":
         observations = as_observation_model(copy_module(predictor.likelihood).requires_grad_(False))
         mixture = FamilyMixture(observations, joined(predictor.in_chunks(x)), exposure)
-        return cls.from_mixture(mixture, functions=partial(predictor.draw, x.copy()))
+        return cls.from_mixture(mixture, functions=Functions(predictor, x))
 
     def cdf(self, y: Any) -> Tensor:
         """The probability of a target of at most ``y``, which may be one number for all rows."""

@@ -22,7 +22,7 @@ def with_drift(families: list[Family], run: Run, sample: Sample) -> list[Family]
     several earlier periods too, and its mean error in each shows the move there.
     """
     assert sample.times is not None
-    rows = run.sample_rows(_MAX_ROWS)
+    rows = run.training_rows(_MAX_ROWS)
     x, places = run.matrix(rows), scipy.stats.rankdata(sample.times[rows], "max") / len(rows)
     drifting = []
     for family, y in zip(families, values_of(sample.y[rows]).T, strict=True):

@@ -25,7 +25,7 @@ def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
 
 
 def _ridge(run: Run, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    rows = run.sample_rows(_MAX_ROWS)
+    rows = run.training_rows(_MAX_ROWS)
     return fit_glm(run.families, run.matrix(rows), y[rows], weight[rows], run.model.num_outputs)
 
 
@@ -35,7 +35,7 @@ def _logistic(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> list[np
     models = [LogisticRegression(warm_start=True, max_iter=200, tol=1e-3) for _ in runs]
 
     def solve(run: Run, model: LogisticRegression, inverse_penalty: float) -> np.ndarray:
-        rows = run.sample_rows(_MAX_ROWS)
+        rows = run.training_rows(_MAX_ROWS)
         x = run.matrix(rows)
         # A faint average row of each class keeps the classes that this fold lacks.
         x, labels = np.vstack([x, np.tile(x.mean(0), (len(classes), 1))]), np.append(y[rows], classes)

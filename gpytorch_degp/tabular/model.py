@@ -1,22 +1,24 @@
 """The DE-GP that the estimators train on encoded rows."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from ..ensembles import MLPEnsemble
 from ..ensembles.mlp import BatchedLinear
 from ..measurement.samplers import NearDataSampler
-from ..models import DeepEnsembleGP
+from ..models import DeepEnsembleGP, as_method
+from ..models.ensemble_gp import EnsembleGPMethod
 from .prior import RelevanceKernel, forest_relevance
 
 # Standard deviations of the sine features' first frequencies, from smooth to fine, by the most features they
 # are used for. On wide tables they cost more than they give.
 _FREQUENCY_SCALES = {32: (0.4, 1.0, 2.4, 6.0), 64: (1.0, 4.0)}
-_EXTRA_POINTS = 8  # Few are enough, since the prior's own part sees to the spread away from the rows.
+_EXTRA_POINTS = 8  # Few are enough, since the prior part sees to the spread away from the rows.
 # A prior wider than the fitted one lets α stay large, which spreads the members in gaps, without flattening the mean.
 _PRIOR_WIDENING = 5.0
 
@@ -29,24 +31,29 @@ class PeriodicMLPEnsemble(MLPEnsemble):
     Attributes:
         linear: The weights of a linear model, with its intercepts in the last row.
         linear_share: How far each output's mean is moved to the linear model's. The members' spread stays.
+        correction: What `partial_fit` has added to the mean, as weights on `last_hidden`, M×k×C.
     """
 
     linear: Tensor
     linear_share: Tensor
+    correction: Tensor
 
     def __init__(
         self, num_features: int, hidden_features: Sequence[int], num_outputs: int, num_members: int, num_continuous: int
     ) -> None:
         super().__init__(num_features, hidden_features, num_outputs, num_members=num_members, activation=nn.SiLU)
-        scales = torch.tensor(next((s for most, s in _FREQUENCY_SCALES.items() if num_continuous <= most), ()))
+        scales = next((s for most, s in _FREQUENCY_SCALES.items() if num_continuous <= most), ())
         shape = (num_members, 1, len(scales), num_continuous)
-        self.frequency = nn.Parameter(torch.randn(shape) * scales.unsqueeze(-1))
-        self.phase = nn.Parameter(torch.rand(shape) * 2 * torch.pi)
+        self.frequency = nn.Parameter(torch.empty(shape))
+        self.phase = nn.Parameter(torch.empty(shape).uniform_(0, 2 * torch.pi))
+        if not self.frequency.is_meta:  # There, torch would first import its compiler, for seconds.
+            self.frequency.data.normal_().mul_(torch.tensor(scales).unsqueeze(-1))
         self.gain = nn.Parameter(torch.ones(num_members, 1, 1, num_features))
         width = (*hidden_features, num_outputs)[0]
         self.layers[0] = BatchedLinear(num_features + len(scales) * num_continuous, width, num_members)
         self.register_buffer("linear", torch.zeros(num_features + 1, num_outputs))
         self.register_buffer("linear_share", torch.zeros(num_outputs))
+        self.register_buffer("correction", torch.zeros(num_members, self.columns()[-2].shape[-1] + 1, num_outputs))
 
     def columns(self) -> list[Tensor]:
         """Views of the parameters in the order and the shapes that `run_members` takes."""
@@ -55,9 +62,15 @@ class PeriodicMLPEnsemble(MLPEnsemble):
 
     def evaluate_members(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        outputs = run_members(self.columns(), rows.T.expand(self.num_members, -1, -1)).mT
+        hidden, (*_, weight, bias) = self.last_hidden(rows), self.columns()
+        outputs = hidden.mT @ torch.cat([weight, bias], -1).mT
         outputs = outputs + self.linear_share * (self.linear_outputs(rows) - outputs.mean(0))
+        outputs = outputs + (hidden.mT @ self.correction).mean(0)
         return outputs if x.dim() == 2 else outputs.unflatten(1, x.shape[:-1])
+
+    def last_hidden(self, x: Tensor) -> Tensor:
+        """What each member's last layer reads of n rows, and a 1, M×k×n."""
+        return pad(_last_hidden(self.columns(), x.T.expand(self.num_members, -1, -1)), (0, 0, 0, 1), value=1)
 
     def linear_outputs(self, x: Tensor) -> Tensor:
         return x @ self.linear[:-1] + self.linear[-1]
@@ -65,23 +78,26 @@ class PeriodicMLPEnsemble(MLPEnsemble):
 
 def run_members(weights: Sequence[Tensor], x: Tensor) -> Tensor:
     """The outputs, M×C×n, of members on their own inputs, M×d×n. With the rows last, a step is a third faster."""
-    gain, frequency, phase, first, bias, *others = weights
+    return torch.baddbmm(weights[-1], weights[-2], _last_hidden(weights, x))
+
+
+def _last_hidden(weights: Sequence[Tensor], x: Tensor) -> Tensor:
+    gain, frequency, phase, *layers = weights[:-2]
     continuous = frequency.shape[2]
     sines = torch.addcmul(phase, x[:, None, :continuous], frequency).sin() * gain[:, None, :continuous]
-    hidden = torch.baddbmm(bias, first, torch.cat([x * gain, sines.flatten(1, 2)], 1))
-    for weight, bias in zip(others[::2], others[1::2], strict=True):
-        hidden = torch.baddbmm(bias, weight, silu(hidden))
+    hidden = torch.cat([x * gain, sines.flatten(1, 2)], 1)
+    for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+        hidden = silu(torch.baddbmm(bias, weight, hidden))
     return hidden
 
 
 class TabularModel(DeepEnsembleGP):
-    """Regression has a noise output for each of its ``num_outputs``."""
+    """Regression has a noise output for each of its ``num_outputs``.
+
+    With ``blank``, no random number is drawn: the members' weights are left for ``load_state_dict`` to assign.
+    """
 
     ensemble: Any
-    export_advice = (
-        "an estimator's model_ reads encoded rows and predicts scaled targets. Call the estimator's own export "
-        "method, which includes the encoding and the scaling."
-    )
 
     def __init__(
         self,
@@ -91,10 +107,14 @@ class TabularModel(DeepEnsembleGP):
         num_members: int,
         regression: bool,
         num_continuous: int | None = None,
+        *,
+        blank: bool = False,
     ) -> None:
-        continuous = num_features if num_continuous is None else num_continuous
+        continuous, outputs = num_features if num_continuous is None else num_continuous, num_outputs * (1 + regression)
+        with torch.device("meta") if blank else nullcontext():
+            ensemble = PeriodicMLPEnsemble(num_features, hidden_features, outputs, num_members, continuous)
         super().__init__(
-            PeriodicMLPEnsemble(num_features, hidden_features, num_outputs * (1 + regression), num_members, continuous),
+            ensemble,
             RelevanceKernel(num_features),
             measurement_sampler=NearDataSampler(
                 -torch.ones(num_features), torch.ones(num_features), num_points=_EXTRA_POINTS
@@ -123,3 +143,11 @@ class TabularModel(DeepEnsembleGP):
         kernel.scale.mul_(_PRIOR_WIDENING)
         gain = kernel.relevance.sqrt() if self.regression else first
         self.ensemble.get_parameter("gain").copy_(gain / gain.square().mean().sqrt())
+
+
+@as_method.register(TabularModel)
+class _TabularMethod(EnsembleGPMethod):
+    export_advice = (
+        "an estimator's model_ reads encoded rows and predicts scaled targets. Call the estimator's own export "
+        "method, which includes the encoding and the scaling."
+    )

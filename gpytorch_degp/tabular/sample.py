@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.folds import MAX_COPIES, copies, ranks
+from ..likelihoods.packed import is_packed, pack_targets
 
 
 class Sample(NamedTuple):
-    """Rows as `read_table` reads them. Groups and times are numbers."""
+    """Rows as `columns.read` reads them. Groups and times are numbers."""
 
     x: np.ndarray
     y: np.ndarray
@@ -20,15 +21,22 @@ class Sample(NamedTuple):
         parts: list[Any] = [None if part is None else part[rows] for part in self]
         return Sample(*parts)
 
+    def present(self) -> "Sample":
+        """Without the rows of weight 0."""
+        return self.take(np.flatnonzero(self.weight))
+
     def join(self, other: "Sample") -> "Sample":
+        """The targets are packed if either side's are, as when only some rows can be censored."""
+        packed = is_packed(self.y) or is_packed(other.y)
+        sides = [s._replace(y=pack_targets(s.y).numpy()) if packed and not is_packed(s.y) else s for s in (self, other)]
         parts: list[Any] = [
-            None if a is None or b is None else np.concatenate([a, b]) for a, b in zip(self, other, strict=True)
+            None if a is None or b is None else np.concatenate([a, b]) for a, b in zip(*sides, strict=True)
         ]
         return Sample(*parts)
 
     def canonical(self) -> "Sample":
         """Sorted, and with a few copies of a row merged into one, so that a weight of 2 is the same as two rows."""
-        rows = self.take(np.flatnonzero(self.weight))
+        rows = self.present()
         extras = [part for part in (rows.groups, rows.times) if part is not None]
         places = ranks([*rows.x.T, *rows.y.reshape(len(rows.y), -1).T, *extras])
         order = np.argsort(places, kind="stable")

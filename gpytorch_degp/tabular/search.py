@@ -1,10 +1,10 @@
-"""A table's runs, as the search of `tuning` asks for them: side by side, and with candidate families in the pilots."""
+"""A table's runs, as `training.search` asks for them: side by side, and with candidate families in the pilots."""
 
 import math
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from .._internal.checks import check_count, check_number
 from .._internal.random import seeded
 from ..data.batches import default_batch_size
 from ..data.folds import MIN_ROWS, Fold, Splitter
-from ..data.sampling import sample_rows
 from ..likelihoods.families.family import Family
 from ..likelihoods.packed import is_packed
 from ..prediction.calibration import solve_calibration
@@ -23,13 +22,16 @@ from ..training.loop import Plan
 from ..training.search import default_epochs, default_kl_weight, search
 from .columns import Column
 from .features import Encoder
-from .finish import finish, held_out_of
+from .finish import add_remainder, finish, held_out_of
 from .model import TabularModel
 from .predictor import Predictor
 from .sample import Sample
 from .side_by_side import Pace, Run, train
 from .targets import likelihood_for, num_outputs, signal_of, without_explained_modes
 
+MIN_CALIBRATED_ROWS = 3
+"""With fewer, a row that is left out has no spread of others to be predicted from."""
+_SMALL_FOLDS = 10  # Below `MIN_ROWS`. Up to this many rows, that leaves one out.
 _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn its labels by heart.
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
 _TRIAL_MEMBERS, _PILOTED_KL_WEIGHTS = 4, 3
@@ -51,8 +53,7 @@ class Settings:
     calibrate: bool
     device: str
     progress: bool
-    remainder: bool
-    keep_rows: bool
+    remainder: bool = False
 
     def __post_init__(self) -> None:
         check_count("num_members", self.num_members)
@@ -64,11 +65,6 @@ class Settings:
         for name in ("epochs", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-
-
-class Outcome(NamedTuple):
-    predictor: Predictor
-    history: History
 
 
 class Search:
@@ -99,32 +95,35 @@ class Search:
         self._units = sample.units(self._replicates)
         self._families = [options[0] for options in self._choices]
         self.num_rows, self.refits = len(self._rows), validation is None
+        self._has_pilots = self.num_rows >= MIN_ROWS or validation is not None
         self.batch_size = settings.batch_size or default_batch_size(self.num_rows)
         self.steps = math.ceil(self.num_rows / self.batch_size)
 
-    def run(self, seed: int) -> Outcome:
+    def run(self, seed: int) -> tuple[Predictor, History]:
         settings, sample, folds = self._settings, self._sample, self._make_folds(seed)
-        tunes = settings.kl_weight == "auto" and bool(folds) and not self._classes
+        tunes = settings.kl_weight == "auto" and bool(folds) and self._has_pilots and not self._classes
         kl_weight = default_kl_weight(self, searching=tunes) if settings.kl_weight == "auto" else settings.kl_weight
         plan, calibrate = Plan(kl_weight, settings.epochs or default_epochs(self)), settings.calibrate and bool(folds)
-        with seeded(seed):
+        with seeded(seed, torch.device(settings.device)):
             self._runs = runs = [self._prepare(fold) for fold in folds]
             stop_early = bool(folds) and settings.epochs is None
             trials = search(self, plan, tune_kl_weight=tunes, stop_early=stop_early, calibrate=calibrate)
-            predictor = finish(runs, sample, calibrate, settings.keep_rows)
-        if settings.remainder and runs[-1].kl_weight > 0:
-            rows = runs[-1].fold.training
-            predictor.add_remainder(runs[-1].features[rows], sample.y[rows])
-        return Outcome(predictor, replace(runs[-1].history, trials=trials))
+            predictor = finish(runs, sample, calibrate)
+            if settings.remainder:
+                add_remainder(predictor, runs[-1], sample)
+        return predictor, replace(runs[-1].history, trials=trials)
 
     def _make_folds(self, seed: int) -> list[Fold]:
         settings, sample = self._settings, self._sample
         if self._validation is not None:
             return [self._validation]
         undecided = settings.kl_weight == "auto" or settings.epochs is None or any(len(c) > 1 for c in self._choices)
-        if self.num_rows < MIN_ROWS or not (settings.calibrate or undecided):
-            return []
         splitter = Splitter(self._units, sample.groups is not None, sample.times, sample.y if self._classes else None)
+        if self.num_rows < MIN_ROWS:  # A fifth of so few would say nothing, so each row is held out in turn.
+            usable = settings.calibrate and self.num_rows >= MIN_CALIBRATED_ROWS
+            return splitter.partition(seed, min(self.num_rows, _SMALL_FOLDS)) if usable else []
+        if not (settings.calibrate or undecided):
+            return []
         faint = self._classes or is_packed(sample.y) or any(c[0].base == "binary" for c in self._choices)
         folds, self.refits = splitter.folds(seed, _HELD_OUT_LABELS if faint else _HELD_OUT_TARGETS)
         self.steps = self.steps if self.refits else math.ceil(len(folds[0].training) / self.batch_size)
@@ -132,16 +131,17 @@ class Search:
 
     def pilots(self, plans: Sequence[Plan]) -> Iterator[Tensor]:
         """The first few values of α, and beside them each target's other families, of which it keeps the best."""
-        if self._runs and any(options[-1].modes for options in self._choices):
-            rows = self._runs[0].sample_rows(_PILOT_ROWS)
+        if not (self._runs and self._has_pilots):
+            return
+        if any(options[-1].modes for options in self._choices):
+            rows = self._runs[0].training_rows(_PILOT_ROWS)
             self._choices = without_explained_modes(self._choices, self._runs[0].matrix(rows), self._sample.y[rows])
         width = max(map(len, self._choices), default=1)
         lineups = [[options[min(k, len(options) - 1)] for options in self._choices] for k in range(width)]
         trials = [(each, plans[0]) for each in lineups] + [(lineups[0], plan) for plan in plans[1:_PILOTED_KL_WEIGHTS]]
-        if len(trials) == 1 or not self._runs:
+        if len(trials) == 1:
             return
-        training, held_out = self._runs[0].fold
-        base = replace(self._runs[0], fold=Fold(training, held_out[sample_rows(len(held_out), _PILOT_ROWS).numpy()]))
+        base = replace(self._runs[0], fold=Fold(self._runs[0].fold.training, self._runs[0].held_out_rows(_PILOT_ROWS)))
         model = self._variant(base, lineups, min(_TRIAL_MEMBERS, self._settings.num_members))
         runs = [
             replace(base, model=deepcopy(model), families=f, kl_weight=p.kl_weight, prior_of=base) for f, p in trials
@@ -151,7 +151,9 @@ class Search:
 
         def losses_of(run: Run) -> Tensor:
             likelihood = likelihood_for(run.families, model.num_outputs)
-            return solve_calibration(likelihood, held_out_of([run], self._sample), steps=8, by_target=True)[1]
+            return solve_calibration(
+                likelihood, held_out_of([run], self._sample, _PILOT_ROWS), steps=8, by_target=True
+            )[1]
 
         losses = torch.stack([losses_of(run) for run in runs[:width]])
         excess = losses - losses[0]  # The first family is the likeliest, and wins a near tie.

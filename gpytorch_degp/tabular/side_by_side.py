@@ -6,7 +6,7 @@ On a CPU most of a small model's step is overhead, which the runs pay once here.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,12 +19,15 @@ from .._internal.processes import alone
 from ..data.batches import Rows
 from ..data.folds import Fold
 from ..data.rows import Batch
+from ..data.sampling import sample_rows
 from ..distributions import FactoredPrior
-from ..distributions.moments import Moments, centring_basis, white_variance
+from ..distributions.moments import Moments, centring_basis
+from ..distributions.surrogates import scale_gradient
 from ..likelihoods import side_by_side
 from ..likelihoods.families.family import Family
 from ..mlls.functional_elbo import elbo_terms
 from ..models import Method, Objective
+from ..prediction.calibration import rough_losses
 from ..training import History
 from ..training.loop import Plan, Trainer
 from ..training.optimization import OptimizerSettings, cosine_decay
@@ -60,9 +63,12 @@ class Run:
     prior_of: "Run | None" = None
     history: History = field(init=False)
 
-    def sample_rows(self, most: int) -> np.ndarray:
-        """The positions of at most this many training rows. They are the same at every call."""
-        return np.random.default_rng(0).permutation(self.fold.training)[:most]
+    def training_rows(self, most: int) -> np.ndarray:
+        """The positions of a sample of them, which is the same at every call."""
+        return self.fold.training[sample_rows(len(self.fold.training), most).numpy()]
+
+    def held_out_rows(self, most: int) -> np.ndarray:
+        return self.fold.held_out[sample_rows(len(self.fold.held_out), most).numpy()]
 
     def matrix(self, rows: np.ndarray) -> np.ndarray:
         """These rows' features, as scikit-learn takes them."""
@@ -114,8 +120,8 @@ class Stack(Method):
         self._shapes = [part.shape[1:] for part in model.ensemble.columns()]
         rows = [torch.cat([part.detach().flatten(1) for part in run.model.ensemble.columns()], 1) for run in runs]
         self.weights = nn.Parameter(torch.cat(rows))
-        self._basis, self._regression = centring_basis(len(rows[0])).to(device), model.regression
-        self._white = model.variational_strategy.diagonal_factor
+        self._basis, self._regression = centring_basis(len(rows[0])).to(rows[0]), model.regression
+        self._diagonal_factor = model.variational_strategy.diagonal_factor
         self._row_weight = torch.tensor(weight / weight.mean(), dtype=torch.float32, device=device)
         self.shares = self._row_weight.new_zeros(len(runs), len(y))
         for shares, run in zip(self.shares, runs, strict=True):
@@ -128,7 +134,6 @@ class Stack(Method):
         self._kl_weights = self._row_weight.new_tensor([run.kl_weight for run in runs])
         self.has_prior = any(run.kl_weight for run in runs)
         self._latest_kl: Tensor | None = None
-        self._watched: list[tuple[np.ndarray, Any, Tensor]] = []
 
     def objective(self, likelihood: Any, data: Any, kl_weight: float, regularizers: Any) -> Objective:
         return self._objective
@@ -136,33 +141,24 @@ class Stack(Method):
     def _objective(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.weight is not None
         (x, prior), size = batch.x, batch.y.shape[1]
-        values, log_noise = self._outputs(self.weights, x)
-        f, noise = (part if part is None or prior is None else part[:, :, :size] for part in (values, log_noise))
-        log_probs = self._terms.expected_log_prob(batch.y, self._q(f, noise)) * batch.weight
-        kl = self._latest_kl
+        q, kl = self.moments(self._outputs(self.weights, x)), self._latest_kl
+        log_probs = self._terms.expected_log_prob(batch.y, q.first_rows(size)) * batch.weight
         if prior is not None:  # Its value stands for the steps without one, and its gradient makes up for them.
-            kl = self.kl_divergence(values, prior) @ self._kl_weights
-            self._latest_kl = kl.detach()
-            kl = torch.lerp(self._latest_kl, kl, _KL_EVERY)
+            kl = prior.kl_from(q.mean, q.root, q.diag) @ self._kl_weights
+            self._latest_kl, kl = kl.detach(), scale_gradient(kl, _KL_EVERY)
         return elbo_terms(log_probs.flatten(), kl, 1.0, size)
 
-    def _q(self, values: Tensor, log_noise: Tensor | None) -> Moments:
-        q = Moments.of_members(values.transpose(0, 1), self._basis, self._white)
-        return q if log_noise is None else replace(q, log_noise=log_noise.mean(1))
+    def moments(self, outputs: Tensor) -> Moments:
+        """Each run's q, from its members' outputs, M×R×n×O."""
+        if not self._regression:
+            return Moments.of_members(outputs, self._basis, self._diagonal_factor)
+        values, log_noise = outputs.chunk(2, -1)
+        return replace(Moments.of_members(values, self._basis, self._diagonal_factor), log_noise=log_noise.mean(0))
 
-    def kl_divergence(self, values: Tensor, prior: FactoredPrior) -> Tensor:
-        """Each run's, from its members' function values, R×M×n×C."""
-        members = values.movedim(1, -1).double()
-        mean, root = members.mean(-1), members @ self._basis
-        variance = root.detach().square().sum(-1).mean((1, 2), keepdim=True)
-        white = white_variance(variance, mean.detach().abs().mean((1, 2), keepdim=True), self._white)
-        return prior.kl_from(mean, root, white).to(values.dtype)
-
-    def _outputs(self, weights: Tensor, x: Tensor) -> Any:
-        """The function values and any log noise, R×M×n×O, from each run's inputs, R×n×d."""
+    def _outputs(self, weights: Tensor, x: Tensor) -> Tensor:
+        """M×R×n×O, from each run's inputs, R×n×d."""
         own = x.mT.contiguous().repeat_interleave(len(weights) // len(x), 0)
-        outputs = run_members(self._columns(weights), own).mT.unflatten(0, (len(x), -1))
-        return outputs.chunk(2, -1) if self._regression else (outputs, None)
+        return run_members(self._columns(weights), own).unflatten(0, (len(x), -1)).permute(1, 0, 3, 2)
 
     def _columns(self, weights: Tensor) -> list[Tensor]:
         parts = weights.split([shape.numel() for shape in self._shapes], 1)
@@ -175,8 +171,8 @@ class Stack(Method):
 
         def clip(*_: Any) -> None:
             assert self.weights.grad is not None
-            slopes = self.weights.grad.view(len(self.runs), -1)
-            slopes.mul_(torch.linalg.vecdot(slopes, slopes).clamp_min_(1).rsqrt_().unsqueeze(1))
+            gradients = self.weights.grad.view(len(self.runs), -1)
+            gradients.mul_(torch.linalg.vecdot(gradients, gradients).clamp_min_(1).rsqrt_().unsqueeze(1))
 
         def shrink(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             gains.copy_(softshrink(gains, _GAIN_LASSO * optimizer.param_groups[0]["lr"]))
@@ -186,26 +182,27 @@ class Stack(Method):
             adam.register_step_post_hook(shrink)
         return adam
 
+    @cached_property
+    def _watched(self) -> list[tuple[np.ndarray, Any, Tensor]]:
+        """For each run: some held-out rows, its likelihood as a stack of one, and their targets as that reads them."""
+        watched = []
+        for run, likelihood in zip(self.runs, self.likelihoods, strict=True):
+            rows, terms = run.held_out_rows(_MAX_WATCHED), side_by_side([likelihood])
+            watched.append((rows, terms, terms.encode(self._y[rows])))
+        return watched
+
     @torch.no_grad()
     def held_out_losses(self) -> Tensor:
-        """Of all runs' held-out rows, under whichever of a few rough calibrations suits each target best."""
-        for run, likelihood in () if self._watched else zip(self.runs, self.likelihoods, strict=True):
-            rows, terms = (
-                np.random.default_rng(0).permutation(run.fold.held_out)[:_MAX_WATCHED],
-                side_by_side([likelihood]),
-            )
-            self._watched.append((rows, terms, terms.encode(self._y[rows])))
-        parts = []
-        for run, own, (rows, terms, y) in zip(
-            self.runs, self.weights.chunk(len(self.runs)), self._watched, strict=True
-        ):
-            values, log_noise = zip(*(self._outputs(own, x[None]) for x in run.features[rows].split(128)), strict=True)
-            q = self._q(torch.cat(values, 2), torch.cat(log_noise, 2) if self._regression else None)
-            widenings = [(a, b) for a in (0.5, 1, 2, 4) for b in (0, 0.5, 2, 8)[: 4 if self._regression else 1]]
-            losses = -terms.log_marginal(y, q, *q.mean.new_tensor(widenings).T.reshape(2, -1, 1, 1, 1))
-            parts.append(losses[:, 0] * self._row_weight[rows].unsqueeze(-1))
-        grid = torch.cat(parts, 1)
-        return grid.take_along_dim(grid.sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0].sum(-1)
+        """Of all runs' held-out rows, under one rough calibration."""
+
+        def log_marginal(scale: Tensor, floor: Tensor) -> Tensor:
+            parts, weights = [], self.weights.chunk(len(self.runs))
+            for run, own, (rows, terms, y) in zip(self.runs, weights, self._watched, strict=True):
+                q = self.moments(torch.cat([self._outputs(own, x[None]) for x in run.features[rows].split(128)], 2))
+                parts.append(terms.log_marginal(y, q, scale, floor)[:, 0] * self._row_weight[rows].unsqueeze(-1))
+            return torch.cat(parts, 1)
+
+        return rough_losses(log_marginal, floors=self._regression)
 
     @torch.no_grad()
     def unload(self) -> None:

@@ -1,25 +1,30 @@
 """What a table's model has to know of its targets."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.stats
 import torch
 from gpytorch.likelihoods import Likelihood
 from sklearn.ensemble import ExtraTreesClassifier
+from torch import Tensor
 
+from ..gp.sites import Sites
 from ..likelihoods import TargetLikelihood, TemperedSoftmaxLikelihood
 from ..likelihoods.families.family import Family
 from ..likelihoods.families.terms import Encoded
 from ..likelihoods.packed import Observed, values_of
+from .effects import SitesAt
 
+_POINT_VARIANCE = 1e-10  # Sites under so narrow a q are those of the Laplace approximation.
 _MAX_SIGNALS = 8
 _EXPLAINED = 0.15  # Of the errors that guessing the commonest group makes.
 
 
 def num_outputs(lineups: Sequence[Sequence[Family]]) -> int:
     """The outputs, without those for the noise, that suit each of these lists of one family a target."""
-    return len(lineups[0]) * max(family.slots for lineup in lineups for family in lineup)
+    return len(lineups[0]) * max(family.num_outputs for lineup in lineups for family in lineup)
 
 
 def likelihood_for(families: Sequence[Family], outputs: int) -> Likelihood:
@@ -29,12 +34,28 @@ def likelihood_for(families: Sequence[Family], outputs: int) -> Likelihood:
     return TemperedSoftmaxLikelihood(outputs, num_samples=32)
 
 
+def sites_of(likelihood: Any, y: np.ndarray, weight: np.ndarray, log_noise: Tensor | None = None) -> SitesAt:
+    """Of n rows with these targets and weights. ``log_noise`` is the members' there. Classes have none."""
+
+    def sites_at(loc: Tensor) -> Sites:
+        targets, weights = torch.as_tensor(y, device=loc.device), loc.new_tensor(weight).unsqueeze(1)
+        if log_noise is None:
+            return Sites.of_softmax(loc, targets.long(), likelihood.temperature.detach(), weights)
+        return Sites.of(
+            lambda mean, variance: weights * likelihood.expected_log_probs(targets, mean, variance, log_noise),
+            loc,
+            loc.new_tensor(_POINT_VARIANCE),
+        )
+
+    return sites_at
+
+
 def working_values(families: Sequence[Family], y: np.ndarray) -> np.ndarray:
     """What the members' first outputs should be, n×C, with NaN where the target does not say so directly."""
     observed, columns = Observed.of(y), []
     for c, family in enumerate(families):
         encoded = Encoded.of(family, observed.column(c))
-        direct = (encoded.present > encoded.inexact) & (family.base != "count" and family.slots == 1)
+        direct = (encoded.present > encoded.inexact) & (family.base != "count" and family.num_outputs == 1)
         columns.append(encoded.value.where(direct, torch.nan))
     return torch.stack(columns, 1).numpy()
 
@@ -48,7 +69,7 @@ def without_explained_modes(choices: list[list[Family]], x: np.ndarray, y: np.nd
 
     def is_explained(family: Family, column: int) -> bool:
         z = Encoded.of(family, observed.column(column)).value.numpy()
-        groups = np.abs(z[:, None] - [center for _, center, _ in family.each_mode]).argmin(1)
+        groups = np.abs(z[:, None] - [center for _, center, _ in family.modes]).argmin(1)
         held_out = np.arange(len(z)) % 4 == 0
         forest = ExtraTreesClassifier(10, max_features=0.5, random_state=0).fit(x[~held_out], groups[~held_out])
         return 1 - forest.score(x[held_out], groups[held_out]) <= _EXPLAINED * (1 - np.bincount(groups).max() / len(z))
@@ -59,13 +80,13 @@ def without_explained_modes(choices: list[list[Family]], x: np.ndarray, y: np.nd
     ]
 
 
-def signal_of(y: np.ndarray, classes: int) -> np.ndarray:
-    """A few standardised columns that stand for the targets or labels, whatever their family."""
+def signal_of(y: np.ndarray, classes: int, most: int = _MAX_SIGNALS) -> np.ndarray:
+    """At most this many standardised columns that stand for the targets or labels, whatever their family."""
     if classes:
         values = (y[:, None] == np.arange(classes == 2, classes)).astype(float)
     else:
         values = scipy.stats.norm.ppf(scipy.stats.rankdata(values_of(y), axis=0) / (len(y) + 1))
     values = values - values.mean(0)
-    if values.shape[1] > _MAX_SIGNALS:  # A fixed projection, so that a column means the same in every fold and update.
-        values = values @ np.linalg.qr(np.random.default_rng(0).normal(size=(values.shape[1], _MAX_SIGNALS)))[0]
+    if values.shape[1] > most:  # A fixed projection, so that a column means the same in every fold.
+        values = values @ np.linalg.qr(np.random.default_rng(0).normal(size=(values.shape[1], most)))[0]
     return values / max(values.std(), 1e-3)

@@ -1,5 +1,6 @@
 """How unlike the training rows a table's row is."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ..data.sampling import sample_rows
-from ..prediction.novelty import Familiarity, Novelty
+from ..prediction.familiarity import Familiarity
 from .features import STAND_INS, Encoder
 
 _INDICATOR_WEIGHT = 0.6  # Another level is then about as far as one standard deviation of a number.
-_USUAL = 0.95  # The share of ordinary rows that have no excess.
-_MAX_ROWS = 4096
+_USUAL = 0.9  # The share of ordinary rows that have no excess.
+# In gaps, tails and clusters that were held out of tables, errors are about twice the members' standard deviation.
+_FAR_SCALE = 4.0
+_MAX_ROWS, _MAX_HELD_OUT, _MAX_CENTERS = 4096, 1000, 256
+_WAVES = 64
 
 
 class Versions(NamedTuple):
@@ -45,53 +49,78 @@ class Versions(NamedTuple):
 
 
 class Unfamiliar(nn.Module):
-    """A row has two scores: the prior's variance given the training rows, and its number of novel cells.
+    """The `Familiarity` of a table's rows. Beside its novelty, a row's number of novel cells is a score.
 
     Attributes:
         weights: Of the features. Those that were learned from targets have none.
-        usual: The variance that few ordinary rows exceed.
+        usual: The novelty that few ordinary rows exceed.
+        usual_variance: The members' calibrated variance that few held-out rows exceed, for each output.
+        far_scale: The factor on that variance far from the training rows.
     """
 
     weights: Tensor
     usual: Tensor
+    usual_variance: Tensor
+    far_scale: Tensor
 
-    def __init__(self, num_features: int, keep_rows: bool = True) -> None:
+    def __init__(self, num_features: int, num_outputs: int) -> None:
         super().__init__()
-        self.novelty, self.ranks = Novelty(keep_rows=keep_rows), Familiarity()
+        self.familiarity = Familiarity()
         self.register_buffer("weights", torch.zeros(num_features, dtype=torch.float64))
         self.register_buffer("usual", self.weights.new_zeros(()))
+        self.register_buffer("usual_variance", self.weights.new_ones(num_outputs))
+        self.register_buffer("far_scale", self.weights.new_ones(()))
 
+    @torch.no_grad()
     def fit(self, encoder: Encoder, x: Tensor, splits: Sequence[tuple[Encoder, np.ndarray, np.ndarray]]) -> None:
         """Learn the rows ``x``. The last split is the encoder's own, and each is (encoder, training, held out).
 
-        The ordinary rows are the held-out ones, scored against their own split. If there are none, each training row is
-        scored against all others.
+        The ordinary rows are the held-out ones, scored against their own split, or if there are none the training rows.
         """
         self.weights.fill_(_INDICATOR_WEIGHT)[: encoder.num_continuous] = 0
         self.weights[: len(encoder.numbers)] = 1
-        ordinary = []
-        for own, training, held_out in splits:
-            rows = x[training[sample_rows(len(training), _MAX_ROWS).numpy()]]
-            left_out = self.novelty.fit(own(rows) * self.weights)
-            chunks = x[held_out[sample_rows(len(held_out), _MAX_ROWS // 2).numpy()]].split(256) if len(held_out) else ()
-            ordinary += [self._scores(Versions.of(own, chunk)) for chunk in chunks]
-        if not ordinary:
-            alone = encoder.slots(x[training]).flatten().bincount(minlength=len(encoder.seen)) == 1
-            rows = rows[self.novelty.scored(len(rows))]
-            ordinary = [torch.stack([left_out, (alone | ~encoder.seen)[encoder.slots(rows)].sum(1)], 1)]
-        self.ranks.fit(scores := torch.cat(ordinary))
-        self.usual.copy_(scores[:, 0].quantile(_USUAL))
+        if not any(len(held_out) for *_, held_out in splits):
+            training = x[splits[-1][1]]
+            alone = encoder.slots(training).flatten().bincount(minlength=len(encoder.seen)) == 1
+            rows = training[sample_rows(len(training), _MAX_ROWS)]
+            novel_if_left_out = alone[encoder.slots(rows)].sum(1, keepdim=True)
+            self.familiarity.fit(encoder(rows) * self.weights, novel_if_left_out, max_centers=_MAX_CENTERS)
+        else:
+            scores = []
+            for own, training, held_out in splits:
+                rows = x[training[sample_rows(len(training), _MAX_ROWS).numpy()]]
+                self.familiarity.novelty.fit(own(rows) * self.weights, _MAX_CENTERS)
+                ordinary = x[held_out[sample_rows(len(held_out), _MAX_HELD_OUT).numpy()]]
+                scores += [self._scores(Versions.of(own, chunk)) for chunk in ordinary.split(256) if len(chunk)]
+            self.familiarity.fit(None, torch.cat(scores))
+        self.usual.copy_(self.familiarity.scores[0].quantile(_USUAL))
 
-    def familiarity(self, versions: Versions) -> Tensor:
-        return self.ranks(self._scores(versions))
+    def fit_widening(self, variances: Tensor, variance_scale: float) -> None:
+        """From the members' variances at held-out rows, n×O, and the scale that those rows chose for them.
+
+        Held-out rows lie near the training rows, so a scale under 1 says nothing about rows further out.
+        """
+        self.usual_variance.copy_(variance_scale * variances.quantile(_USUAL, 0).clamp_min(1e-300))
+        self.far_scale.fill_(_FAR_SCALE / min(variance_scale, 1.0))
+
+    def widening(self, excess: Tensor, variance: Tensor) -> Tensor:
+        """A factor on the members' ``variance``, n×O. It leaves 1 where that or the novelty exceeds its usual size."""
+        ratio = (variance / self.usual_variance).maximum(1 + excess)
+        return self.far_scale + (1 - self.far_scale) / ratio
+
+    def forward(self, versions: Versions) -> Tensor:
+        return self.familiarity(None, self._scores(versions))
 
     def excess(self, versions: Versions) -> Tensor:
-        """By how many times the usual variance each row's exceeds it, or 0."""
-        return (self._scores(versions)[:, 0] / self.usual - 1).clamp_min(0)
+        """By how many times the usual novelty each row's exceeds it, or 0, n×1."""
+        return (self._scores(versions)[:, :1] / self.usual - 1).clamp_min(0)
 
     def waves(self, features: Tensor) -> Tensor:
-        return self.novelty.waves(features * self.weights)
+        """Features of unit length, n×K. With normal weights they give functions that vary over the rows' own spread."""
+        frequencies = torch.randn(len(self.weights), _WAVES, generator=torch.Generator().manual_seed(0), device="cpu")
+        phases = self.familiarity.novelty.scaled(features * self.weights) @ frequencies.to(features)
+        return torch.cat([phases.cos(), phases.sin()], -1) / math.sqrt(_WAVES)
 
     def _scores(self, versions: Versions) -> Tensor:
-        variance = self.novelty(versions.features * self.weights)[versions.places].amin(1)
-        return torch.stack([variance, versions.novel.sum(1).to(variance)], 1)
+        novelty = self.familiarity.novelty(versions.features * self.weights)[versions.places].amin(1)
+        return torch.stack([novelty, versions.novel.sum(1).to(novelty)], 1)

@@ -1,110 +1,123 @@
-"""Updating a fitted predictor with a few more rows, in closed form.
+"""Adding rows to a fitted predictor in closed form, as an extended Kalman filter does. It needs no earlier row.
 
-Gradient steps would spoil it. Its members are an average that was stopped early and then calibrated, and even a few
-steps shrink their noise or shake their mean.
+Gradient steps would spoil the predictor. Its members are an average that was stopped early and then calibrated, and
+even a few steps shrink their noise or shake their mean.
 """
 
-from copy import deepcopy
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
 
-from .._internal.random import seeded
 from ..data.sampling import sample_rows
-from ..likelihoods.packed import Observed, is_exposed
-from .conditioning import refresh
-from .distribution import TargetDistribution
-from .features import Encoder
-from .model import run_members
+from ..gp.sites import Sites
+from ..gp.solver import WeightSolver
+from ..models import as_method
+from ..prediction.calibration import Calibration, apply_calibration
+from .effects import MAX_STEP, NEWTON_STEPS
 from .predictor import Predictor
 from .sample import Sample
-from .targets import signal_of
+from .targets import sites_of
+from .unfamiliar import Versions
 
-_ROWS = 2000  # Enough to tell how well the last layer is known.
-_RIDGE = 1e-3  # Of its mean information. Directions that the rows hardly tell about stay as they are.
+MAX_ROWS = 2000
+"""The most rows to `learn` at once. They are also enough to tell how well the last layer is known."""
+_RIDGE = 1e-3  # Of the mean information. Directions that the rows hardly tell about stay as they are.
+
+
+class Information(NamedTuple):
+    """The precision that the rows so far give to weights on each member's last hidden layer: ``total[o] * gram[m]``.
+
+    Attributes:
+        gram: The mean outer product of that layer and a 1, weighted by the sites' precisions, M×k×k.
+        total: The sum of those precisions for each output, O.
+    """
+
+    gram: np.ndarray
+    total: np.ndarray
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, predictor: Predictor, sample: Sample) -> "Information":
+        """Of the rows that a predictor was trained on."""
+        some = sample.take(sample_rows(len(sample.x), MAX_ROWS).numpy())
+        ensemble, features = predictor.model.ensemble, predictor.features(predictor.as_tensor(some.x))
+        loc, *log_noise = ensemble.evaluate_members(features).mean(0).split(predictor.model.num_outputs, -1)
+        precision = sites_of(predictor.likelihood, some.y, some.weight, *log_noise)(loc).precision
+        return cls.from_sites(ensemble.last_hidden(features), precision * len(sample.x) / len(some.x))
+
+    @classmethod
+    def from_sites(cls, hidden: Tensor, precision: Tensor) -> "Information":
+        total = precision.sum(0)
+        shares = (precision / total.clamp_min(1e-12)).sum(1)
+        gram = (hidden * shares / shares.sum().clamp_min(1e-12)) @ hidden.mT
+        return cls(gram.cpu().numpy(), total.cpu().numpy())
+
+    def plus(self, other: "Information") -> "Information":
+        total = self.total + other.total
+        share = np.mean(other.total[total > 0] / total[total > 0])
+        return Information(self.gram + share * (other.gram - self.gram), total)
 
 
 @torch.no_grad()
-def ranks_of(predictor: Predictor, rows: Sample) -> tuple[np.ndarray, np.ndarray]:
-    """The predicted chance of a target below each of these, and of one up to it. Classes rank by their probability."""
-    if not predictor.families:
-        probs = torch.cat([predictor.classes(part).probs for part in predictor.in_chunks(rows.x)]).cpu().numpy()
-        own = probs[np.arange(len(probs)), rows.y, None]
-        return (probs * (probs < own)).sum(1), (probs * (probs <= own)).sum(1)
-    low, high, exposure = (part.numpy() for part in Observed.of(rows.y))
-    distribution = TargetDistribution.of(predictor, rows.x, exposure if is_exposed(rows.y) else None)
-    below, up_to = (distribution.cdf(y).cpu().numpy() for y in (np.nextafter(low, -np.inf), low))
-    return below, np.where(high.reshape(below.shape) == np.inf, 1, up_to)
+def learn(predictor: Predictor, known: Information, rows: Sample) -> Information:
+    """Move the predictor's mean and its levels' effects towards these rows, in place. The members stay as they are."""
+    x, ensemble, part = predictor.as_tensor(rows.x), predictor.model.ensemble, predictor.prior_part
+    q, versions = predictor.marginals(x), Versions.of(predictor.encoder, x)
+    hidden = versions.mean(ensemble.last_hidden(versions.features).movedim(-1, 0)).movedim(0, -1)
+    sites_at = sites_of(predictor.likelihood, rows.y, rows.weight, None if q.log_noise is None else q.log_noise[0])
+    levels = [] if part is None else list(part.levels)
+    for effects in levels:
+        effects.make_room(x)
+
+    # Each term in turn takes a Newton step, with the others held fixed. Its prior is its posterior before these rows.
+    loc, moved = q.loc[0], torch.zeros_like(q.loc[0])
+    slots, shifts = [effects.slots(x) for effects in levels], [torch.zeros_like(effects.mean) for effects in levels]
+    for _ in range(NEWTON_STEPS):
+        for effects, own, shift in zip(levels, slots, shifts, strict=True):
+            sites = sites_at(loc)
+            gradient, precision = effects.totals(own, sites.gradient), effects.totals(own, sites.precision)
+            step = ((effects.variance * gradient - shift) / (1 + effects.variance * precision)).clamp(
+                -MAX_STEP, MAX_STEP
+            )
+            shift += step
+            loc = loc + step[own]
+        weights = _regress(hidden, sites_at(loc), moved, known)
+        step = (hidden.mT @ weights).mean(0) - moved
+        loc, moved = loc + step, moved + step
+
+    precision = sites_at(loc).precision
+    ensemble.correction[..., : loc.shape[1]] += weights
+    for effects, own, shift in zip(levels, slots, shifts, strict=True):
+        effects.mean += shift
+        effects.variance /= 1 + effects.variance * effects.totals(own, precision)
+    if part is not None:
+        features = part.linear_features(versions.mean(versions.features))
+        gram = (features.mT * precision.T.unsqueeze(1)) @ features
+        part.root = part.root @ WeightSolver(gram, gram[..., :0]).root
+    return known.plus(Information.from_sites(hidden, precision))
 
 
-def update(predictor: Predictor, sample: Sample, new: Sample, remainder: bool, seed: int) -> Predictor:
-    """A copy that knows the ``new`` rows, which are among those of ``sample``. The calibration stays as it was."""
-    model, before = deepcopy(predictor.model), predictor.encoder.arrays()
-    model.variational_strategy.remainder = None
-    signal = signal_of(sample.y, 0 if model.regression else model.num_outputs)
-    encoder, features = Encoder(before).learn(sample.x, signal, sample.weight, sample.units())
-    encoder = Encoder(encoder.arrays() | {name: before[name] for name in ("seen", "stand_ins")})
-    updated = Predictor(encoder, model, predictor.families)
-    updated.likelihood.load_state_dict(predictor.likelihood.state_dict())
-    with seeded(seed), torch.no_grad():
-        members, linear = _newton_steps(predictor, sample, new)
-        weight, bias = (part[:, : model.num_outputs] for part in model.ensemble.columns()[-2:])
-        weight += members[..., :-1]
-        bias += members[..., -1:]
-        model.ensemble.linear[:, : model.num_outputs] += linear[0].T
-        refresh(updated, predictor, sample)
-        if remainder:
-            updated.add_remainder(features.to(weight.device), sample.y)
-    return updated
+def _regress(hidden: Tensor, sites: Sites, moved: Tensor, known: Information) -> Tensor:
+    """Weights, M×k×O, on each member's ``hidden`` layer, M×k×n, for what the sites observe beyond the earlier f."""
+    damped = sites.precision.maximum(sites.gradient.abs() / MAX_STEP)  # It shortens the steps, and moves no optimum.
+    natural_mean = damped * moved + sites.gradient
+    weights, gram = [], hidden.new_tensor(known.gram)
+    size = gram.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1)
+    for total, precision, natural in zip(known.total.tolist(), damped.T, natural_mean.T, strict=True):
+        ridge = _RIDGE * total * size + 1  # One row's worth, for an output that no row informs.
+        solver = WeightSolver(
+            (total * gram + (hidden * precision) @ hidden.mT) / ridge, hidden @ natural[:, None] / ridge
+        )
+        weights.append(solver.mean)
+    return torch.cat(weights, -1)
 
 
-def _newton_steps(predictor: Predictor, sample: Sample, new: Sample) -> tuple[Tensor, Tensor]:
-    """The changes of the members' last layers and of the linear model: the new rows' gradient over all rows'
-    information, as in a Kalman filter. All members get the ensemble's residuals, and so stay as far apart as they were.
-    """
-    some = sample.take(sample_rows(len(sample.x), _ROWS).numpy())
-    (hidden, features), _, information = _linearized(predictor, some)
-    information, gradients = information * len(sample.x) / len(some.x), [hidden.new_zeros(())] * 2
-    for rows in torch.arange(len(new.x)).split(_ROWS):
-        inputs, score, _ = _linearized(predictor, new.take(rows.numpy()))
-        gradients = [total + own @ score for total, own in zip(gradients, inputs, strict=True)]
-    members = _solve(hidden, information, gradients[0], _RIDGE)
-    if not predictor.model.ensemble.linear_share.any():
-        return members, torch.zeros_like(gradients[1].mT)
-    # A ridge of one row for each feature keeps a wide table's linear model from chasing the new rows.
-    return members, _solve(features, information, gradients[1], features.shape[1] / len(sample.x))
-
-
-def _solve(inputs: Tensor, information: Tensor, gradients: Tensor, ridge: float) -> Tensor:
-    """For M linear layers with inputs M×h×n and gradients M×h×O, their steps, M×O×h."""
-    steps = []
-    for shares, gradient in zip(information.T, gradients.unbind(-1), strict=True):
-        matrix = (inputs * shares) @ inputs.mT
-        diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal += ridge * diagonal.mean(1, keepdim=True) + 1  # One row's worth, for an output that none informs.
-        steps.append(torch.linalg.solve(matrix, gradient))
-    return torch.stack(steps, 1)
-
-
-def _linearized(predictor: Predictor, rows: Sample) -> tuple[list[Tensor], Tensor, Tensor]:
-    """The inputs of the last layers and of the linear model, each with a 1, and weighted scores and information."""
-    ensemble, features = predictor.model.ensemble, predictor.encoder(predictor.as_tensor(rows.x))
-    *body, last, _ = ensemble.columns()
-    identity = torch.eye(last.shape[-1]).to(last).expand(len(last), -1, -1)
-    hidden = run_members([*body, identity, 0 * identity[..., :1]], features.T.expand(len(last), -1, -1))
-    loc, *log_noise = ensemble.evaluate_members(features).mean(0).split(predictor.model.num_outputs, -1)
-    if predictor.families:
-        score, information = predictor.likelihood.linearized(rows.y, loc, *log_noise)
-    else:
-        temperature, classes = predictor.likelihood.temperature, loc.shape[-1]
-        chances = (loc / temperature).softmax(1)
-        score = (one_hot(predictor.as_tensor(rows.y).long(), classes) - chances) / temperature
-        information = chances * (1 - chances) * classes / (classes - 1) / temperature**2
-    weight = loc.new_tensor(rows.weight).unsqueeze(1)
-    return (
-        [pad(inputs, (0, 0, 0, 1), value=1) for inputs in (hidden, features.T[None])],
-        weight * score,
-        weight * information,
-    )
+def scale_variance(predictor: Predictor, factor: float) -> None:
+    """Multiply a regressor's noise and its members' variance by ``factor``, in place."""
+    method, shift = as_method(predictor.model), torch.tensor(math.log(factor))
+    scale = factor * float(method.record.variance_scale)
+    calibration = Calibration(variance_scale=scale, shifts={"log_scale": shift, "log_offset": shift})
+    apply_calibration(method, predictor.likelihood, calibration)

@@ -72,8 +72,8 @@ def test_class_weight_may_name_an_absent_class_but_not_misspell_one():
 
 
 def test_too_few_rows_to_calibrate_are_pointed_out():
-    with pytest.warns(UserWarning, match="Nothing was calibrated: 20 distinct rows"):
-        quick(epochs=1, calibrate=True).fit(np.tile(X[:20], (2, 1)), np.tile(X[:20, 0], 2))
+    with pytest.warns(UserWarning, match="Nothing was calibrated: 2 distinct row"):
+        quick(epochs=1, calibrate=True).fit(np.tile(X[:2], (2, 1)), np.tile(X[:2, 0], 2))
 
 
 def test_categorical_features_may_be_a_mask():

@@ -1,6 +1,7 @@
 import pickle
 import pickletools
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from torch.utils._pytree import tree_leaves
 
 from gpytorch_degp import export
-from gpytorch_degp.sklearn import DEGPClassifier, crps_scorer, interval_scorer, nll_scorer
+from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor, crps_scorer, interval_scorer, nll_scorer
 from test.sklearn.helpers import quick, shops
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -35,15 +37,45 @@ def test_an_export_equals_predict_in_the_target_s_units(classes, tmp_path):
     np.testing.assert_allclose(second, expected[1], rtol=1e-6, atol=1e-9)
 
 
-def test_a_pickle_can_hold_no_rows_and_names_no_other_class_of_ours():
+def test_a_pickle_holds_rows_only_if_asked_and_names_no_other_class_of_ours():
     x, y = shops(100)
-    kept, bare = (pickle.dumps(quick(epochs=1, keep_rows=keep).fit(x, y)) for keep in (True, False))
+    estimator = quick(epochs=1).fit(x, y)
+    bare, kept = pickle.dumps(estimator), pickle.dumps(estimator.set_params(keep_rows=True))
     assert sum(value.tobytes() in kept for value in y) == 100 and not any(value.tobytes() in bare for value in y)
     names = {text for _, text, _ in pickletools.genops(kept) if isinstance(text, str) and "torch" in text}
     assert names == {"gpytorch_degp.sklearn.regressor"}
     np.testing.assert_array_equal(pickle.loads(bare).predict(x), pickle.loads(kept).predict(x))
-    with pytest.raises(ValueError, match="keep_rows=False"):
-        pickle.loads(bare).partial_fit(x, y)
+
+
+def test_no_stored_matrix_has_a_row_s_features_in_any_unit():
+    x = np.random.default_rng(0).normal(size=(60, 5))
+    estimator = quick(epochs=1, remainder=True).fit(x, x[:, 0])
+    program, predictor = estimator.export(x, outputs=["mean", "familiarity"]), estimator._predictor
+    features = predictor.features(torch.tensor(x))
+    rows = torch.cat([torch.tensor(x), features, predictor.unfamiliar.familiarity.novelty.scaled(features)])
+    stored = tree_leaves([estimator.__getstate__(), program.state_dict, program.constants, program.example_inputs])
+    matrices = [torch.as_tensor(part).double() for part in stored if np.shape(part)[1:] == (5,) and len(part)]
+    assert len(matrices) > 4 and torch.cdist(torch.cat(matrices), rows).min() > 0.01
+
+
+def test_unpickling_draws_no_random_number_and_prediction_changes_nothing():
+    x, y = shops(60)
+    stored = pickle.dumps(quick(epochs=1).fit(x, y))
+    with mock.patch("torch.random.fork_rng", side_effect=AssertionError):
+        state, estimator = torch.get_rng_state(), pickle.loads(stored)
+        before = pickle.dumps(estimator)
+        estimator.predict_distribution(x.assign(town="Ely")).sample(3, seed=0), estimator.familiarity(x)
+    assert torch.equal(torch.get_rng_state(), state) and pickle.dumps(estimator) == before
+
+
+class Narrow(DEGPRegressor):
+    def __init__(self, width):
+        super().__init__(hidden_features=(width,))
+        self.width = width
+
+
+def test_a_subclass_may_have_required_arguments():
+    assert pickle.loads(pickle.dumps(Narrow(8))).hidden_features == (8,)
 
 
 def test_pickles_of_format_2_still_open():
@@ -73,6 +105,18 @@ def test_conformal_intervals_and_sets_cover_and_outlast_a_refit():
     classifier = quick(DEGPClassifier, epochs=2).fit(x, labels[(y < 0) * 1])
     sets = classifier.conformalize(calibration[0], labels[(calibration[1] < 0) * 1]).predict_set(new, 0.9)
     assert sets[np.arange(1000), (truth < 0) * 1].mean() == pytest.approx(0.9, abs=0.05)
+
+
+def test_training_rows_are_refused_for_conformal_intervals_unless_rows_recur():
+    x = np.random.default_rng(0).normal(size=(160, 8))
+    y = x[:, 0] + np.random.default_rng(1).normal(size=160)
+    regressor = quick(epochs=1).fit(x[:80], y[:80])
+    with pytest.raises(ValueError, match="trained it on 100%"):
+        regressor.conformalize(x[:80], y[:80])
+    assert regressor.conformalize(x[80:], y[80:]).predict_interval(x).shape == (160, 2)
+    assert regressor.conformalize(x[:80], y[:80], seen=False).predict_interval(x).shape == (160, 2)
+    coins = 1.0 * (x[:, :2] > 0)
+    assert quick(epochs=1).fit(coins[:80], y[:80]).conformalize(coins[80:], y[80:]).predict_interval(coins).all()
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")

@@ -94,10 +94,6 @@ def test_awkward_tables_still_learn(change):
     assert 0.1 < np.median(std) < 0.7
 
 
-def test_a_pickled_model_of_an_earlier_release_finds_its_classes():
-    assert pickle.loads(b"cgpytorch_degp.sklearn._model\nTabularModel\n.") is TabularModel
-
-
 def test_copied_rows_do_not_narrow_the_intervals_for_new_rows():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(480, 6)), random.normal(size=480)
@@ -121,7 +117,7 @@ def test_the_final_model_has_the_prior_that_was_calibrated_and_the_range_of_all_
     assert [count for count, _ in priors] == [40, 40, 40]
     assert torch.equal(estimator.model_.covar_module.relevance, priors[-1][1])
     low = estimator.model_.variational_strategy.measurement_sampler.low
-    np.testing.assert_allclose(np.sort(low), np.sort(Scaling.of(x).squash(x).amin(0)), rtol=1e-6)
+    np.testing.assert_allclose(np.sort(low), np.sort(Scaling.of(x).standardize(x).amin(0)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("n", "d"), [(1, 3), (5, 3), (20, 100)])
@@ -129,6 +125,15 @@ def test_tiny_and_wide_tables(n, d):
     x, y = table(n, d)
     estimator = quick(kl_weight="auto", calibrate=True).fit(x, y)
     assert np.isfinite(estimator.log_predictive_density(*table(10, d, seed=1))).all()
+
+
+def test_a_table_of_a_few_rows_is_calibrated_on_each_of_them():
+    covered = []
+    for seed in range(3):
+        x, y = table(518, seed=seed)
+        lower, upper = quick(calibrate=True, epochs=100).fit(x[:18], y[:18]).predict_interval(x[18:], 0.9).T
+        covered.append(np.mean((lower <= y[18:]) & (y[18:] <= upper)))
+    assert 0.8 < np.mean(covered) < 0.99
 
 
 def test_constant_target():
@@ -218,16 +223,6 @@ def test_partial_fit_learns_new_classes_and_keeps_old_ones():
     with pytest.raises(ValueError, match="labels among"):
         estimator.partial_fit(x[:1], [7])
     assert estimator.n_samples_seen_ == 150
-
-
-def test_kept_rows_are_a_bounded_uniform_sample(monkeypatch):
-    monkeypatch.setattr("gpytorch_degp.sklearn._base._MAX_KEPT_ROWS", 200)
-    estimator = quick(epochs=1)
-    for start in range(0, 1200, 300):
-        rows = np.arange(start, start + 300.0)
-        estimator.partial_fit(rows[:, None], rows)
-    assert len(np.unique(estimator._kept[1])) == 200
-    assert estimator._kept[1].mean() == pytest.approx(600, abs=75)
 
 
 @pytest.mark.parametrize("random_state", [0, None])

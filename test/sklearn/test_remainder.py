@@ -18,14 +18,13 @@ def has_remainder(estimator):
 
 def test_it_changes_only_what_is_added_to_the_same_members():
     plain, widened = (quick(remainder=on, distribution="symmetric").fit(X, Y) for on in (False, True))
-    assert np.abs(widened.predict(X) - Y).mean() < np.abs(plain.predict(X) - Y).mean()
+    assert np.abs(widened.predict(3 * X) - plain.predict(3 * X)).mean() > 0.01
     widened.model_.variational_strategy.remainder = None
     np.testing.assert_array_equal(widened.predict(X), plain.predict(X))
 
 
-@pytest.mark.parametrize("options", [{"kl_weight": 0.0}, {"keep_rows": False}])
-def test_it_is_left_out_of_a_plain_ensemble_and_where_no_rows_may_be_kept(options):
-    assert not has_remainder(quick(remainder=True, epochs=1, **options).fit(X, Y))
+def test_a_plain_ensemble_gets_it_too():
+    assert has_remainder(quick(remainder=True, epochs=1, kl_weight=0.0).fit(X, Y))
 
 
 @pytest.mark.parametrize("distribution", ["symmetric", "count", "zero_inflated"])

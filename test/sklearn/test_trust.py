@@ -1,4 +1,4 @@
-"""What the prior's own part gives a table: familiarity, doubt about odd rows and rare levels, and coherent draws."""
+"""What the prior part gives a table: familiarity, doubt about odd rows and rare levels, and coherent draws."""
 
 import pickle
 
@@ -10,6 +10,8 @@ from sklearn.metrics import roc_auc_score
 
 from gpytorch_degp.distributions import Marginals
 from gpytorch_degp.sklearn import DEGPClassifier
+from gpytorch_degp.tabular.functions import Functions
+from gpytorch_degp.tabular.unfamiliar import Versions
 from test.sklearn.helpers import quick
 
 EFFECTS = np.random.default_rng(1).normal(0, 0.7, 200)
@@ -84,7 +86,10 @@ def test_draws_follow_each_row_s_posterior(regressor):
     table = sales(np.array([0, 0, 1, 31, 70, 70, 71, 2, 3]))[0]
     table = pd.concat([table, spoilt(table[:2]), table[:2].assign(day="Sun"), table[:2].assign(size=np.nan)])
     x, predictor = regressor._encode(table), regressor._predictor
-    draws, q = predictor.draw(x, 20_000, np.random.default_rng(0)), Marginals.concatenate(list(predictor.in_chunks(x)))
+    draws, q = (
+        Functions(predictor, x)(20_000, np.random.default_rng(0)),
+        Marginals.concatenate(list(predictor.in_chunks(x))),
+    )
     assert ((draws.mean(0) - q.loc[0]).abs() < 0.03 * q.component_variance.sqrt()).all()
     torch.testing.assert_close(draws.var(0), q.component_variance, rtol=0.04, atol=0)
 
@@ -93,7 +98,7 @@ def test_rows_of_one_new_level_share_its_effect(regressor):
     table = sales(np.array([70, 70, 71, 0, 1]))[0].assign(day=["Mon"] * 3 + ["Sun"] * 2)
     correlations = np.corrcoef(regressor.predict_distribution(table).sample(2000, seed=0).T)
     assert correlations[0, 1] > 0.8 and abs(correlations[0, 2]) < 0.15
-    draws = regressor._predictor.draw(regressor._encode(table), 2000, np.random.default_rng(0))
+    draws = Functions(regressor._predictor, regressor._encode(table))(2000, np.random.default_rng(0))
     assert np.corrcoef(draws[..., 0].T)[3, 4] > 0.1
 
 
@@ -113,12 +118,18 @@ def test_a_wide_table_is_covered():
     assert np.mean((lower <= y[40:]) & (y[40:] <= upper)) > 0.85
 
 
-def test_without_keep_rows_no_row_is_stored():
-    x = np.random.default_rng(0).normal(size=(40, 3))
-    predictor = (estimator := quick(epochs=1, keep_rows=False).fit(x, x[:, 0]))._predictor
-    novelty, features = predictor.unfamiliar.novelty, predictor.features(torch.tensor(x))
-    assert torch.cdist(novelty.rows * novelty.length + novelty.center, features).min() > 0.01
-    assert estimator.familiarity([[9, 9, 9]]) < 0.05
+@pytest.mark.parametrize("kl_weight", [0, 0.05])
+def test_a_scale_that_suits_ordinary_rows_does_not_narrow_the_members_far_from_them(kl_weight):
+    x = np.random.default_rng(0).uniform(-1, 1, (300, 2))
+    y = np.sin(3 * x[:, 0]) + 0.05 * np.random.default_rng(1).normal(size=300)
+    predictor = quick(calibrate=True, kl_weight=kl_weight, distribution="symmetric").fit(x, y)._predictor
+    strategy, ratios = predictor.model.variational_strategy, []
+    for rows in (torch.tensor(x), torch.tensor(x + np.array([9, 0]))):
+        members = predictor.terms(rows, versions := Versions.of(predictor.encoder, rows)).members
+        own = predictor.model.ensemble(versions.features)[..., :1].var(0, correction=0)
+        ratios.append((members.component_variance / own).median().item())
+    scale = strategy.variance_scale.item()
+    assert ratios == pytest.approx([scale, 4 * max(scale, 1)], rel=0.2)
 
 
 def test_it_is_pickled_updated_and_exported(regressor):

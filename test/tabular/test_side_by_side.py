@@ -26,7 +26,8 @@ def test_the_kl_and_its_gradient_are_those_of_the_dense_normals(shared):
     points, values = torch.randn(2, 7, 3), torch.randn(2, 4, 7, 2).double().requires_grad_()
     kernels = stack.runs[0].model.covar_module.forward(points, points).double()
     prior = FactoredPrior.centred(kernels, jitter=1e-3)
-    found = stack.kl_divergence(values, prior[0] if shared else prior)
+    q = stack.moments(values.transpose(0, 1))
+    found = (prior[0] if shared else prior).kl_from(q.mean, q.root, q.diag)
     for run in range(2):
         flat, kernel = values[run].flatten(1), kernels[0 if shared else run]
         covariance = torch.kron(kernel + 1e-3 * kernel.diag().mean() * torch.eye(7), torch.eye(2))
