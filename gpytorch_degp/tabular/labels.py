@@ -1,6 +1,5 @@
 """Class labels, in the type that they came in."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ def classes_of(y: Any, labels: np.ndarray, table: Table | None = None) -> np.nda
     spellings, cases = np.unique([spelling_of(label) for label in classes], return_inverse=True)
     several = np.bincount(groups[np.unique(cases, return_index=True)[1]])[groups] > 1
     if (rows := several[codes]).any():
-        words = any(re.search(r"[^\W\d_]{3}", text) and len(set(text.lower())) > 2 for text in classes[several])
+        words = any(_is_word(key_of(label)) for label in classes[several])
         numbers = numbers_in(() if table is None else table, len(labels))[rows]
         differ = p_value(groups[codes][rows], cases[codes][rows], numbers) < SIGNIFICANCE
         if differ or not words or sum(has_mixed_case(text) for text in spellings[cases[several]]) > 1:
@@ -67,6 +66,11 @@ def positions_in(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
     distinct, codes = np.unique(labels, return_inverse=True)
     loose = keys if len(keys) == len(known) and isinstance(distinct[0], str) else {}
     return np.array([known.get(label, loose.get(key_of(label), -1)) for label in distinct.tolist()], np.int64)[codes]
+
+
+def _is_word(key: str) -> bool:
+    """Whether it has too many different letters for a code in which case matters."""
+    return key in ("no", "ok") or len(set(filter(str.isalpha, key))) > 2
 
 
 def _label_column(y: Any) -> Values:
