@@ -19,7 +19,6 @@ from .base import Outputs
 from .checks import described
 from .choice import candidates
 from .family import BINARY_NOISE, Family
-from .linearized import Linearized
 from .predictive import TargetPredictive, support_of
 from .terms import TargetTerms
 
@@ -160,10 +159,6 @@ class TargetLikelihood(StoresSettings, NoiseOutputLikelihood, ForwardLikelihood)
     def predictive(self, marginals: Marginals, exposure: Tensor) -> TargetPredictive:
         """The distribution of the targets under this posterior, at exposures n×C in float64."""
         return TargetPredictive(self.families, self.outputs(marginals), self.deg_free, exposure, exposure)
-
-    def linearized(self, y: Any, loc: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        noise = self.noise(log_noise).detach().double().expand_as(loc)
-        return Linearized(self.families, torch.as_tensor(y, device=loc.device), self.num_outputs)(loc.double(), noise)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> TargetPredictive:
         """p(y | f) at an exposure of 1, given the keyword ``log_noise`` if the members have that output.

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from gpytorch_degp import RegressionPrediction, TargetLikelihood
 from gpytorch_degp.likelihoods.families.choice import candidates, suits
-from gpytorch_degp.likelihoods.families.linearized import Linearized
 from gpytorch_degp.likelihoods.families.residuals import _fit_mixture
-from gpytorch_degp.likelihoods.packed import Observed, pack_targets
+from gpytorch_degp.likelihoods.packed import Observed
 
 Z = np.random.default_rng(0).normal(size=1000)
 
@@ -86,13 +85,3 @@ def test_the_noise_s_mixture_is_found_from_censored_errors():
         errors.minimum(ends), errors.masked_fill(ends < errors, 1e6), torch.ones(1000).double()
     )
     assert share[mean > 1].sum() == pytest.approx(0.25, abs=0.04) and share @ mean == pytest.approx(0, abs=0.15)
-
-
-@pytest.mark.parametrize("name", ["count", "zero_inflated"])
-def test_the_information_is_the_variance_of_the_score(name):
-    exposure = torch.full((20_000, 1), 3.0, dtype=torch.float64)
-    likelihood = TargetLikelihood(pack_targets([0, 1, 4] if name == "count" else [0, 0, 2.5, 1.5], exposure=2), name)
-    loc, family = torch.zeros(20_000, likelihood.num_outputs).double(), likelihood.families[0]
-    y = RegressionPrediction(loc[None], 0 * loc, likelihood.eval()).with_exposure(exposure).sample(seed=0)[0]
-    score, information = Linearized([family], pack_targets(y, exposure=exposure))(loc, torch.ones_like(loc))
-    assert score[:, -1].var() == pytest.approx(information[:, -1].mean().item(), rel=0.05)
