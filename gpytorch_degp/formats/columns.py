@@ -21,6 +21,7 @@ def upgrade(state: dict[str, Any], version: int) -> None:
 
 
 def _upgraded(column: dict[str, Any], version: int) -> dict[str, Any]:
+    column.pop("place", None)  # The encoder holds the order that it gave.
     # A pickle of version 3 marks the columns that it took over from an older one.
     if min(version, column.pop("format", version)) <= 2:
         column |= _options_of_version_2(column)

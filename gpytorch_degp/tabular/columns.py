@@ -44,9 +44,8 @@ class Column(Levels, NumberFormat, DateFormat, total=False):
         gap_words: Whether a text such as "none" is read, and not taken for a gap.
         keep_time: Whether a date's time of day counts, even if the training rows had none.
         components: A fixed projection of a sparse matrix, or of the hashed "words" of a text.
-        grain: Whether dates count only by their day or month. This and the next two are set in `derived`.
+        grain: Whether dates count only by their day or month. This and the next are set in `derived`.
         text: The models that turn free text, or a sparse matrix, into a few numbers.
-        place: Where the column goes among the model's inputs.
     """
 
     kind: str
@@ -56,7 +55,6 @@ class Column(Levels, NumberFormat, DateFormat, total=False):
     components: np.ndarray
     grain: str | None
     text: list[Any]
-    place: int
 
 
 def describe(table: Table, categorical: Collection[int], signal: np.ndarray) -> list[Column]:
@@ -127,7 +125,7 @@ def matrix_layout(columns: list[Column]) -> list[Column]:
     for column in columns:
         for model in column.get("text", ()):
             kinds = ["score"] * model["scores"] + ["number"] * (len(model["projection"]) - model["scores"])
-            layout += [Column(kind=kind, place=column.get("place", 0)) for kind in kinds]
+            layout += [Column(kind=kind) for kind in kinds]
         layout += [] if "text" in column else [column] * width_of(column)
     return layout
 

@@ -40,45 +40,10 @@ def learn_derived(
     return learned, np.hstack(parts)
 
 
-def in_canonical_order(columns: list[Column], sample: Sample) -> tuple[list[Column], Sample]:
-    """The columns with their places, and the rows sorted: both by what they hold, and not by where they stood."""
-    widths = [width_of(column) for column in columns]
-    places = np.argsort(np.lexsort(_statistics(sample)[::-1, np.cumsum(widths) - 1]))
-    columns = [column | Column(place=int(place)) for column, place in zip(columns, places, strict=True)]
-    return columns, sorted_rows(columns, sample)
-
-
-def sorted_rows(columns: list[Column], sample: Sample) -> Sample:
-    """`Sample.canonical` by the columns' places, with weights whose mean is 1."""
-    places = np.repeat([column.get("place", 0) for column in columns], [width_of(column) for column in columns])
-    order = np.argsort(places, kind="stable")
-    sample = sample._replace(x=sample.x[:, order], weight=sample.weight / sample.weight.max()).canonical()
-    return sample._replace(x=sample.x[:, np.argsort(order)], weight=sample.weight / sample.weight.mean())
-
-
 def texts_in(columns: list[Column], x: np.ndarray, texts: dict[float, Any]) -> dict[float, Any]:
     """Those of the texts that these rows hold."""
     parts = [part for column, part in zip(columns, _parts(columns, x), strict=True) if is_hashed(column)]
     return {key: texts[key] for part in parts for key in np.unique(part).tolist() if key in texts}
-
-
-def _statistics(sample: Sample) -> np.ndarray:
-    """Three numbers to sort the columns by, which no change of unit, origin or order of rows alters.
-
-    They are a column's mean product with the targets, and with the square of the row's sum, all as ranks from 0 to
-    1, and then its mean as a share of its range, which tells x from x³.
-    """
-    share = sample.weight / sample.weight.sum()
-    cells, targets = _rank_shares(sample.x), 1 + _rank_shares(sample.y.reshape(len(share), -1)).mean(1)
-    halves = np.ma.masked_invalid(sample.x / 2)  # The range of the values themselves could overflow.
-    within = ((halves - halves.min(0)) / (halves.max(0) - halves.min(0))).filled(0)
-    rows = (cells.mean(1) + targets) ** 2
-    return np.array([(share * targets) @ cells, (share * rows) @ cells, share @ within]).round(9)
-
-
-def _rank_shares(values: np.ndarray) -> np.ndarray:
-    ranks = np.column_stack([np.unique(column, return_inverse=True)[1] for column in values.T])
-    return ranks / ranks.max(0).clip(1)
 
 
 def _parts(columns: list[Column], x: np.ndarray) -> list[np.ndarray]:

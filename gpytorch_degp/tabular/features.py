@@ -70,9 +70,8 @@ class Encoder(nn.Module):
     def of(cls, x: np.ndarray, layout: list[Column], min_count: int = 0) -> "Encoder":
         """In a column that has mean targets, only the levels with ``min_count`` rows get an indicator."""
         kinds = np.array([column["kind"] for column in layout])
-        order = np.argsort([column.get("place", 0) for column in layout], kind="stable")
-        numbers = order[~np.isin(kinds[order], ("category", "empty", "identifier"))]
-        categories = order[kinds[order] == "category"]
+        numbers = np.flatnonzero(~np.isin(kinds, ("category", "empty", "identifier")))
+        categories = np.flatnonzero(kinds == "category")
         offsets = np.cumsum([0, *(_FIRST_LEVEL + len(layout[c]["levels"]) for c in categories)])
         missing, piles = np.isnan(x).any(0), [(c, *pile) for c in numbers for pile in _piles(x[:, c])]
         plain = x.copy() if piles else x

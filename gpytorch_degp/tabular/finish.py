@@ -32,7 +32,7 @@ from .predictor import Predictor
 from .prior_part import TablePriorPart
 from .sample import Sample
 from .side_by_side import Run
-from .targets import sites_of, working_values
+from .targets import light_tailed_sites_of, working_values
 from .unfamiliar import Unfamiliar, Versions
 
 _ROUGH_STEPS, _ROUGH_ROWS = 4, 500
@@ -143,7 +143,7 @@ def _with_prior_part(run: Run, sample: Sample, calibration: Calibration | None) 
 
     rows = sample.take(run.training_rows(_PRIOR_PART_ROWS))
     loc, *log_noise = members_at(x := predictor.as_tensor(rows.x)).split(outputs, -1)
-    sites_at = sites_of(calibrated.likelihood, rows.y, rows.weight / rows.weight.mean(), *log_noise)
+    sites_at = light_tailed_sites_of(calibrated.likelihood, rows.y, rows.weight / rows.weight.mean(), *log_noise)
     predictor.prior_part = TablePriorPart.fit(
         predictor.encoder, x, lambda x: members_at(x)[:, :outputs], loc, sites_at, slopes=run.model.regression
     )

@@ -12,7 +12,7 @@ from .._internal.random import derive_seed
 from ..data.folds import Fold, ranks
 from ..likelihoods.families.family import Family
 from .columns import Column, describe, grown, matrix_layout, read, width_of
-from .derived import derive, in_canonical_order, learn_derived, sorted_rows, texts_in
+from .derived import derive, learn_derived, texts_in
 from .frames import Table
 from .metadata import read_each, read_groups, standing_in, weights_of_rows
 from .predictor import Predictor
@@ -194,7 +194,7 @@ class TableLearner:
                 "partial_fit needs the earlier rows or a summary of them, and the release that pickled this estimator "
                 "with keep_rows=False stored neither. Call fit on all rows."
             )
-        gram, total = Information.of(self._predictor, self._derived(self._training_rows()[1]))
+        gram, total = Information.of(self._predictor, self._derived(self._training_rows()))
         self._information = Information(gram, total * self.n_samples_seen_ / len(self._kept.x))
 
     def _derived(self, sample: Sample) -> Sample:
@@ -203,23 +203,23 @@ class TableLearner:
     def _weighted(self, sample: Sample) -> Sample:
         return sample._replace(weight=sample.weight * self._factors[sample.y if self._num_classes() else 0]).present()
 
-    def _training_rows(self) -> tuple[list[Column], Sample]:
-        """The kept rows `in_canonical_order`, with weights whose mean is 1. It sets the ``_factors`` that do that."""
+    def _training_rows(self) -> Sample:
+        """The kept rows as `Sample.canonical` gives them. It sets the ``_factors`` that lead to their weights."""
         self._factors = self._class_factors(self._kept)
         if not len((weighted := self._weighted(self._kept)).x):
             raise ValueError("Expected some rows with a weight above zero, but all weights are zero.")
-        columns, sample = in_canonical_order(self._columns, weighted)
+        sample = weighted.canonical()
         self._factors = self._factors * len(sample.x) / weighted.weight.sum()
-        return columns, sample
+        return sample
 
     def _train_afresh(self, held_out: Sample | None) -> None:
         settings, fold = self._settings(), None
-        columns, sample = self._training_rows()
+        sample = self._training_rows()
         signal = signal_of(sample.y, self._num_classes(), _MAX_TEXT_SCORES)
-        self._columns, x = learn_derived(columns, sample, self._texts, signal)
+        self._columns, x = learn_derived(self._columns, sample, self._texts, signal)
         sample = training = sample._replace(x=x)
         if held_out is not None:
-            sample = sample.join(self._derived(sorted_rows(columns, self._weighted(held_out))))
+            sample = sample.join(self._derived(self._weighted(held_out).canonical()))
             fold = Fold(np.arange(len(x)), np.arange(len(x), len(sample.x)))
         search = Search(sample, matrix_layout(self._columns), self._choices(sample.y), settings, fold)
         if fold is None and len(x) < MIN_CALIBRATED_ROWS and settings.calibrate:

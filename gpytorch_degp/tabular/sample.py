@@ -35,14 +35,18 @@ class Sample(NamedTuple):
         return Sample(*parts)
 
     def canonical(self) -> "Sample":
-        """Sorted, and with a few copies of a row merged into one, so that a weight of 2 is the same as two rows."""
+        """Sorted, and with a few copies of a row merged into one, so that a weight of 2 is the same as two rows.
+
+        The weights get a mean of 1.
+        """
         rows = self.present()
         extras = [part for part in (rows.groups, rows.times) if part is not None]
         places = ranks([*rows.x.T, *rows.y.reshape(len(rows.y), -1).T, *extras])
         order = np.argsort(places, kind="stable")
         places, rows = places[order], rows.take(order)
         starts = np.flatnonzero((np.diff(places, prepend=-1) > 0) | (np.bincount(places)[places] > MAX_COPIES))
-        return rows.take(starts)._replace(weight=np.add.reduceat(rows.weight, starts))
+        weight = np.add.reduceat(rows.weight / rows.weight.max(), starts)
+        return rows.take(starts)._replace(weight=weight / weight.mean())
 
     def units(self, replicates: bool = False) -> np.ndarray:
         """A number for each row, shared by the rows that belong on one side of a split.

@@ -1,6 +1,7 @@
 """What a table's model has to know of its targets."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from sklearn.ensemble import ExtraTreesClassifier
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..gp.sites import Sites
 from ..likelihoods import TargetLikelihood, TemperedSoftmaxLikelihood
@@ -48,6 +50,25 @@ def sites_of(likelihood: Any, y: np.ndarray, weight: np.ndarray, log_noise: Tens
         )
 
     return sites_at
+
+
+def light_tailed_sites_of(
+    likelihood: Any, y: np.ndarray, weight: np.ndarray, log_noise: Tensor | None = None
+) -> SitesAt:
+    """With normal noise for targets that are `working_values`. Heavy tails would take a rare level for an outlier."""
+    sites_at = sites_of(likelihood, y, weight, log_noise)
+    if log_noise is None:
+        return sites_at
+    values = log_noise.new_tensor(working_values(likelihood.families, y))
+    values = pad(values, (0, log_noise.shape[1] - values.shape[1]), value=torch.nan)
+    precision, direct = log_noise.new_tensor(weight).unsqueeze(1) / likelihood.noise(log_noise).detach(), ~values.isnan()
+
+    def light_tailed(loc: Tensor) -> Sites:
+        sites = sites_at(loc)
+        gradient = torch.where(direct, precision * (values - loc), sites.gradient)
+        return replace(sites, gradient=gradient, precision=precision.where(direct, sites.precision))
+
+    return light_tailed
 
 
 def working_values(families: Sequence[Family], y: np.ndarray) -> np.ndarray:

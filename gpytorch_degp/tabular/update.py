@@ -19,7 +19,7 @@ from ..prediction.calibration import Calibration, apply_calibration
 from .effects import MAX_STEP, NEWTON_STEPS
 from .predictor import Predictor
 from .sample import Sample
-from .targets import sites_of
+from .targets import light_tailed_sites_of, sites_of
 from .unfamiliar import Versions
 
 MAX_ROWS = 2000
@@ -67,26 +67,26 @@ def learn(predictor: Predictor, known: Information, rows: Sample) -> Information
     x, ensemble, part = predictor.as_tensor(rows.x), predictor.model.ensemble, predictor.prior_part
     q, versions = predictor.marginals(x), Versions.of(predictor.encoder, x)
     hidden = versions.mean(ensemble.last_hidden(versions.features).movedim(-1, 0)).movedim(0, -1)
-    sites_at = sites_of(predictor.likelihood, rows.y, rows.weight, None if q.log_noise is None else q.log_noise[0])
+    about = predictor.likelihood, rows.y, rows.weight, None if q.log_noise is None else q.log_noise[0]
+    sites_at, level_sites_at = sites_of(*about), light_tailed_sites_of(*about)
     levels = [] if part is None else list(part.levels)
     for effects in levels:
         effects.make_room(x)
 
     # Each term in turn takes a Newton step, with the others held fixed. Its prior is its posterior before these rows.
-    loc, moved = q.loc[0], torch.zeros_like(q.loc[0])
+    loc, weights = q.loc[0], hidden.new_zeros(*hidden.shape[:2], q.loc.shape[-1])
     slots, shifts = [effects.slots(x) for effects in levels], [torch.zeros_like(effects.mean) for effects in levels]
     for _ in range(NEWTON_STEPS):
         for effects, own, shift in zip(levels, slots, shifts, strict=True):
-            sites = sites_at(loc)
+            sites = level_sites_at(loc)
             gradient, precision = effects.totals(own, sites.gradient), effects.totals(own, sites.precision)
             step = ((effects.variance * gradient - shift) / (1 + effects.variance * precision)).clamp(
                 -MAX_STEP, MAX_STEP
             )
             shift += step
             loc = loc + step[own]
-        weights = _regress(hidden, sites_at(loc), moved, known)
-        step = (hidden.mT @ weights).mean(0) - moved
-        loc, moved = loc + step, moved + step
+        step = _last_layer_step(hidden, sites_at(loc), weights, known)
+        loc, weights = loc + (hidden.mT @ step).mean(0), weights + step
 
     precision = sites_at(loc).precision
     ensemble.correction[..., : loc.shape[1]] += weights
@@ -100,19 +100,24 @@ def learn(predictor: Predictor, known: Information, rows: Sample) -> Information
     return known.plus(Information.from_sites(hidden, precision))
 
 
-def _regress(hidden: Tensor, sites: Sites, moved: Tensor, known: Information) -> Tensor:
-    """Weights, M×k×O, on each member's ``hidden`` layer, M×k×n, for what the sites observe beyond the earlier f."""
-    damped = sites.precision.maximum(sites.gradient.abs() / MAX_STEP)  # It shortens the steps, and moves no optimum.
-    natural_mean = damped * moved + sites.gradient
-    weights, gram = [], hidden.new_tensor(known.gram)
+def _last_layer_step(hidden: Tensor, sites: Sites, weights: Tensor, known: Information) -> Tensor:
+    """A damped Newton step for ``weights``, M×k×O, on each member's ``hidden`` layer at the new rows, M×k×n.
+
+    Earlier rows whose class was clear have almost no precision, although a long step would make them wrong. So the
+    damping that the new rows need holds the earlier ones in place too. It shortens the steps, and moves no optimum.
+    """
+    damped = sites.precision.maximum(sites.gradient.abs() / MAX_STEP)
+    own = hidden.mT @ weights
+    gradients = hidden @ (sites.gradient + sites.precision * (own.mean(0) - own))
+    steps, gram = [], hidden.new_tensor(known.gram)
     size = gram.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1)
-    for total, precision, natural in zip(known.total.tolist(), damped.T, natural_mean.T, strict=True):
+    for o, total in enumerate(known.total.tolist()):
         ridge = _RIDGE * total * size + 1  # One row's worth, for an output that no row informs.
-        solver = WeightSolver(
-            (total * gram + (hidden * precision) @ hidden.mT) / ridge, hidden @ natural[:, None] / ridge
-        )
-        weights.append(solver.mean)
-    return torch.cat(weights, -1)
+        damping, start = (damped - sites.precision)[:, o].sum(), weights[..., [o]]
+        curvature = (total + damping) * gram + (hidden * damped[:, o]) @ hidden.mT
+        gradient = gradients[..., [o]] - total * gram @ start - ridge * start
+        steps.append(WeightSolver(curvature / ridge, gradient / ridge).mean)
+    return torch.cat(steps, -1)
 
 
 def scale_variance(predictor: Predictor, factor: float) -> None:

@@ -150,7 +150,7 @@ def test_each_target_is_read_in_its_own_unit_and_no_other(convert):
     estimator = quick(epochs=1).fit(X, convert(y))
     np.testing.assert_allclose(estimator.predict(X), quick(epochs=1).fit(X, numbers).predict(X), atol=1e-4)
     assert estimator.score(X, convert(y)) == pytest.approx(estimator.score(X, numbers))
-    with pytest.raises(ValueError, match="Expected numbers, but column 'days' holds values of another kind or unit"):
+    with pytest.raises(ValueError, match="Expected numbers, but column 'days' holds text, dates or other units"):
         estimator.partial_fit(X, convert(y.assign(days=pd.to_timedelta(X[:, 1], "D"))))
 
 

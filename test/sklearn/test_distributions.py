@@ -34,10 +34,10 @@ def test_a_rare_large_target_is_learned():
     assert estimator.predict(x[::25]).mean() == pytest.approx(1000, rel=0.1)
 
 
-def test_a_stray_target_is_left_out_with_a_warning():
+def test_a_stray_target_does_not_move_the_others():
     x = np.linspace(-1, 1, 50)[:, None]
-    with pytest.warns(UserWarning, match="y has 1 value.*1e\\+09"):
-        assert quick().fit(x, np.where(np.arange(50) == 3, 1e9, x[:, 0])).predict(x).max() < 2
+    medians = quick().fit(x, np.where(np.arange(50) == 3, 1e9, x[:, 0])).predict_quantiles(x, [0.5])
+    assert np.median(np.abs(medians - x)) < 0.15
 
 
 @pytest.mark.parametrize(

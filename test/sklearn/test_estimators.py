@@ -86,12 +86,11 @@ def spoil(values, index):
     ],
     ids=["constant column", "duplicate rows", "wild input", "wild target"],
 )
-@pytest.mark.filterwarnings("ignore:y has 1 value")
 def test_awkward_tables_still_learn(change):
     x, y = change(*table(150))
-    mean, std = quick(calibrate=True).fit(x, y).predict(x[10:150], return_std=True)
-    assert np.sqrt(np.mean((mean - y[10:150]) ** 2)) < 0.35
-    assert 0.1 < np.median(std) < 0.7
+    estimator = quick(calibrate=True).fit(x, y)
+    assert np.sqrt(np.mean((estimator.predict(x[10:150]) - y[10:150]) ** 2)) < 0.35
+    assert 0.1 < np.median(np.ptp(estimator.predict_interval(x[10:150], 0.68), axis=1)) / 2 < 0.7
 
 
 def test_copied_rows_do_not_narrow_the_intervals_for_new_rows():
@@ -180,7 +179,7 @@ def test_data_frame_in_a_grid_searched_pipeline():
         (lambda x: x.assign(a=x["a"].where(x.index != 4, np.inf)), "column 'a'.*infinity.*position 4"),
         (lambda x: x.assign(flag="yes"), "column 'flag' holds text"),
         (lambda x: x.assign(flag=pd.Categorical(["01"] * len(x))), "column 'flag' holds text"),
-        (lambda x: x.assign(a=pd.Timestamp("2020-01-01")), "column 'a' holds text or dates"),
+        (lambda x: x.assign(a=pd.Timestamp("2020-01-01")), "column 'a' holds text, dates"),
         (lambda x: x[["flag", "a", "count"]], "column 'a' at position 0, got 'flag'"),
         (lambda x: x.rename(columns={"a": "b"}), r"\['b'\].*\['a'\]"),
         (lambda x: x.assign(flag="yes").to_numpy(), "column 1 holds text"),

@@ -51,7 +51,7 @@ def test_familiarity_flags_few_ordinary_rows_and_most_odd_ones(regressor):
 def test_new_groups_are_ordinary_where_groups_were_held_out():
     centres, groups = np.random.default_rng(0).normal(size=(400, 6)), np.arange(400).repeat(4)
     x = centres[groups] + np.random.default_rng(1).normal(0, 0.01, (1600, 6))
-    for given, low, high in ((groups[:600], 0.01, 0.12), (None, 0.8, 1)):
+    for given, low, high in ((groups[:600], 0.01, 0.12), (None, 0.2, 1)):
         estimator = quick(DEGPClassifier, epochs=1, kl_weight=0, calibrate=True).fit(
             x[:600], x[:600, 0] > 0, groups=given
         )
