@@ -54,7 +54,7 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
 
     Attributes:
         kl_weight_: The α that was used.
-        history_: The last `History`.
+        history_: The last `History`. On a long table without ``epochs``, each entry is a part of a pass.
 
     Example:
         >>> import pandas as pd

@@ -13,7 +13,7 @@ from .glm import fit_glm
 from .side_by_side import Run
 
 _INVERSE_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 30.0)
-_MAX_ROWS = 20_000
+_MAX_ROWS = 10_000
 
 
 def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:

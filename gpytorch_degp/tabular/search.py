@@ -36,6 +36,7 @@ _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn 
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
 _TRIAL_MEMBERS, _PILOTED_KL_WEIGHTS = 4, 3
 _PILOT_STEPS, _PILOT_ROWS = 160, 1000  # At most. On a large table the pilots would cost as much as the rest.
+_WATCHED_STEPS = 80  # The most between two chances to stop. A long, noisy table is learned within its first pass.
 # A label says less than a number does, and so does a censored value or a count at a small exposure.
 _HELD_OUT_TARGETS, _HELD_OUT_LABELS = 150, 1500
 
@@ -104,9 +105,11 @@ class Search:
         tunes = settings.kl_weight == "auto" and bool(folds) and self._has_pilots and not self._classes
         kl_weight = default_kl_weight(self, searching=tunes) if settings.kl_weight == "auto" else settings.kl_weight
         plan, calibrate = Plan(kl_weight, settings.epochs or default_epochs(self)), settings.calibrate and bool(folds)
+        if stop_early := bool(folds) and settings.epochs is None:
+            parts = math.ceil(self.steps / _WATCHED_STEPS)
+            plan, self.steps = replace(plan, epochs=plan.epochs * parts), math.ceil(self.steps / parts)
         with seeded(seed, torch.device(settings.device)):
             self._runs = runs = [self._prepare(fold) for fold in folds]
-            stop_early = bool(folds) and settings.epochs is None
             trials = search(self, plan, tune_kl_weight=tunes, stop_early=stop_early, calibrate=calibrate)
             predictor = finish(runs, sample, calibrate)
             if settings.remainder:

@@ -61,7 +61,10 @@ def light_tailed_sites_of(
         return sites_at
     values = log_noise.new_tensor(working_values(likelihood.families, y))
     values = pad(values, (0, log_noise.shape[1] - values.shape[1]), value=torch.nan)
-    precision, direct = log_noise.new_tensor(weight).unsqueeze(1) / likelihood.noise(log_noise).detach(), ~values.isnan()
+    precision, direct = (
+        log_noise.new_tensor(weight).unsqueeze(1) / likelihood.noise(log_noise).detach(),
+        ~values.isnan(),
+    )
 
     def light_tailed(loc: Tensor) -> Sites:
         sites = sites_at(loc)

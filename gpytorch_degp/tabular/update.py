@@ -45,7 +45,7 @@ class Information(NamedTuple):
         some = sample.take(sample_rows(len(sample.x), MAX_ROWS).numpy())
         ensemble, features = predictor.model.ensemble, predictor.features(predictor.as_tensor(some.x))
         loc, *log_noise = ensemble.evaluate_members(features).mean(0).split(predictor.model.num_outputs, -1)
-        precision = sites_of(predictor.likelihood, some.y, some.weight, *log_noise)(loc).precision
+        precision = _lasting_precision(predictor, sites_of(predictor.likelihood, some.y, some.weight, *log_noise)(loc))
         return cls.from_sites(ensemble.last_hidden(features), precision * len(sample.x) / len(some.x))
 
     @classmethod
@@ -88,7 +88,7 @@ def learn(predictor: Predictor, known: Information, rows: Sample) -> Information
         step = _last_layer_step(hidden, sites_at(loc), weights, known)
         loc, weights = loc + (hidden.mT @ step).mean(0), weights + step
 
-    precision = sites_at(loc).precision
+    precision = (sites := sites_at(loc)).precision
     ensemble.correction[..., : loc.shape[1]] += weights
     for effects, own, shift in zip(levels, slots, shifts, strict=True):
         effects.mean += shift
@@ -97,24 +97,32 @@ def learn(predictor: Predictor, known: Information, rows: Sample) -> Information
         features = part.linear_features(versions.mean(versions.features))
         gram = (features.mT * precision.T.unsqueeze(1)) @ features
         part.root = part.root @ WeightSolver(gram, gram[..., :0]).root
-    return known.plus(Information.from_sites(hidden, precision))
+    return known.plus(Information.from_sites(hidden, _lasting_precision(predictor, sites)))
+
+
+def _lasting_precision(predictor: Predictor, sites: Sites) -> Tensor:
+    """How firmly these rows are to hold f in later updates.
+
+    A row whose class is clear has almost no precision, although a long step would make it wrong. For classes, the
+    curvature p(1 − p) is therefore replaced by that of Jaakkola and Jordan's bound, which holds for any step.
+    """
+    if predictor.families:
+        return sites.precision
+    probs = (sites.mean / predictor.likelihood.temperature).softmax(-1)
+    logits = probs.logit(1e-12).abs().clamp_min(1e-6)
+    return sites.precision * logits.sinh() / logits
 
 
 def _last_layer_step(hidden: Tensor, sites: Sites, weights: Tensor, known: Information) -> Tensor:
-    """A damped Newton step for ``weights``, M×k×O, on each member's ``hidden`` layer at the new rows, M×k×n.
-
-    Earlier rows whose class was clear have almost no precision, although a long step would make them wrong. So the
-    damping that the new rows need holds the earlier ones in place too. It shortens the steps, and moves no optimum.
-    """
-    damped = sites.precision.maximum(sites.gradient.abs() / MAX_STEP)
+    """A Newton step for ``weights``, M×k×O, on each member's ``hidden`` layer at the new rows, M×k×n."""
+    damped = sites.precision.maximum(sites.gradient.abs() / MAX_STEP)  # It shortens the steps, and moves no optimum.
     own = hidden.mT @ weights
     gradients = hidden @ (sites.gradient + sites.precision * (own.mean(0) - own))
     steps, gram = [], hidden.new_tensor(known.gram)
     size = gram.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1)
     for o, total in enumerate(known.total.tolist()):
         ridge = _RIDGE * total * size + 1  # One row's worth, for an output that no row informs.
-        damping, start = (damped - sites.precision)[:, o].sum(), weights[..., [o]]
-        curvature = (total + damping) * gram + (hidden * damped[:, o]) @ hidden.mT
+        curvature, start = total * gram + (hidden * damped[:, o]) @ hidden.mT, weights[..., [o]]
         gradient = gradients[..., [o]] - total * gram @ start - ridge * start
         steps.append(WeightSolver(curvature / ridge, gradient / ridge).mean)
     return torch.cat(steps, -1)

@@ -25,8 +25,9 @@ def test_groups_make_intervals_suit_new_groups():
     x = generator.normal(size=(200, 8))[person] + 0.01 * generator.normal(size=(1600, 8))
     y = generator.normal(size=200)[person] + 0.1 * generator.normal(size=1600)
     estimator = quick(calibrate=True, epochs=30, kl_weight=0)  # The prior would notice new people even without groups.
-    assert coverage(estimator.fit(x[:400], y[:400]), x[400:], y[400:]) < 0.75
+    without = estimator.fit(x[:400], y[:400]).log_predictive_density(x[400:], y[400:]).mean()
     assert coverage(estimator.fit(x[:400], y[:400], groups=[f"p{p}" for p in person[:400]]), x[400:], y[400:]) > 0.82
+    assert estimator.log_predictive_density(x[400:], y[400:]).mean() > without + 0.1
 
 
 def test_times_make_intervals_suit_later_rows():

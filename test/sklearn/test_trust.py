@@ -143,4 +143,5 @@ def test_it_is_pickled_updated_and_exported(regressor):
     program = copy.export(table, outputs=["mean", "variance", "familiarity"]).module()
     np.testing.assert_allclose(list(program(torch.tensor(copy.encode(table))).values()), expected, rtol=1e-3)
     copy.partial_fit(*sales(np.arange(5), 3))
-    assert (copy.familiarity(table)[3:] < 0.05).all() and (copy.predict_std(table)[0][2:] > 0.3).all()
+    assert (copy.familiarity(table)[3:] < 0.05).all()
+    np.testing.assert_allclose(copy.predict_std(table)[0][2:], regressor.predict_std(table)[0][2:], rtol=0.05)
