@@ -27,7 +27,7 @@ _PRIOR_ROWS = 300
 """The prior's few hyperparameters are fitted exactly, at a cubic cost, on at most this many rows."""
 _NOISE_PRIOR = (-4.0, 1.0)
 """BoTorch's log-normal prior on the noise variance."""
-_ROUGH_EVIDENCE = 1.0
+_ROUGH_EVIDENCE = 2.0
 """Rows count as rough if they favour the Matérn kernel over the RBF by more than this many nats."""
 _MIN_TRAINING_NOISE = 1e-2
 """Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
