@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._internal.allocator import keep_freed_memory
 from .._internal.checks import check_count
 from .._internal.layout import ChannelsLast
 from .._internal.modes import batch_norm_layers, in_eval_mode, reads_integers
@@ -65,7 +64,6 @@ class BaseEnsemble(StoresSettings):
         self.channels_last = True
         self.register_buffer("output_units", None)
         self._layout = ChannelsLast()
-        keep_freed_memory()
 
     def evaluate_members(self, x: Any) -> Tensor:
         """Map n inputs to M×n×C outputs, or to M×n×… for dense ones. ``x`` is a tensor, or a dict or tuple of them."""
