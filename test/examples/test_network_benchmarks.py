@@ -1,6 +1,4 @@
-"""The code paths of the benchmarks of `from_networks` and the captured step, on tiny generated problems."""
-
-from dataclasses import replace
+"""The code paths of the benchmarks of `from_networks`, on tiny generated problems."""
 
 import pytest
 import torch
@@ -9,9 +7,6 @@ from torch import nn
 pytest.importorskip("torchvision")
 
 from examples.benchmarks.networks import active, compare, features, few_labels, peers, tasks, text
-from examples.benchmarks.speed import capture
-from gpytorch_degp.training.capture import graphs
-from test.training.tape import Tapes
 
 
 def tiny_network():
@@ -75,15 +70,3 @@ def test_definitions_are_read_without_their_examples(tmp_path):
         "a small pet": "animal",
         "a dish": "food",
     }
-
-
-def test_the_speed_benchmark_times_each_contender(tmp_path, capsys, monkeypatch):
-    for name, work in capture.CASES.items():
-        monkeypatch.setitem(capture.CASES, name, replace(work, batch_shape=(2, *work.batch_shape[1:])))
-    capture.main(["--works", "lenet", "--members", "2", "--seconds", "0.001", "--out", str(tmp_path)])
-    assert "2 Fashion-MNIST CNNs" in capsys.readouterr().out
-    monkeypatch.setattr(graphs, "graphs_for", lambda _: Tapes())
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # With one, the ReLU kernel goes through NumPy.
-    work = replace(capture.CASES["wide"], members=2)
-    for build in capture.ON_A_GPU.values():
-        assert build(work, *work.batch(torch.device("cpu")))().isfinite()

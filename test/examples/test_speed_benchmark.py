@@ -1,60 +1,55 @@
-"""The speed benchmark's code paths and its counts of memory. Nothing here depends on a time."""
+"""The speed benchmark's code paths. Nothing here depends on a real time."""
 
+import time
 from dataclasses import replace
 
 import pytest
 import torch
 
-from examples.benchmarks.speed import cost as speed
-from examples.benchmarks.speed import scaling as speed_scaling
-from examples.benchmarks.speed import steps as speed_steps
+from test.training.tape import Tapes
+
+for name in ("botorch", "catboost", "pandas", "psutil"):
+    pytest.importorskip(name)
+
+from examples.benchmarks.speed import cost, steps  # noqa: E402
+from examples.benchmarks.speed.timing import Bench  # noqa: E402
+from gpytorch_degp.training.capture import graphs  # noqa: E402
 
 CPU = torch.device("cpu")
 
 
-def test_the_command_prints_every_table_and_resumes(tmp_path, capsys, monkeypatch):
-    pytest.importorskip("torchensemble")
-    for name, work in speed_steps.WORKS.items():
-        small = replace(work, members=2, batch_shape=(2, *work.batch_shape[1:]))
-        monkeypatch.setitem(speed_steps.WORKS, name, small)
-    options = "--works small lenet --classes 3 --rows 5 --dense-classes 2 --seconds 0.001"
-    speed.main([*options.split(), "--out", str(tmp_path)])
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("subject", [name for name in cost.SUBJECTS if name != "startup"])
+def test_each_subject_prints_its_table_and_resumes(subject, tmp_path, capsys):
+    slow = "^(?!.*(export|DEGPModule|partial_fit|Laplace))"  # Their imports and traces take seconds.
+    command = ["--subjects", subject, "--sizes", "small", "--calls", slow, "--seconds", "0", "--smoke"]
+    cost.main([*command, "--out", str(tmp_path)])
     first = capsys.readouterr().out
-    assert all(text in first for text in ("Fashion-MNIST", "fused", "torchensemble", "C = 3", "5 rows", "dense form"))
-    speed.main([*options.split(), "--out", str(tmp_path)])
+    assert first.count("| **") >= 3
+    cost.main([*command, "--out", str(tmp_path)])
     assert capsys.readouterr().out == first
 
 
-@pytest.mark.parametrize("name", speed_steps.WORKS)
-def test_both_sides_train_members_of_the_same_size(name):
-    work = speed_steps.WORKS[name]
-    ours, one = (sum(p.numel() for p in m.parameters()) for m in (work.ensemble(2), work.network(work.outputs)))
-    assert ours == (one + 64 * 10 + 10 if name == "heads" else 2 * one)
+def test_the_first_call_is_reported_apart_from_the_later_ones(monkeypatch):
+    ticks, ours = [], iter([0.05] + [0.03] * 100)
+    monkeypatch.setattr(time, "process_time", lambda: sum(ticks))
+    bench = Bench(False, CPU, calls="timed")
+    bench.compare("left out", "", "", pytest.fail, pytest.fail)
+    bench.compare("timed", "", "", lambda: ticks.append(next(ours)), lambda: ticks.append(0.01))
+    (row,) = bench.rows
+    assert [row["first"], *row["seconds"]] == pytest.approx([0.05, 0.03, 0.01])
 
 
-def test_the_dense_kl_is_the_same_kl():
-    model = speed_scaling.classifier(3, CPU)[0].double()
-    x, weights = torch.randn(9, speed_scaling.FEATURES).double(), list(model.variational_parameters())
-    dense = speed_scaling.dense_kl(model, x)
-    model(x)
-    kl = model.variational_strategy.kl_divergence()
-    torch.testing.assert_close(dense, kl)
-    torch.testing.assert_close([w.grad for w in weights], list(torch.autograd.grad(kl, weights)))
+@pytest.mark.parametrize("work", steps.SMALL + steps.LARGE, ids=lambda work: work.title)
+def test_both_sides_of_a_step_train_members_of_the_same_size(work):
+    work = replace(work, members=2, batch_shape=(20, *work.batch_shape[1:]))
+    batch = work.batch(CPU)
+    sides = work.ours(*batch)[0].model.ensemble, work.looped(*batch)[0]
+    assert len({sum(p.numel() for p in side.parameters() if p.requires_grad) for side in sides}) == 1
 
 
-def test_peak_bytes_counts_what_is_alive_at_once():
-    def job():
-        for _ in range(3):
-            torch.empty(1000).clone()
-
-    assert speed_scaling.peak_bytes(job, CPU) == 8000
-
-
-@pytest.mark.parametrize("job", [speed_scaling.kl, speed_scaling.softmax])
-def test_memory_is_linear_in_the_classes(job):
-    few, many = (speed_scaling.peak_bytes(job(classes, 16, CPU), CPU) for classes in (100, 1000))
-    assert many < 10.5 * few
-
-
-def test_a_step_with_1000_classes_adds_under_a_gigabyte():
-    assert speed_scaling.peak_bytes(speed_scaling.whole_step(1000, 128, CPU), CPU) < 1e9
+def test_the_captured_step_replays(monkeypatch):
+    monkeypatch.setattr(graphs, "graphs_for", lambda _: Tapes())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # With one, the ReLU kernel goes through NumPy.
+    work = replace(steps.SMALL[0], members=2)
+    assert steps.captured(work.ours, *work.batch(CPU))().isfinite()

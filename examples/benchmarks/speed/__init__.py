@@ -1,1 +1,1 @@
-"""The cost of training and predicting."""
+"""The time and memory of each public call, beside a peer's."""

@@ -1,8 +1,12 @@
-"""The workloads of the speed benchmark, and one training step of DE-GP and of a plain ensemble on each."""
+"""A training step beside a looped plain ensemble's, and the cost of its parts.
+
+Both sides have a fused Adam, and images in the channels-last layout. On a GPU the captured step is timed too.
+"""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import gpytorch
 import torch
@@ -12,101 +16,74 @@ from torch import Tensor, nn
 import gpytorch_degp as degp
 
 from ..images import networks
+from .problems import Loop, count_of, mlp
+from .timing import Bench, Job
 
-NUM_CLASSES = 10
-Step = Callable[[], None]
+_CLASSES, _EXTRA_POINTS = 10, 32
+_WARM_UP = 4
+"""A captured step replays from its fourth call at the latest."""
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Work:
-    """M members and a batch. Rows of numbers are a regression, and images have ten classes.
-
-    Attributes:
-        network: Builds one whole member with the given number of outputs.
-        ensemble: Builds DE-GP's M members.
-        prior: Builds DE-GP's kernel.
-        tuned: Whether every contender gets a fused optimiser, and images in the channels-last layout.
-            Otherwise they get PyTorch's defaults.
-    """
+    """M members and a batch. Images have ten classes, and get the model of `from_networks`."""
 
     title: str
     members: int
     batch_shape: tuple[int, ...]
-    network: Callable[[int], nn.Module]
-    ensemble: Callable[[int], degp.BaseEnsemble]
-    prior: Callable[..., gpytorch.kernels.Kernel]
-    extra_points: int = 0
-    tuned: bool = False
-
-    @property
-    def images(self) -> bool:
-        return len(self.batch_shape) == 4
-
-    @property
-    def outputs(self) -> int:
-        return NUM_CLASSES if self.images else 1
-
-    @property
-    def layout(self) -> torch.memory_format:
-        return torch.channels_last if self.tuned and self.images else torch.preserve_format
-
-    def member(self, outputs: int, device: torch.device) -> nn.Module:
-        return self.network(outputs).to(device, memory_format=self.layout)
+    network: Callable[[], nn.Module] | None = None
+    width: int = 0
+    classes: int = _CLASSES
 
     def batch(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        x = torch.randn(self.batch_shape, device=device).to(memory_format=self.layout)
-        return x, torch.randint(NUM_CLASSES, (len(x),), device=device) if self.images else x.sum(-1).sin()
+        x = torch.randn(self.batch_shape)
+        y = torch.arange(len(x)) % self.classes if self.classes else x.sum(-1).sin()
+        return x.to(device, memory_format=self._layout), y.to(device)
 
-    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, y) if self.images else F.mse_loss(outputs.squeeze(-1), y)
+    def ours(self, x: Tensor, y: Tensor) -> tuple[nn.Module, Loss]:
+        if self.network is not None:
+            data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x.cpu(), y.cpu()), len(x))
+            model, likelihood = degp.from_networks(self.network, data, num_members=self.members, verbose=False)
+        else:
+            members = degp.MLPEnsemble(x.shape[1], [self.width] * 2, self.classes or 1, num_members=self.members)
+            sampler = degp.UniformSampler(-3.0, 3.0, num_points=_EXTRA_POINTS)
+            model = degp.DeepEnsembleGP(members, degp.NNGPKernel(2), measurement_sampler=sampler)
+            gaussian = gpytorch.likelihoods.GaussianLikelihood()
+            likelihood = degp.TemperedSoftmaxLikelihood(self.classes) if self.classes else gaussian
+        elbo = degp.FunctionalELBO(likelihood, model, kl_weight=0.1).to(x.device, memory_format=self._layout)
+        return elbo, lambda x, y: -elbo(model(x), y)
 
-    def optimizer(self) -> tuple[str, dict[str, float | bool]]:
-        """The name and options of every contender's optimiser."""
-        options = {"lr": 1e-3, "fused": True} if self.tuned else {"lr": 1e-3}
-        return ("SGD", options | {"momentum": 0.9}) if self.images else ("Adam", options)
+    def looped(self, x: Tensor, y: Tensor) -> tuple[nn.Module, Loss]:
+        build = self.network or partial(mlp, x.shape[1], self.width, self.width, self.classes or 1)
+        members = Loop(build() for _ in range(self.members)).to(x.device, memory_format=self._layout)
+        loss = F.cross_entropy if self.classes else F.mse_loss
+        return members, lambda x, y: sum(loss(member(x).squeeze(-1), y) for member in members)
 
-
-def _mlp_work(title: str, members: int, width: int, rows: int, features: int) -> Work:
-    def network(outputs: int) -> nn.Module:
-        hidden = [nn.Linear(features, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-        return nn.Sequential(*hidden, nn.Linear(width, outputs))
-
-    def ensemble(count: int) -> degp.BaseEnsemble:
-        return degp.MLPEnsemble(features, (width, width), 1, num_members=count)
-
-    return Work(title, members, (rows, features), network, ensemble, partial(degp.NNGPKernel, 2))
-
-
-_WIDE = _mlp_work("10 members of 2×256, batch 256", 10, 256, 256, 8)
-WORKS = {
-    "small": replace(_mlp_work("50 members of 2×64, 20 points, 32 extra", 50, 64, 20, 1), extra_points=32),
-    "wide": _WIDE,
-    "wide-extra": replace(_WIDE, title="10 members of 2×256, batch 256, 32 extra", extra_points=32),
-    "lenet": Work(
-        "10 Fashion-MNIST CNNs, batch 64",
-        10,
-        (64, 1, 28, 28),
-        networks.lenet,
-        partial(degp.Ensemble, networks.lenet),
-        partial(degp.MonteCarloNNGPKernel, networks.light_lenet_trunk, input_shape=(1, 28, 28)),
-    ),
-    "heads": Work(
-        "ResNet-20 with 10 heads against 10 networks, batch 128",
-        10,
-        (128, 3, 32, 32),
-        partial(networks.resnet, 20),
-        lambda count: degp.MultiHeadEnsemble(
-            networks.resnet_trunk(20), partial(nn.Linear, networks.RESNET_FEATURES, NUM_CLASSES), count
-        ),
-        partial(degp.MonteCarloNNGPKernel, networks.light_resnet_trunk, input_shape=(3, 32, 32)),
-    ),
-}
+    @property
+    def _layout(self) -> torch.memory_format:
+        return torch.channels_last if self.network else torch.preserve_format
 
 
-def descend(work: Work, parameters: Iterable[nn.Parameter], loss: Callable[[], Tensor]) -> Step:
+SMALL = [
+    Work("50 MLPs of 2×64, 20 rows", 50, (20, 1), width=64, classes=0),
+    Work("10 MLPs of 2×64, 128 rows, 10 classes", 10, (128, 16), width=64),
+]
+LARGE = [
+    Work("10 MLPs of 2×256, 256 rows", 10, (256, 8), width=256, classes=0),
+    Work("10 MLPs of 2×64, 128 rows, 1,000 classes", 10, (128, 16), width=64, classes=1000),
+    Work("10 LeNets, 64 images", 10, (64, 1, 28, 28), networks.lenet),
+]
+ON_A_GPU = [Work("10 ResNet-20s, 128 images", 10, (128, 3, 32, 32), partial(networks.resnet, 20, _CLASSES))]
+
+
+def _adam(parameters: Iterable[nn.Parameter]) -> torch.optim.Adam:
+    return torch.optim.Adam([p for p in parameters if p.requires_grad], lr=1e-3, fused=True)
+
+
+def descend(parameters: Iterable[nn.Parameter], loss: Callable[[], Tensor]) -> Job:
     """One gradient step on ``loss`` at each call."""
-    name, options = work.optimizer()
-    optimizer = getattr(torch.optim, name)([p for p in parameters if p.requires_grad], **options)
+    optimizer = _adam(parameters)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -116,18 +93,40 @@ def descend(work: Work, parameters: Iterable[nn.Parameter], loss: Callable[[], T
     return step
 
 
-def looped_step(work: Work, x: Tensor, y: Tensor) -> Step:
-    """A plain ensemble as it is usually written."""
-    members = nn.ModuleList(work.member(work.outputs, x.device) for _ in range(work.members))
-    return descend(work, members.parameters(), lambda: sum(work.loss(member(x), y) for member in members))
+def eager(build: Callable[..., tuple[nn.Module, Loss]], *batch: Tensor) -> Job:
+    module, loss = build(*batch)
+    return descend(module.parameters(), partial(loss, *batch))
 
 
-def degp_step(work: Work, x: Tensor, y: Tensor, kl_weight: float = 0.1) -> Step:
-    """At ``kl_weight=0`` this is the floor: the same members and rows, with no prior and no KL."""
-    sampler = degp.UniformSampler(-3.0, 3.0, num_points=work.extra_points) if work.extra_points else None
-    model = degp.DeepEnsembleGP(work.ensemble(work.members), work.prior(), measurement_sampler=sampler)
-    likelihood = (
-        degp.TemperedSoftmaxLikelihood(NUM_CLASSES) if work.images else gpytorch.likelihoods.GaussianLikelihood()
-    )
-    elbo = degp.FunctionalELBO(likelihood, model, kl_weight=kl_weight).to(x.device, memory_format=work.layout)
-    return descend(work, elbo.parameters(), lambda: -elbo(model(x), y))
+def captured(build: Callable[..., tuple[nn.Module, Loss]], *batch: Tensor) -> Job:
+    module, loss = build(*batch)
+    step = degp.CapturedStep(loss, module, _adam(module.parameters()))
+    for _ in range(_WARM_UP):
+        step(*batch)
+    if not step.replays:
+        raise RuntimeError("The step was not captured, so its time would mislead. See the warning above.")
+    return partial(step, *batch)
+
+
+def _kernels(bench: Bench) -> None:
+    x = torch.randn(bench.size(128, 1024), 16, dtype=torch.float64, device=bench.device)
+
+    @torch.no_grad()
+    def matrix(kernel: Any) -> Tensor:
+        return kernel(x).to_dense()
+
+    matern = partial(matrix, gpytorch.kernels.MaternKernel().to(x))
+    for kernel in degp.NNGPKernel(2), degp.NeuralTangentKernel(2):
+        ours = partial(matrix, kernel.to(x))
+        bench.compare(f"`{type(kernel).__name__}(2)`", count_of(len(x)), "`MaternKernel`", ours, matern)
+
+
+def measure(bench: Bench) -> None:
+    on_gpu = bench.device.type == "cuda"
+    for work in bench.size(SMALL, LARGE + ON_A_GPU * on_gpu):
+        batch = work.batch(bench.device)
+        loop = eager(work.looped, *batch)
+        bench.compare("A step", work.title, "A loop", eager(work.ours, *batch), loop)
+        if on_gpu:
+            bench.compare("A captured step", work.title, "A loop", captured(work.ours, *batch), loop)
+    _kernels(bench)
