@@ -85,6 +85,11 @@ class Rows:
     def _leave_out(self, unwanted: Tensor) -> None:
         """Stop training on these rows of the data set, unless a loader decides on them."""
 
+    @property
+    def positions(self) -> Tensor:
+        """These rows' own, in the data set."""
+        return self._index
+
     def column(self, name: str) -> Tensor | None:
         """These rows' own values."""
         return self.columns[name][self._index] if name in self.columns else None
@@ -267,7 +272,8 @@ def digest_of(read: Callable[[], Iterable[Any]]) -> str:
             for item in read():
                 x, y, columns = _rows.split_item(item)
                 numbers = {name: columns[name] for name in ("sample_weight", "noise") if name in columns}
-                for name, part in {"rows": {**dict(_rows.items(x)), "": y}, "targets": y, **numbers}.items():
+                parts: dict[str, Any] = {"rows": {**dict(_rows.items(x)), "": y}, "targets": y, **numbers}
+                for name, part in parts.items():
                     sums[name] += sum(_rows.row_keys(part).tolist())
         return sums
 

@@ -87,7 +87,7 @@ class FactoredPrior:
         if not prior._interleaved:
             order = torch.arange(n * num_outputs, device=dense.device).view(num_outputs, n).T.flatten()
             dense = dense[..., order, :][..., order]
-        return cls(mean, _add_jitter(dense, jitter))
+        return cls(mean, _add_jitter(dense, jitter, num_outputs))
 
     def to_distribution(self, shape: torch.Size, dtype: torch.dtype) -> MultivariateNormal:
         """The prior over values of ``shape`` (…×n×C), as a GPyTorch distribution."""
@@ -197,10 +197,12 @@ def _kronecker_factors(operator: LinearOperator, n: int, interleaved: bool) -> t
     return points.to_dense().double() * scale, between_outputs
 
 
-def _add_jitter(matrix: Tensor, jitter: Jitter) -> Tensor:
-    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    mean = diagonal.mean(-1, keepdim=True)
-    return matrix.diagonal_scatter(diagonal + (jitter(mean) if callable(jitter) else jitter * mean), dim1=-2, dim2=-1)
+def _add_jitter(matrix: Tensor, jitter: Jitter, outputs: int = 1) -> Tensor:
+    """Interleaved ``outputs`` may be in different units, so each has a jitter of its own."""
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, outputs))
+    mean = diagonal.mean(-2, keepdim=True)
+    diagonal = diagonal + (jitter(mean) if callable(jitter) else jitter * mean)
+    return matrix.diagonal_scatter(diagonal.flatten(-2), dim1=-2, dim2=-1)
 
 
 def _inverse_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:

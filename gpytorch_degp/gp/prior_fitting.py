@@ -23,7 +23,7 @@ from .solver import DenseSolver
 _JITTER = 1e-9  # Relative to the prior's variance, so that repeated rows without noise can be factored.
 _PATIENCE, _TOLERANCE = 3, 0.003
 """The search stops when so many iterations together gain less than so many nats."""
-_MAX_LOG = 30.0
+_MAX_LOG = 60.0
 
 
 class PriorFit(NamedTuple):
@@ -91,7 +91,12 @@ def fit_prior(
     if kernel.batch_shape or kernel.num_outputs_per_input(x, x) != 1:
         raise ValueError(f"Expected a kernel with one output and no batch, which this {type(kernel).__name__} is not.")
     log_noise = x.new_tensor(math.log(max(first, floor)), requires_grad=known is None)
-    free = [_Free.of(p, c) for m in modules for _, p, c in m.named_parameters_and_constraints() if p.requires_grad]
+    free = [
+        _Free.of(parameter, constraint, unit)
+        for module, unit in ((kernel, 1.0), (mean, math.sqrt(spread)))
+        for _, parameter, constraint in module.named_parameters_and_constraints()
+        if parameter.requires_grad
+    ]
     if known is None:
         free.append(_Free(log_noise, math.log(floor), math.log(max(floor, 100 * y.square().mean().item()))))
     with torch.no_grad():
@@ -119,26 +124,27 @@ def fit_prior(
 
 
 class _Free(NamedTuple):
-    """A parameter to fit, the limits of its raw value, and whether softplus makes that positive."""
+    """A parameter to fit, the limits of its raw value, whether softplus makes that positive, and else its unit."""
 
     parameter: Tensor
     low: Tensor | float = -math.inf
     high: Tensor | float = math.inf
     softplus: bool = False
+    unit: float = 1.0
 
     @classmethod
-    def of(cls, parameter: Tensor, constraint: Interval | None) -> "_Free":
+    def of(cls, parameter: Tensor, constraint: Interval | None, unit: float) -> "_Free":
         if constraint is None:
-            return cls(parameter)
+            return cls(parameter, unit=unit)
         if not constraint.enforced:  # It has no transform, so the optimiser has to keep to it.
             return cls(parameter, constraint.lower_bound, constraint.upper_bound)
         large = torch.full_like(parameter, 100.0)
         return cls(parameter, softplus=torch.allclose(constraint.transform(large), constraint.lower_bound + large))
 
     def entries(self) -> Tensor:
-        """For each of the parameter's entries, a row of its value and the three other fields."""
+        """For each of the parameter's entries, a row of its value and the other fields."""
         fields = (torch.as_tensor(field).detach().cpu().double().expand(self.parameter.shape) for field in self)
-        return torch.stack(list(fields), -1).view(-1, 4)
+        return torch.stack(list(fields), -1).view(-1, len(self))
 
 
 def _maximize(evidence: Callable[[], Tensor], free: list[_Free], steps: int) -> None:
@@ -148,15 +154,15 @@ def _maximize(evidence: Callable[[], Tensor], free: list[_Free], steps: int) -> 
     is exp(u) − 1 of the optimiser's variable u, which makes u close to the lengthscale's logarithm everywhere.
     """
     parameters = [entry.parameter for entry in free]
-    start, low, high, flags = torch.cat([entry.entries() for entry in free]).numpy().T
+    start, low, high, flags, unit = torch.cat([entry.entries() for entry in free]).numpy().T
     softplus, losses = flags > 0, []
 
     def move_to(point: np.ndarray) -> np.ndarray:
         """Returns the derivative of the raw values."""
         stretch = np.exp(np.where(softplus, point.clip(0, _MAX_LOG), 0))
-        raw = np.where(stretch > 1, stretch - 1, point)
+        raw = np.where(stretch > 1, stretch - 1, point * unit)
         vector_to_parameters(parameters[0].new_tensor(raw), parameters)
-        return stretch
+        return stretch * unit
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         stretch, value = move_to(point), -evidence()
@@ -173,7 +179,7 @@ def _maximize(evidence: Callable[[], Tensor], free: list[_Free], steps: int) -> 
 
     best = scipy.optimize.minimize(
         loss,
-        np.where(softplus & (start > 0), np.log1p(start.clip(0)), start),
+        np.where(softplus & (start > 0), np.log1p(start.clip(0)), start / unit),
         jac=True,
         method="L-BFGS-B",
         bounds=scipy.optimize.Bounds(low, high),

@@ -11,10 +11,14 @@ _JITTERS = (1e-6, 1e-4, 1e-2)
 """Relative to the mean variance. Only a kernel that is computed in low precision needs more than the first."""
 
 
-def inverse_factor(covariance: Tensor, jitter: float = 0.0) -> Tensor:
-    """L⁻¹, where LLᵀ is ``covariance`` plus an absolute ``jitter``, or else the least relative one that will do."""
+def inverse_factor(covariance: Tensor, jitter: float = 0.0, tasks: int = 1) -> Tensor:
+    """L⁻¹, where LLᵀ is ``covariance`` plus an absolute ``jitter``, or else the least relative one that will do.
+
+    Interleaved ``tasks`` may be in different units, so that is relative to each one's own variance.
+    """
     identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
-    unit = covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
+    unit = covariance.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, tasks)).mean(-2, keepdim=True)
+    unit = unit if tasks == 1 else unit.tile(len(identity) // tasks)
     unit = unit.where(unit > 0, 1)  # As for a linear kernel with its points at the origin.
     for relative in (0.0, *_JITTERS) if jitter else _JITTERS:
         matrix = torch.addcmul(covariance, relative * unit + jitter, identity)

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -26,8 +28,12 @@ from ..prediction.calibration import calibrate_on, held_out_losses, hold_out
 from ..prediction.familiarity import MAX_ROWS, learn_familiarity
 from ..training.optimization import default_lr
 from ..training.search import default_kl_weight
+from ..training.targets import Sample
+from ..training.units import Scaled, TargetUnits, in_standard_units, standardize_gradients
 from ._batches import TrainerRows, present_rows, training_rows, validation_rows
 from ._conventions import WeightedMean, members_alone_in_half_precision
+
+_SAMPLED_BATCHES = 16
 
 
 class DEGPModule(LightningModule):
@@ -65,6 +71,8 @@ class DEGPModule(LightningModule):
     _method: Any
     calibrate = False
     _run: tuple[TrainerRows, Objective | float] | None = None
+    _scaled: Sequence[Scaled] = ()
+    _stepping: ExitStack | None = None
     _counts_rows = False
     _finalized = True
     _stored_regularizers = 0
@@ -150,14 +158,35 @@ class DEGPModule(LightningModule):
         object.__setattr__(self, "_method", as_method(self.model))
         if self._counts_rows:
             self.elbo.kl_weight = default_kl_weight(rows.whole, searching=False)
-        resumed = [(p, p.detach().clone()) for p in self.model.hyperparameters()] if self.global_step else []
+        resumed = [(p, p.detach().clone()) for p in self.elbo.hyperparameters()] if self.global_step else []
         with seeded(0):  # Every process fits the same prior.
-            if not self._method.record.trained and as_observation_model(self.likelihood).adapts:
-                as_observation_model(self.likelihood).adapt(torch.cat([batch.y for batch in rows]))
+            self._take_units(rows)
             objective = self._method.objective_of(self.elbo, rows)
         for parameter, value in resumed:
             parameter.data.copy_(value)
         return rows, objective
+
+    def _take_units(self, rows: TrainerRows) -> None:
+        """As `fit` does, for targets of any scale and offset."""
+        observations, record = as_observation_model(self.likelihood), self._method.record
+        if TargetUnits.apply_to(self.model, self.likelihood):
+            units = TargetUnits(self.model, self.likelihood, Sample([*islice(rows.batches(), _SAMPLED_BATCHES)]))
+            self._scaled = units.stepped()
+            if not record.trained:
+                units.start()
+        if not record.trained and observations.adapts:
+            observations.adapt(torch.cat([batch.y for batch in rows]))
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as self._stepping:
+            super().optimizer_step(*args, **kwargs)
+        self._stepping = None
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Lightning calls this within `optimizer_step`, between the backward pass and the update."""
+        if self._stepping is not None:
+            standardize_gradients(self._scaled)
+            self._stepping.enter_context(in_standard_units(self._scaled))
 
     def _nothing(self) -> Tensor:
         """0, as a function of every trainable parameter."""
@@ -232,4 +261,4 @@ class DEGPModule(LightningModule):
         return torch.optim.Adam(groups, self.lr)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None, "_means": {}}
+        return {**super().__getstate__(), "_run": None, "_scaled": (), "_stepping": None, "_means": {}}

@@ -17,7 +17,8 @@ from . import targets
 from .classes import ClassObservations
 from .protocol import AdditiveObservations, ObservationModel, as_observation_model
 
-_DEFAULT_FLOOR = 1e-4
+DEFAULT_NOISE_FLOOR = 1e-4
+"""GPyTorch's."""
 
 
 @as_observation_model.register(likelihoods.GaussianLikelihood)
@@ -33,15 +34,18 @@ class _Gaussian(AdditiveObservations):
             "a channel dimension of size 1."
         )
 
-    def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
-        """Refuse targets so small that GPyTorch's default floor on the noise exceeds their variance."""
-        y = (y if weight is None else y[weight.to(y.device) > 0]).double()
+    def adapt(self, y: Tensor) -> None:
+        """Refuse targets so small that GPyTorch's default floor on the noise exceeds their variance.
+
+        `fit` has lowered that floor by now, if it can put the model in the targets' units.
+        """
+        y = y.double()
         floors = [c.lower_bound.max().item() for name, c in self.likelihood.named_constraints() if "noise" in name]
-        by_default = bool(floors) and math.isclose(min(floors), _DEFAULT_FLOOR, rel_tol=1e-6)
-        if by_default and len(y) > 1 and y.dim() <= 2 and 0 < (variance := y.var(0).min().item()) < _DEFAULT_FLOOR:
+        by_default = bool(floors) and math.isclose(min(floors), DEFAULT_NOISE_FLOOR, rel_tol=1e-6)
+        if by_default and len(y) > 1 and y.dim() <= 2 and 0 < (variance := y.var(0).min().item()) < DEFAULT_NOISE_FLOOR:
             raise ValueError(
                 f"A target's variance is {variance:.2g}, and this {self.name}'s noise cannot fall below "
-                f"{_DEFAULT_FLOOR:g}, so its intervals would be far too wide. Standardise the targets, or use "
+                f"{DEFAULT_NOISE_FLOOR:g}, so its intervals would be far too wide. Standardise the targets, or use "
                 "TargetLikelihood(y), which takes them in any unit."
             )
 

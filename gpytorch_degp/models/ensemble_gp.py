@@ -8,6 +8,7 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
+from ..data.identity import RowIds, row_ids
 from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
 from ..gp.process import Process
@@ -33,6 +34,7 @@ class EnsembleGPMethod(Method):
     plain_calls: tuple[Callable[..., Any], ...] = (ApproximateGP.__call__, DeepEnsembleGP.__call__)
     _fits_remainder = False
     _tempering = 0.0
+    _row_ids: RowIds | None = None
 
     def __init__(self, model: ApproximateGP) -> None:
         nn.Module.__init__(self)
@@ -45,7 +47,7 @@ class EnsembleGPMethod(Method):
             raise TypeError("Expected one GP, got a strategy with a batch_shape. Train it in a loop of your own.")
         self.model = model
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
-        self._has_own_call = type(model).__call__ not in self.plain_calls
+        self.has_own_call = type(model).__call__ not in self.plain_calls
         self.validates_itself = model.variational_strategy.has_inducing_points
         self.reaches_posterior = model.variational_strategy.ensemble.follows_the_kernel
 
@@ -67,7 +69,7 @@ class EnsembleGPMethod(Method):
 
     @property
     def has_prior_part(self) -> bool:
-        return self.model.variational_strategy.has_prior_part and not self._has_own_call
+        return self.model.variational_strategy.has_prior_part and not self.has_own_call
 
     def process(self, x: Inputs) -> Process:
         strategy = self.model.variational_strategy
@@ -76,9 +78,11 @@ class EnsembleGPMethod(Method):
     def sample_functions(self, num_samples: int) -> Callable[[Inputs], Tensor]:
         return self.model.variational_strategy.sample_functions(num_samples)
 
-    def posterior(self, x: Inputs) -> MultivariateNormal:
+    def posterior(self, x: Inputs, row_ids: Tensor | None = None) -> MultivariateNormal:
         """q at the rows of ``x``."""
-        return self.model(x) if self._has_own_call else self.model.variational_strategy.posterior(x, rows_first=True)
+        if self.has_own_call:
+            return self.model(x)
+        return self.model.variational_strategy.posterior(x, rows_first=True, row_ids=row_ids)
 
     def objective(
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
@@ -89,19 +93,21 @@ class EnsembleGPMethod(Method):
     def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Objective:
         """`objective`, for a caller who keeps the ELBO and may change its α between steps."""
         likelihood, kl_weight = elbo.likelihood, elbo.kl_weight
-        exact = kl_weight > 0 and not self._has_own_call and as_observation_model(likelihood).free_noise() is not None
-        held = fit_and_hold_prior(self.model, data) if exact else []
+        noise_model = as_observation_model(likelihood).free_noise()
+        exact = kl_weight > 0 and not self.has_own_call and noise_model is not None
+        held = fit_and_hold_prior(self.model, data, noise_model) if exact else []
 
         strategy = self.model.variational_strategy
-        if strategy.has_inducing_points and not self._has_own_call:
+        if strategy.has_inducing_points and not self.has_own_call:
             choose_points(strategy, data)
+            self._row_ids = row_ids(data)
             # The weight of the KL against all rows. A penalty would move q from the optimum that has a closed form.
             steps = max(1.0, data.num_rows / getattr(data, "batch_size", data.num_rows))
             self._tempering = 0.0 if elbo.regularizers else kl_weight * steps
             if not strategy.inducing_part.steps:
                 self._solve_values(likelihood, data)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
-        free_noise = as_observation_model(likelihood).free_noise() if exact and self.reaches_posterior else None
+        free_noise = noise_model if exact and self.reaches_posterior else None
 
         def terms(batch: Batch) -> dict[str, Tensor]:
             nonlocal unchecked
@@ -113,7 +119,8 @@ class EnsembleGPMethod(Method):
             # The prior's jitter is white noise in f, which such members would fit to the noise of the targets.
             limit = None if free_noise is None else free_noise.noise.detach().min() * _JITTER_SHARE * elbo.kl_weight
             with frozen(*held), strategy.jitter_under(limit):
-                return elbo.terms(self.posterior(batch.x), batch.y, sample_weight=batch.weight, **noise)
+                q = self.posterior(batch.x, self._row_ids and self._row_ids(batch))
+                return elbo.terms(q, batch.y, sample_weight=batch.weight, **noise)
 
         return terms
 
@@ -123,18 +130,19 @@ class EnsembleGPMethod(Method):
         self._solve_values(likelihood, data)
 
     def _solve_values(self, likelihood: Likelihood, data: TrainingSet) -> None:
-        if self._tempering:
-            solve_values(self.model.variational_strategy, as_observation_model(likelihood), data, self._tempering)
+        if self._tempering and self._row_ids:
+            strategy, observations = self.model.variational_strategy, as_observation_model(likelihood)
+            solve_values(strategy, observations, data, self._tempering, self._row_ids)
 
     def _fit_remainder(self, likelihood: Likelihood, batches: Iterable[Batch], *, weighted: bool = True) -> None:
         strategy = self.model.variational_strategy
         # A model's own __call__ can put the targets in other units than those of f.
-        additive = isinstance(as_observation_model(likelihood), AdditiveObservations) and not self._has_own_call
+        additive = isinstance(as_observation_model(likelihood), AdditiveObservations) and not self.has_own_call
 
         def parts() -> Iterator[tuple[Inputs, Tensor | None]]:
             for batch in batches:
                 batch = batch.take(batch.weight > 0) if weighted and batch.weight is not None else batch
-                if len(batch.y) and self._has_own_call:
+                if len(batch.y) and self.has_own_call:
                     self.model(batch.x)
                     yield strategy.measurement_points, None
                 elif len(batch.y):
@@ -146,7 +154,7 @@ class EnsembleGPMethod(Method):
         return self.scaled_marginals(x).scale_variance(1 / self.variance_scale)
 
     def scaled_marginals(self, x: Inputs) -> Marginals:
-        if self._has_own_call:
+        if self.has_own_call:
             normal = self.model(x)
             if normal.batch_shape:
                 raise _batched(normal.mean)

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from ..data.rows import Batch
 from ..data.sampling import sample_batches
 from ..gp.prior_fitting import fit_prior
+from ..variational.units import ScaledKernel
 
 MAX_ROWS = 500
 _PROBE_ROWS = 8
 
 
-def fit_and_hold_prior(model: Any, data: Iterable[Batch]) -> list[nn.Module]:
+def fit_and_hold_prior(model: Any, data: Iterable[Batch], noise_model: Any) -> list[nn.Module]:
     """Fit the trainable ``mean_module`` and ``covar_module`` to a sample of the rows.
+
+    A trainable noise that is still at its first value, which is most of the targets' variance, starts at the fit's.
 
     Returns:
         The two modules, which the run should keep out of its gradients. Nothing if they are not the whole prior,
@@ -33,7 +36,12 @@ def fit_and_hold_prior(model: Any, data: Iterable[Batch]) -> list[nn.Module]:
     sample = _sample(strategy, data)
     if sample is None or not _is_the_prior(model, mean, kernel, sample[0][:_PROBE_ROWS]):
         return []
-    fit_prior(kernel, *sample, mean_module=mean, max_rows=MAX_ROWS)
+    (x, y), units = sample, strategy.record.prior_units
+    scaled, y = (kernel, y) if units is None else (ScaledKernel(kernel, units[1].square()), y - units[0])
+    noise = fit_prior(scaled, x, y, mean_module=mean, max_rows=MAX_ROWS).noise
+    raw, floor = noise_model.raw_noise, noise_model.raw_noise_constraint.lower_bound
+    if raw.requires_grad and (not raw.any() or noise_model.noise > y.var() / 2) and noise < noise_model.noise:
+        noise_model.noise = (2 * floor).clamp_min(noise).minimum(noise_model.noise.detach())
     return [kernel, mean]
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data import rows as _rows
+from ..data.identity import RowIds
 from ..data.rows import Batch, Inputs
 from ..data.sampling import present, sample_batches
 from ..likelihoods import ObservationModel
@@ -26,7 +27,9 @@ def choose_points(strategy: Any, data: Iterable[Batch]) -> None:
 
 
 @torch.no_grad()
-def solve_values(strategy: Any, observations: ObservationModel, data: Iterable[Batch], tempering: float) -> None:
+def solve_values(
+    strategy: Any, observations: ObservationModel, data: Iterable[Batch], tempering: float, row_ids: RowIds
+) -> None:
     """If the noise is Gaussian, set q at the inducing points to its optimum where the KL has this weight."""
     frozen = not next(strategy._variational_distribution.parameters()).requires_grad
     if frozen or observations.reads_log_noise or (noise := observations.gaussian_noise(None)) is None:
@@ -34,11 +37,12 @@ def solve_values(strategy: Any, observations: ObservationModel, data: Iterable[B
     if noise[1] is not None:  # It joins the outputs.
         return
 
-    def parts() -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+    def parts() -> Iterator[tuple[Inputs, Tensor, Tensor, Tensor | None]]:
         for batch in map(present, data):
             if count := len(batch.y):
                 known = None if batch.noise is None else observations.additive_noise(None, batch.noise)
                 variance = (noise[0].reshape(1, -1) if known is None else known.variance.reshape(count, -1)) * tempering
-                yield batch.x, batch.y, variance if batch.weight is None else variance / batch.weight.unsqueeze(-1)
+                variance = variance if batch.weight is None else variance / batch.weight.unsqueeze(-1)
+                yield batch.x, batch.y, variance, row_ids(batch)
 
     strategy.fit_inducing_values(parts())

@@ -31,6 +31,7 @@ class NetworksGP(DeepEnsembleGP):
         noise_network: If it is fitted, `predict` multiplies a Gaussian likelihood's noise by its factor.
     """
 
+    has_target_units = True  # So `fit` need not supply any.
     plan: Plan
     choices: Choices
     fit_defaults: FitDefaults

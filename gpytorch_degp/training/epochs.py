@@ -1,7 +1,7 @@
 """The two ways in which `fit` takes an epoch's steps: eagerly, and from a CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from .capture.step import CapturedStep, CaptureWarning
 from .monitor import GRADIENT
 from .optimization import Optimization
 from .step import GradientStep, Terms
+from .units import Scaled
 
 Epoch = Callable[[Iterable[Batch]], Iterator[tuple[Terms, int]]]
 """Trains on batches, and gives each one's terms, with the gradient's norm among them, and its number of rows."""
@@ -31,11 +32,13 @@ class _WithParameters(nn.Module):
         return self._objective(batch)
 
 
-def eager_epoch(modules: nn.Module, objective: Objective, optimization: Optimization) -> Epoch:
+def eager_epoch(
+    modules: nn.Module, objective: Objective, optimization: Optimization, scaled: Sequence[Scaled]
+) -> Epoch:
     divides_rows = processes.row_shares() > 1
     terms_of = distributed.share_gradients(_WithParameters(modules, objective)) if divides_rows else objective
     parameters = optimization.parameters, optimization.clipped
-    step = GradientStep(terms_of, optimization.optimizers, *parameters, optimization.max_norm, not divides_rows)
+    step = GradientStep(terms_of, optimization.optimizers, *parameters, optimization.max_norm, not divides_rows, scaled)
 
     def epoch(batches: Iterable[Batch]) -> Iterator[tuple[Terms, int]]:
         remaining = iter(batches)
@@ -51,10 +54,12 @@ def eager_epoch(modules: nn.Module, objective: Objective, optimization: Optimiza
     return epoch
 
 
-def captured_epoch(modules: nn.Module, objective: Objective, optimization: Optimization) -> Epoch:
+def captured_epoch(
+    modules: nn.Module, objective: Objective, optimization: Optimization, scaled: Sequence[Scaled]
+) -> Epoch:
     if optimization.accumulate > 1:
         warnings.warn("The step runs eagerly, because it accumulates gradients.", CaptureWarning, stacklevel=2)
-        return eager_epoch(modules, objective, optimization)
+        return eager_epoch(modules, objective, optimization, scaled)
 
     def losses(x: Any, y: Tensor, index: Any, weight: Any, noise: Any) -> Terms:
         return {name: -term for name, term in objective(Batch(x, y, index).carrying(weight, noise)).items()}
@@ -62,6 +67,7 @@ def captured_epoch(modules: nn.Module, objective: Objective, optimization: Optim
     step = CapturedStep(
         losses, modules, optimization.optimizers, max_grad_norm=optimization.max_norm, clipped=optimization.clipped
     )
+    step.gradient_step.scaled = scaled
 
     def scheduled(batches: Iterable[Batch]) -> Iterator[tuple[Any, ...]]:
         for batch in batches:

@@ -21,12 +21,14 @@ from ..models import as_method, fit_defaults_of
 from ..prediction.familiarity import MAX_ROWS, learn_familiarity
 from . import distributed, identity, retraining
 from .checkpoint import Checkpoint
+from .forecasts import Timeline
 from .history import History
 from .loop import Plan, State, Trainer, snapshot
 from .options import Options
 from .runs import Journal, RunsInTurn
 from .search import default_epochs, default_kl_weight, search
-from .targets import adapt_likelihood, check_against
+from .targets import Sample, check_against
+from .units import TargetUnits
 
 
 class Job:
@@ -36,6 +38,8 @@ class Job:
         options: The caller's, completed from the model's defaults.
         rows: All of the data.
         validation: The caller's own validation rows, if there are any.
+        units: The targets', if the model has to follow them.
+        timeline: The time among the inputs, if there is one.
         keeps_elbo: Whether α stays the ordinary ELBO's B/N, because that takes this method to the posterior.
         tunes: Whether α is searched for.
         calibrates: Whether held-out rows calibrate the result.
@@ -62,6 +66,9 @@ class Job:
         self.modules.to(device)
         as_method(model).prepare(likelihood, self.rows)
         check_against(as_observation_model(likelihood), self.rows, self.validation)
+        self.sample = sample = Sample(self.rows)
+        self.units = TargetUnits(model, likelihood, sample) if TargetUnits.apply_to(model, likelihood) else None
+        self.timeline = None if options.calibrate is False else Timeline.find(model, likelihood, self.rows, sample)
         self._decide()
         self._warn_of_unused_input()
 
@@ -80,7 +87,9 @@ class Job:
         self.tunes = automatic and not self.keeps_elbo
         # Members cannot overfit if the method cross-fits them, or if each step takes the KL on all rows.
         cannot_overfit = self.keeps_elbo and (method.validates_itself or rows.num_rows <= rows.batch_size)
-        dependent_rows = bool(rows.columns.keys() & {"groups", "times"})
+        # Past the data such a method is its prior, whose forecasts are tried without holding any rows out.
+        backtests = method.validates_itself and self.timeline is not None
+        dependent_rows = "groups" in rows.columns or ("times" in rows.columns and not backtests)
         wanted = (automatic and not cannot_overfit) or dependent_rows or options.validation is not None
         self.calibrates = wanted if options.calibrate is None else options.calibrate
 
@@ -94,7 +103,8 @@ class Job:
         self.splits = can_split and self.validation is None and bool(self.tunes or self.calibrates or options.fraction)
 
     def _warn_of_unused_input(self) -> None:
-        if not self.splits and (unused := [name for name in ("groups", "times") if name in self.rows.columns]):
+        names = ("groups", "times") if self.timeline is None else ("groups",)
+        if not self.splits and (unused := [name for name in names if name in self.rows.columns]):
             warnings.warn(
                 f"{' and '.join(unused)} decide which rows are held out, and this call holds none out of its data.",
                 stacklevel=4,
@@ -141,7 +151,8 @@ class Job:
     def _run(
         self, file: Checkpoint, saved: State | None, callback: Callable[[History], bool | None] | None, progress: bool
     ) -> History:
-        self.trainer = Trainer(self.modules, self.method, self.likelihood, self.options, callback, progress)
+        scaled = self.units.stepped() if self.units else []
+        self.trainer = Trainer(self.modules, self.method, self.likelihood, self.options, callback, progress, scaled)
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         if saved is not None and "result" in saved:
             self.modules.eval()
@@ -157,6 +168,8 @@ class Job:
             self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])
         self.modules.eval()
+        if self.timeline is not None:
+            self.timeline.store(trained_on)
         self.method.after_calibration(self.likelihood, trained_on, held_out)
         if self.options.familiarity is not False:
             learn_familiarity(
@@ -193,15 +206,21 @@ class Job:
             as_observation_model(self.likelihood).forget_calibration()
         if self.validation is not None and self.calibrates:
             retraining.check_validation_rows(self.method, self.rows, self.validation)
+        was_trained = record.trained
         if record.trained and self.splits:
-            state["eligible"] = retraining.new_rows(self.method, self.rows)
+            state["eligible"] = retraining.new_rows(self.method, self.likelihood, self.rows)
             if state["eligible"] is None and (self.tunes or self.calibrates):
                 self._restart(state)
-        if not record.trained:
-            adapt_likelihood(self.likelihood, self.rows)
+        starts = not record.trained
+        record.note_training()  # The first weights that it keeps do not depend on the targets.
+        if starts:
+            if self.units is not None:
+                self.units.start(again=was_trained)
+            observations = as_observation_model(self.likelihood)
+            if observations.adapts or self.rows.targets is not None:
+                observations.adapt(self.sample.y)
             if self.splits and self.calibrates and self.method.tunes_kl_weight and not self.method.validates_itself:
                 retraining.check_first_weights(self.method, self.likelihood, self.rows)
-        record.note_training()
         return state | {"initial": self.trainer.snapshot()}
 
     def _restart(self, state: State) -> None:
@@ -229,7 +248,7 @@ class Job:
         refit = refit or bool(journal.progress.get("inherited"))
         stop_early = options.epochs is None and options.patience is None
         self._searching = self.tunes or stop_early or refit
-        runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates, self.keeps_elbo)
+        runs = RunsInTurn(journal, folds, rows if refit else None, self.calibrates, self.keeps_elbo, self.timeline)
         trials = search(runs, plan, tune_kl_weight=self.tunes, stop_early=stop_early, calibrate=self.calibrates)
         training, held_out = (rows, held_out) if refit else folds[0]
         return replace(runs.finish(), trials=trials), training, held_out

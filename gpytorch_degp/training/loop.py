@@ -1,6 +1,6 @@
 """The one training loop. A run has fixed rows, a fixed α and a fixed schedule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from ..data.batches import Rows
 from ..ensembles import BaseEnsemble
 from ..models import Method, Objective
 from ..prediction.calibration import held_out_losses, hold_out
+from ..variational.conditioning import frozen
 from ..variational.diagnosis import interim
 from . import distributed
 from .averaging import WeightAverage
@@ -27,6 +28,7 @@ from .monitor import LossMonitor, NonFiniteLossError
 from .optimization import Optimization
 from .options import Options
 from .stopping import Watch
+from .units import Scaled
 
 State = dict[str, Any]
 
@@ -68,6 +70,7 @@ class Trainer:
     options: Options
     callback: Callable[[History], bool | None] | None = None
     progress: bool = False
+    scaled: Sequence[Scaled] = ()
     validation: Rows | None = None
     has_stepped: bool = False
 
@@ -96,7 +99,8 @@ class Trainer:
         reseed(seed)
         self.modules.train()
         regularizers = distributed.over_all_members(self.options.regularizers)
-        objective = self.method.objective(self.likelihood, rows, plan.kl_weight, regularizers)
+        with frozen(self.likelihood if self.options.optimizer.likelihood_lr == 0 else None):
+            objective = self.method.objective(self.likelihood, rows, plan.kl_weight, regularizers)
         if callable(objective):
             run = _Run(self, rows, plan, objective, watch)
             if resume is not None:
@@ -144,7 +148,8 @@ class _Run:
             options.optimizer, self.modules, trainer.method, trainer.likelihood, rows, plan.epochs
         )
         self.optimization.average = WeightAverage(self.modules) if plan.averaged else None
-        self._epoch = (captured_epoch if options.capture else eager_epoch)(self.modules, objective, self.optimization)
+        build_epoch = captured_epoch if options.capture else eager_epoch
+        self._epoch = build_epoch(self.modules, objective, self.optimization, trainer.scaled)
         self.history, self.last_epoch = History(plan.kl_weight), plan.stop_at or plan.epochs
         self._best: State | None = None
         self._last_good: State | None = None

@@ -22,10 +22,15 @@ _DISTINCT_SHARE, _CHECKED_ROWS = 0.9, 128
 _REMEDY = "pass validation rows that are new, or for one run without calibration, kl_weight and calibrate=False"
 
 
-def new_rows(method: Method, rows: Rows) -> Tensor | None:
-    """Which rows the weights have not seen, or None if too few are known to be new to hold some out."""
+def new_rows(method: Method, likelihood: Likelihood, rows: Rows) -> Tensor | None:
+    """Which rows the weights have not seen, or None if too few are known to be new to hold some out.
+
+    Old rows with other values, as after a new standardisation, give themselves away by how well they are fitted.
+    """
     new = unseen(rows, method.record.seen_rows)
-    return new if new is not None and (new.all() or new.sum() >= 2 * MIN_ROWS) else None
+    if new is None or not (new.all() or new.sum() >= 2 * MIN_ROWS):
+        return None
+    return None if _seem_seen(method, likelihood, rows.subset(new.nonzero()[:, 0])) else new
 
 
 def knows_other_rows(method: Method, rows: Rows) -> bool:
@@ -63,12 +68,18 @@ def check_validation_rows(method: Method, rows: Rows, validation: Rows) -> None:
 
 def check_first_weights(method: Method, likelihood: Likelihood, rows: Rows) -> None:
     """Refuse to hold out rows that the members have memorised elsewhere, which no record shows."""
+    if _seem_seen(method, likelihood, rows):
+        raise ValueError(
+            "The members seem to have been trained on these rows, so none can be held out from them. To go on, "
+            f"{_REMEDY}."
+        )
+
+
+def _seem_seen(method: Method, likelihood: Likelihood, rows: Rows) -> bool:
     try:
         with seeded(0), interim():
             for batch in islice(rows.sample(_CHECKED_ROWS), 1):
                 check_unseen(method, likelihood, batch)
-    except SeenRowsError as error:
-        raise ValueError(
-            "The members seem to have been trained on these rows, so none can be held out from them. To go on, "
-            f"{_REMEDY}."
-        ) from error
+    except SeenRowsError:
+        return True
+    return False

@@ -14,6 +14,7 @@ from ..likelihoods import as_observation_model
 from ..prediction.calibration import MAX_SEEN, HeldOut, calibrate_on, held_out_losses, hold_out, solve_calibration
 from ..variational.diagnosis import interim
 from .checkpoint import Checkpoint
+from .forecasts import Timeline
 from .history import History
 from .loop import Plan, State, Trainer
 from .stopping import Watch, clearly_lower
@@ -77,7 +78,8 @@ class Journal:
                 progress["finished"].append({"history": vars(history), "weights": weights})
                 self.checkpoint.save(progress)
         reseed(progress["seed"])
-        return Result(history, weights, held_out and hold_out(trainer.method, trainer.likelihood, held_out))
+        predictions = None if held_out is None else hold_out(trainer.method, trainer.likelihood, held_out)
+        return Result(history, weights, predictions)
 
     def _save(self, epoch: int, state: Callable[[], State]) -> None:
         if epoch % self.checkpoint_every == 0:
@@ -92,6 +94,7 @@ class RunsInTurn:
         folds: Pairs of training and held-out rows.
         all_rows: Those of the final run, if the first fold's is not final.
         keeps_elbo: Whether the runs aim at the prior's own posterior. It is calibrated only if that clearly gains.
+        timeline: If the inputs hold a time, it explains what it can of the errors past a fold's training rows.
         results: Of each fold's run, and then of the final one.
     """
 
@@ -100,6 +103,7 @@ class RunsInTurn:
     all_rows: Rows | None
     calibrates: bool
     keeps_elbo: bool
+    timeline: Timeline | None
     results: list[Result] = field(default_factory=list)
     _pilots: dict[Plan, Result] = field(default_factory=dict)
 
@@ -147,10 +151,13 @@ class RunsInTurn:
         trainer.restore(final.weights)
         if self.calibrates:
             folds = [result.held_out for result in self.results if result.held_out is not None]
-            # Noisy targets hardly show the variance of f, and are no reason to narrow the prior's own posterior.
-            options: dict[str, Any] = {"least_scale": 1.0} if self.keeps_elbo else {}
-            options |= {"seen": self._seen(), "spread": trainer.options.spread}
-            options["later"] = "times" in self.folds[0][0].columns
+            if self.timeline is not None:
+                for fold, (training, held_out) in zip(folds, self.folds, strict=False):
+                    self.timeline.explain(fold, held_out, training, self.all_rows or self.folds[0][0])
+            later = "times" in self.folds[0][0].columns
+            # Noisy targets hardly show the variance of f. Neither they nor one calm period are a reason to narrow it.
+            options: dict[str, Any] = {"least_scale": 1.0} if self.keeps_elbo or later else {}
+            options |= {"seen": self._seen(), "spread": trainer.options.spread, "later": later}
             calibrate_on(trainer.method, trainer.likelihood, folds, **options)
         return final.history
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import distributed
+from .units import Scaled, in_standard_units, standardize_gradients
 
 Terms = dict[str, Tensor]
 
@@ -22,6 +23,7 @@ class GradientStep:
         parameters: All that the optimisers move.
         clipped: Those whose gradients are scaled down to a norm of ``max_norm``.
         averages: Whether it is left to this step to average the gradients over the processes.
+        scaled: Parameters in the targets' units. Clipping and the optimisers see them in standard units.
     """
 
     terms_of: Callable[..., Tensor | Mapping[str, Tensor]]
@@ -30,6 +32,7 @@ class GradientStep:
     clipped: Sequence[nn.Parameter]
     max_norm: float
     averages: bool = True
+    scaled: Sequence[Scaled] = ()
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -49,10 +52,12 @@ class GradientStep:
         """Complete the gradients, and return the norm of those that are clipped."""
         if self.averages:
             distributed.average_gradients(self.parameters)
+        standardize_gradients(self.scaled)
         return distributed.total_norm(self.clipped or self.parameters, of_gradients=True)
 
     def update(self, norm: Tensor) -> None:
         if self.max_norm < math.inf:
             nn.utils.clip_grads_with_norm_(self.clipped, self.max_norm, norm, foreach=True)
-        for optimizer in self.optimizers:
-            optimizer.step()
+        with in_standard_units(self.scaled):
+            for optimizer in self.optimizers:
+                optimizer.step()

@@ -1,17 +1,21 @@
-"""The rows of `fit`, checked against the likelihood and shown to it."""
+"""The rows of `fit`, checked against the likelihood, and a sample of them."""
 
 import warnings
-from itertools import islice
+from collections.abc import Iterable
+from functools import cached_property
 
 import torch
-from gpytorch.likelihoods import Likelihood
+from torch import Tensor
 
 from .._internal import processes
 from .._internal.random import seeded
+from ..data import rows as _rows
 from ..data.batches import Rows
-from ..likelihoods import ObservationModel, as_observation_model
+from ..data.rows import Batch, Inputs
+from ..data.sampling import present
+from ..likelihoods import ObservationModel
 
-_ROWS_TO_ADAPT_TO = 1000
+_PROBED_ROWS, _SAMPLED_ROWS, _SAMPLED_VALUES = 32, 1000, 2**20
 
 
 def check_against(observations: ObservationModel, rows: Rows, held_out: Rows | None) -> None:
@@ -35,14 +39,32 @@ def check_against(observations: ObservationModel, rows: Rows, held_out: Rows | N
         )
 
 
-def adapt_likelihood(likelihood: Likelihood, rows: Rows) -> None:
-    """Show it the targets, or if it takes its unit from them and they are not at hand, a few batches of them."""
-    observations = as_observation_model(likelihood)
-    if rows.targets is not None:
-        observations.adapt(torch.cat(list(rows.each_target())), rows.column("sample_weight"))
-    elif observations.adapts:
+class Sample:
+    """What `fit` reads of its rows before it trains. Nothing is read until it is asked for."""
+
+    def __init__(self, rows: Iterable[Batch]) -> None:
+        self._rows = rows
+
+    @cached_property
+    def x(self) -> Inputs:
+        """The inputs of a few rows, which are the same in every process."""
         with seeded(0):
-            batches = list(islice(rows, 1 + _ROWS_TO_ADAPT_TO // rows.batch_size))
-        parts = [(b.y if b.weight is None else b.y[b.weight > 0]).cpu() for b in batches]
+            x = next(iter(self._some(_PROBED_ROWS))).take(slice(_PROBED_ROWS)).x
+        return _rows.move(processes.agree(_rows.move(x, torch.device("cpu"))), _rows.first(x).device)
+
+    @cached_property
+    def y(self) -> Tensor:
+        """The targets of the rows that have a weight: all if they are at hand, and otherwise those of a sample."""
+        if isinstance(self._rows, Rows) and self._rows.targets is not None:
+            return torch.cat(list(self._rows.each_target()))
+        parts: list[Tensor] = []
+        with seeded(0):
+            for batch in self._some(_SAMPLED_ROWS):
+                parts.append(present(batch).y.cpu())
+                if sum(map(len, parts)) >= _SAMPLED_ROWS or sum(map(torch.numel, parts)) >= _SAMPLED_VALUES:
+                    break
         parts = parts if len({part.shape[1:] for part in parts}) == 1 else [part.flatten() for part in parts]
-        observations.adapt(processes.gather(torch.cat(parts))[0])
+        return processes.agree(torch.cat(parts))
+
+    def _some(self, count: int) -> Iterable[Batch]:
+        return self._rows.sample(count) if isinstance(self._rows, Rows) else self._rows

@@ -211,7 +211,7 @@ class InducingPart(StoresSettings):
 
     def _inverse_factor(self, values: PriorValues, points: slice, trains: bool) -> Tensor:
         def compute() -> Tensor:
-            return inverse_factor(values.block(points, points), self.jitter)
+            return inverse_factor(values.block(points, points), self.jitter, values.tasks)
 
         if (trains and torch.is_grad_enabled() and not torch.compiler.is_exporting()) or not (
             sources := values.sources(points)

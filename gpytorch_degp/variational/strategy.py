@@ -55,6 +55,7 @@ from .conditioning import (
     observe_in_function_space,
     stored_conditioning,
 )
+from .drift import Drift
 from .exact_fantasy import exact_fantasy_model
 from .guidance import Guidance
 from .inducing import InducingPart
@@ -68,6 +69,7 @@ from .part_data import observed, sample_for_remainder
 from .prior_part import CHUNK_ROWS, Paths, Prior, PriorPart, in_chunks, marginals, silent_members
 from .remainder import Remainder
 from .strategy_record import StrategyRecord
+from .units import in_units
 
 _DEFAULT_JITTER, _LEAST_JITTER = 1e-4, 1e-8
 _ROWS_FOR_EACH_STORED = 32
@@ -239,7 +241,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         if tasks is not None:
             raise TypeError("task_indices picks outputs of the posterior. With prior=True, leave it out.")
         batch_dims = self.ensemble.row_dim(x) if isinstance(x, Tensor) else 0
-        return self.model.forward(self.prior_rows(x, batch_dims), **prior_options)
+        return self.prior_forward(self.prior_rows(x, batch_dims), **prior_options)
 
     def posterior(
         self,
@@ -292,13 +294,20 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
             measurement = Measurement(x, None, self.member_moments(x, rows_first=rows_first), options)
             measurement = measurement if batch is None else measurement.as_batch(batch, own_inputs)
             if not self.has_prior_part:
-                return measurement, None
+                return self._with_drift(measurement), None
             members = measurement.moments
             rows = self._real_rows(measurement.batch, members.mean.dim() - 2)
         prior, part = self._prior(options, batch), self.inducing_part
         processes = [self._process(*chunk, prior) for chunk in in_chunks(rows, members)]
         own_kl = None if part is None else lambda: part.values(prior.lead, members.mean.dtype).kl()
         return replace(measurement, moments=marginals(processes, members), own_kl=own_kl), processes
+
+    def _with_drift(self, measurement: Measurement) -> Measurement:
+        if self.record.drift is None:
+            return measurement
+        q = measurement.moments
+        variance = Drift.of(self.record.drift).variance(self._real_rows(measurement.batch, q.mean.dim() - 2))
+        return replace(measurement, moments=replace(q, diag=q.diag + (self.variance_scale * variance).to(q.diag)))
 
     def _train_members(
         self, x: Inputs, options: dict[str, Any], batch: OutputBatch | None, own_inputs: bool, rows_first: bool
@@ -387,7 +396,14 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
     # The members and the prior
 
     def member_outputs(self, x: Inputs, extra: Inputs | None = None, *, rows_first: bool = False) -> MemberOutputs:
-        return MemberOutputs.of(self.ensemble, x, self.ensemble(x, extra), self.noise_outputs, rows_first)
+        outputs = MemberOutputs.of(self.ensemble, x, self.ensemble(x, extra), self.noise_outputs, rows_first)
+        units = self.record.member_units
+        return outputs if units is None else outputs._replace(values=units[0] + units[1] * outputs.values)
+
+    def prior_forward(self, rows: Tensor, **options: Any) -> MultivariateNormal:
+        """The model's ``forward``, in the targets' units if `fit` has had to supply those."""
+        prior, units = self.model.forward(rows, **options), self.record.prior_units
+        return prior if units is None else in_units(prior, units, as_batch=self.has_inducing_points)
 
     def member_moments(self, x: Inputs, *, rows_first: bool = False) -> Moments:
         """q at ``x`` from the members alone."""
@@ -396,8 +412,9 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
     def _moments(self, members: MemberOutputs, *, predicts: bool) -> Moments:
         if self._basis.device != members.values.device:
             self._basis = self._basis.to(members.values.device)
-        scale = self.variance_scale
-        q = members.moments(self._basis, self.diagonal_factor, scale if predicts else None, self.ensemble.output_units)
+        scale, given = self.variance_scale, self.record.member_units
+        units = self.ensemble.output_units if given is None else given[1]
+        q = members.moments(self._basis, self.diagonal_factor, scale if predicts else None, units)
         if isinstance(self.conditioning, WeightPosterior):
             q = self.conditioning(q, scale if predicts else torch.ones_like(scale))
         return self.guidance.completed(q, scale) if predicts and not self.has_prior_part else q
@@ -416,7 +433,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
 
     def _prior(self, options: Mapping[str, Any] | None = None, batch: OutputBatch | None = None) -> Prior:
         trainable = self._prior_parameters() if self.inducing_part is not None and torch.is_grad_enabled() else ()
-        forward = partial(self.model.forward, **options) if options else self.model.forward
+        forward = partial(self.prior_forward, **options) if options else self.prior_forward
         return Prior(forward, torch.Size() if batch is None else batch.shape, trainable)
 
     def _prior_parameters(self) -> list[nn.Parameter]:
@@ -493,7 +510,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
 
     def _compared(self) -> tuple[Moments, FactoredPrior, float | None]:
         return self._measurement().compared(
-            self.model.forward, self.prior_rows, self._jitter, self.max_measurement_size
+            self.prior_forward, self.prior_rows, self._jitter, self.max_measurement_size
         )
 
     def _jitter(self, dtype: torch.dtype, variance: Tensor) -> Tensor:
@@ -632,7 +649,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         part, rank = self._part(), self.ensemble.num_members - 1
 
         def at_rows(rows: Tensor) -> Process:
-            return part.process(self._prior(), rows, silent_members(rows, part.num_outputs, rank), self.variance_scale)
+            return self._unconditioned(rows, silent_members(rows, part.num_outputs, rank))
 
         def at_inputs(x: Any) -> Iterator[Process]:
             return (self._process(*chunk) for chunk in in_chunks(*self._rows_and_members(self._without_tasks(x))))
@@ -663,8 +680,12 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         return part
 
     def _process(self, rows: Tensor, members: Moments, prior: Prior | None = None) -> Process:
-        q = self._part().process(prior or self._prior(), rows, members, self.variance_scale)
+        q = self._unconditioned(rows, members, prior)
         return q if self.conditioning is None else self.conditioning(q)
+
+    def _unconditioned(self, rows: Tensor, members: Moments, prior: Prior | None = None) -> Process:
+        q = self._part().process(prior or self._prior(), rows, members, self.variance_scale)
+        return q if self.record.drift is None else Drift.of(self.record.drift).added_to(q)
 
     def get_fantasy_model(  # type: ignore[override]
         self,
@@ -810,7 +831,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         super().train(mode)
         members_alone = self.inducing_part is None and self.remainder is None and self.prior_inputs is None
         if ends and members_alone and (last := self._last) is not None:
-            forward = partial(self.model.forward, **last.prior_options)
+            forward = partial(self.prior_forward, **last.prior_options)
             self.guidance.check_structure(self.model, forward, self.member_moments, last.batch, last.moments)
         return self
 

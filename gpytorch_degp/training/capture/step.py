@@ -102,7 +102,7 @@ class CapturedStep:
         clips = max_grad_norm not in (None, math.inf)
         max_norm = check_number("max_grad_norm", max_grad_norm, allow_zero=False) if clips else math.inf
         clipped = parameters if clipped is None else list(clipped)
-        self._gradient_step = GradientStep(loss, self._optimizers, parameters, clipped, max_norm)
+        self.gradient_step = GradientStep(loss, self._optimizers, parameters, clipped, max_norm)
         self.check_every, self.replays = check_count("check_every", check_every), 0
         self._device = device_of(self._modules)
         self._modules.to()  # A strategy then drops its last call, whose graph would tie autograd to another stream.
@@ -264,7 +264,7 @@ class CapturedStep:
 
     def _step(self, batch: tuple[Any, ...], *, careful: bool = False) -> Tensor:
         """If ``careful``, it raises before a value that is not finite can reach the weights."""
-        step = self._gradient_step
+        step = self.gradient_step
         step.zero_grad()
         terms = step.backward(batch)
         norm = step.gradient_norm()
