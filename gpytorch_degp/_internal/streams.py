@@ -6,8 +6,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
-
-from ..data.rows import Inputs, items
+from torch import Tensor
 
 Network = TypeVar("Network")
 _MAX_STREAMS = 16
@@ -24,8 +23,8 @@ def using_streams(streams: list[Any] | None) -> Iterator[None]:
         _STREAMS.reset(token)
 
 
-def side_by_side(function: Callable[[Network], Any], networks: Iterable[Network], x: Inputs) -> list[Any]:
-    """``function`` of each network, which reads ``x``. It is a plain loop outside `using_streams`.
+def side_by_side(function: Callable[[Network], Any], networks: Iterable[Network], inputs: list[Tensor]) -> list[Any]:
+    """``function`` of each network, which reads ``inputs``. It is a plain loop outside `using_streams`.
 
     Streams pay only inside a CUDA graph, where the host need not launch their kernels one after another.
     """
@@ -37,7 +36,7 @@ def side_by_side(function: Callable[[Network], Any], networks: Iterable[Network]
     used = streams[: len(networks)]
     for stream in used:
         stream.wait_stream(main)
-        for _, part in items(x):
+        for part in inputs:
             part.record_stream(stream)  # The backward pass reads it there too.
     try:
         with using_streams(None):

@@ -90,6 +90,10 @@ def items(x: Any) -> Iterator[tuple[Any, Tensor]]:
     return iter(x.items()) if isinstance(x, Mapping) else enumerate(x)
 
 
+def tensors(x: Inputs) -> list[Tensor]:
+    return [part for _, part in items(x)]
+
+
 def first(x: Inputs) -> Tensor:
     return x if isinstance(x, Tensor) else next(items(x))[1]
 

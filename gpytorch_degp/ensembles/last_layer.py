@@ -74,7 +74,7 @@ class Trunk(nn.Module):
 
     def cached(self, x: Inputs, *, for_training: bool = True) -> Tensor:
         """The features, computed once for each distinct row on a CPU. Other rows leave room for the training rows."""
-        parts = [part for _, part in _rows.items(x)]
+        parts = _rows.tensors(x)
         if self.last_layer == "" or torch.compiler.is_compiling() or not parts[0].is_cpu:
             return self(x)
         stores = (store for module in submodules(self) for store in (module._parameters, module._buffers))

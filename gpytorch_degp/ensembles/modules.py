@@ -79,7 +79,7 @@ class Ensemble(BaseEnsemble):
         return self._stacked(lambda member: _rows.call(member, x), x)
 
     def _each(self, run: Callable[[nn.Module], Any], x: Inputs) -> list[Any]:
-        return side_by_side(run, self.members, x)
+        return side_by_side(run, self.members, _rows.tensors(x))
 
     def _stacked(self, run: Callable[[nn.Module], Any], x: Inputs) -> Tensor:
         outputs = [self._columns(_main_output(output), _rows.first(x)) for output in self._each(run, x)]

@@ -143,7 +143,7 @@ class SharedEnsemble(BaseEnsemble):
         frozen = self.frozen(x, keep=self.training)
         features = frozen.unsqueeze(0)
         if self.adapters:
-            features = torch.stack(side_by_side(lambda trunk: trunk(x), self._adapted, x))
+            features = torch.stack(side_by_side(lambda trunk: trunk(x), self._adapted, _rows.tensors(x)))
         features = features.flatten(1, -2)
         outputs = self.last_layer(features) + self.heads(features)
         if self.remoteness is not None:

@@ -144,7 +144,7 @@ class MonteCarloNNGPKernel(NetworkKernel):
             raise
 
     def _run_networks(self, rows: Tensor) -> Tensor:
-        return torch.cat(side_by_side(lambda network: network(rows).flatten(1), self.networks, rows), -1)
+        return torch.cat(side_by_side(lambda network: network(rows).flatten(1), self.networks, [rows]), -1)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         if params.get("last_dim_is_batch"):

@@ -142,10 +142,10 @@ class ObservationModel(CalibrationHooks):
         """Whether the likelihood needs `adapt`, so that it is worth reading all targets for it."""
         return self._declared("adapt") is not None
 
-    def adapt(self, y: Tensor) -> None:
-        """Take the targets' unit from the training rows, before an untrained model's first step."""
+    def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
+        """Take the targets' unit from the training rows of positive weight, before an untrained model's first step."""
         if self.adapts:
-            self.likelihood.adapt(y)
+            self.likelihood.adapt(y if weight is None else y[weight.to(y.device) > 0])
 
     def conditional(self, values: Tensor, log_noise: Tensor | None = None, **kwargs: Any) -> Distribution:
         """p(y | f). One output reaches ``forward`` without its last dimension, as in GPyTorch."""

@@ -34,12 +34,12 @@ class _Gaussian(AdditiveObservations):
             "a channel dimension of size 1."
         )
 
-    def adapt(self, y: Tensor) -> None:
+    def adapt(self, y: Tensor, weight: Tensor | None = None) -> None:
         """Refuse targets so small that GPyTorch's default floor on the noise exceeds their variance.
 
         `fit` has lowered that floor by now, if it can put the model in the targets' units.
         """
-        y = y.double()
+        y = (y if weight is None else y[weight.to(y.device) > 0]).double()
         floors = [c.lower_bound.max().item() for name, c in self.likelihood.named_constraints() if "noise" in name]
         by_default = bool(floors) and math.isclose(min(floors), DEFAULT_NOISE_FLOOR, rel_tol=1e-6)
         if by_default and len(y) > 1 and y.dim() <= 2 and 0 < (variance := y.var(0).min().item()) < DEFAULT_NOISE_FLOOR:
