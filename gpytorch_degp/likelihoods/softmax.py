@@ -21,6 +21,8 @@ from .protocol import as_observation_model
 
 _CHUNK_ELEMENTS = 2**18
 """A CPU samples this many logits at a time, which stay in its cache however many classes there are."""
+_TRAINING_SAMPLES = 32
+"""The gradient is unbiased with any number. Opposite pairs cancel the larger part of its noise."""
 _DENSE_ELEMENTS = 2**20
 """The sampled logits of one row with dense outputs. Its many positions average the noise of few samples."""
 
@@ -35,7 +37,8 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
     Args:
         num_classes: C.
         class_dim: The dimension of dense outputs that holds the classes: 1 for n×C×H×W, or -1 for n×T×C.
-        num_samples: Samples of f for the expected log likelihood (U in the paper). Dense outputs take fewer.
+        num_samples: Samples of f (U in the paper), drawn in opposite pairs. By default the expected log likelihood
+            takes 32, and the marginal 256. Dense outputs take no more than fit in 4 MB a row.
         temperature: T's first value. Freeze ``log_temperature`` to keep it.
         class_weight: Multiplies each class's log likelihood in training and calibration. The predicted
             probabilities are then those of the reweighted classes.
@@ -54,7 +57,7 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
         num_classes: int,
         class_dim: int = -1,
         *,
-        num_samples: int = 256,
+        num_samples: int | None = None,
         temperature: float = 1.0,
         class_weight: Tensor | Sequence[float] | None = None,
         ignore_index: int = -100,
@@ -65,7 +68,8 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
             raise ValueError(f"Expected class_dim to be 1 or -1, got {class_dim!r}. Permute the members' outputs.")
         self.class_dim = int(class_dim)
         self.ignore_index = check_count("ignore_index", ignore_index, minimum=-(2**31))
-        self.num_samples = check_count("num_samples", num_samples)
+        self.num_samples = 256 if num_samples is None else check_count("num_samples", num_samples)
+        self._most_training_samples = num_samples or _TRAINING_SAMPLES
         temperature = check_number("temperature", temperature, allow_zero=False)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         if class_weight is not None:
@@ -110,7 +114,7 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
         def score(log_probs: Tensor, y: Tensor) -> Tensor:
             return targets.pick(log_probs, y, self.class_weight).mean(-1)
 
-        return self._score(observations, function_dist, score)
+        return self._score(observations, function_dist, score, min(self.num_samples, self._most_training_samples))
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
@@ -122,9 +126,9 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
             mean = log_probs.logsumexp(-1, keepdim=True) - math.log(log_probs.shape[-1])
             return targets.pick(mean, y, self.class_weight).squeeze(-1)
 
-        return self._score(observations, function_dist, score)
+        return self._score(observations, function_dist, score, self.num_samples)
 
-    def _score(self, y: Tensor, q: MultivariateNormal, score: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def _score(self, y: Tensor, q: MultivariateNormal, score: Callable[[Tensor, Tensor], Tensor], count: int) -> Tensor:
         """``score`` of each row, from sampled log probabilities …×n×C×U and the labels."""
         if isinstance(q, DenseEnsembleNormal):
             return self._score_dense(y, q, score)
@@ -132,13 +136,13 @@ class TemperedSoftmaxLikelihood(StoresSettings, Likelihood):
         labels = targets.class_shares(y, q.mean.shape[:-1], self.num_classes, self.ignore_index)
         covariance, scale = q.lazy_covariance_matrix, 1 / self.temperature
         if not isinstance(covariance, EnsembleCovariance):
-            logits = q.rsample(torch.Size([self.num_samples])).movedim(0, -1) * scale
+            logits = q.rsample(torch.Size([count])).movedim(0, -1) * scale
             return score(logits.log_softmax(-2), labels)
-        root, diag = covariance.factors
         # Each row's term needs only that row's distribution, so the rows can share their noise.
-        shared = root.new_empty(root.shape[-1], self.num_samples).normal_()
-        own = root.new_empty(self.num_classes, self.num_samples).normal_()
-        shared = torch.cat([shared, shared.new_ones(1, self.num_samples)])
+        root, diag = covariance.within_rows.factors
+        noise = root.new_empty(root.shape[-1] + self.num_classes, (count + 1) // 2).normal_()
+        shared, own = torch.cat([noise, -noise], -1).split([root.shape[-1], self.num_classes])
+        shared = torch.cat([shared, torch.ones_like(own[:1])])
         factors = (torch.cat([root, q.loc.unsqueeze(-1)], -1) * scale).unflatten(-2, q.event_shape)
         spread = (diag.sqrt() * scale).unflatten(-1, q.event_shape).unsqueeze(-1)
         row_dim = len(q.batch_shape)

@@ -42,5 +42,12 @@ def test_rows_in_chunks_give_the_same_values_and_gradients(monkeypatch):
         return values, torch.autograd.grad(values.sum(), [*ensemble.parameters(), likelihood.log_temperature])
 
     whole = values_and_gradients()
-    monkeypatch.setattr("gpytorch_degp.likelihoods.softmax._CHUNK_ELEMENTS", 2 * 3 * likelihood.num_samples)
+    monkeypatch.setattr("gpytorch_degp.likelihoods.softmax._CHUNK_ELEMENTS", 2 * 3 * 32)
     torch.testing.assert_close(values_and_gradients(), whole)
+
+
+def test_opposite_pairs_leave_no_noise_of_the_first_order():
+    mean, y = torch.randn(4, 3, dtype=torch.float64), torch.tensor([0, 1, 2, 1])
+    q = ensemble_normal(mean, 1e-3 * torch.randn(4, 3, 2, dtype=torch.float64), mean.new_tensor(1e-6))
+    found = degp.TemperedSoftmaxLikelihood(3).double().expected_log_prob(y, q)
+    torch.testing.assert_close(found, mean.log_softmax(-1)[range(4), y], atol=1e-5, rtol=0)
