@@ -27,17 +27,21 @@ class Activation(NamedTuple):
     square: Callable[[Tensor], Tensor]
 
 
+def _apply_(name: str, values: Tensor) -> Tensor:
+    """A function of that name, in place. On one thread NumPy's are several times as fast as torch's."""
+    plain = values.is_cpu and values.dtype == torch.float64 and not values.requires_grad
+    if not plain or torch.compiler.is_compiling() or torch.get_num_threads() > 1:
+        return getattr(values, f"{name}_")()
+    getattr(np, name)(values.numpy(), out=values.numpy())
+    return values
+
+
 def _arc_cosine_(cosine: Tensor) -> Tensor:
     """sin θ + (π − θ) cos θ. It overwrites its argument and records no gradient."""
     cosine = cosine.clamp_(-1, 1)
     angle = cosine.neg()
     sine = torch.addcmul(cosine.new_ones(()), angle, cosine)
-    plain = cosine.is_cpu and cosine.dtype == torch.float64 and not torch.compiler.is_compiling()
-    if plain and torch.get_num_threads() == 1:  # On one thread NumPy's are several times faster.
-        np.sqrt(sine.numpy(), out=sine.numpy())
-        np.arccos(angle.numpy(), out=angle.numpy())
-        return sine.addcmul_(angle, cosine)
-    return sine.sqrt_().addcmul_(angle.acos_(), cosine)
+    return _apply_("sqrt", sine).addcmul_(_apply_("arccos", angle), cosine)
 
 
 class _ArcCosine(torch.autograd.Function):
@@ -73,10 +77,9 @@ def _relu_values(covariance: Tensor, variance1: Tensor, variance2: Tensor) -> Te
 
 def _relu_slopes(covariance: Tensor, variance1: Tensor, variance2: Tensor) -> Tensor:
     """(π − θ) / 2π. It has a cusp at parallel inputs, where it is given the exact value and no slope."""
-    cosine = covariance / (_stddev(variance1) * _stddev(variance2))
-    parallel = cosine.abs() > 1 - 64 * torch.finfo(cosine.dtype).eps
-    smooth = cosine.masked_fill(parallel, 0).neg().acos() / (2 * math.pi)
-    return torch.where(parallel, (cosine > 0).to(cosine.dtype) / 2, smooth)
+    opposite = covariance * (-_stddev(variance1).reciprocal()) * _stddev(variance2).reciprocal()
+    parallel = opposite.abs() > 1 - 64 * torch.finfo(opposite.dtype).eps
+    return _apply_("arccos", torch.where(parallel, opposite.detach().sign(), opposite)) / (2 * math.pi)
 
 
 def _erf_determinant(covariance: Tensor, variance1: Tensor, variance2: Tensor) -> Tensor:

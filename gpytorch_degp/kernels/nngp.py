@@ -9,6 +9,9 @@ from .._internal.checks import check_count
 from .activations import ACTIVATIONS, check_activation
 from .base import NetworkKernel, Variance, inner_products
 
+_BLOCK_ENTRIES, _LEAST_ROWS = 2**17, 64
+"""On a CPU a large matrix goes through the layers in blocks of rows, whose temporaries stay in the cache."""
+
 
 class NNGPKernel(NetworkKernel):
     """The covariance of an infinitely wide MLP with random weights (the NN-GP).
@@ -52,8 +55,14 @@ class NNGPKernel(NetworkKernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         self.check_call(x1, x2, params)
         dtype = torch.promote_types(x1.dtype, self.raw_weight_variance.dtype)
-        covariance = self._covariance(x1.to(dtype), x2.to(dtype), diag)
-        return covariance.squeeze(-1) if diag else covariance
+        x1, x2 = x1.to(dtype), x2.to(dtype)
+        if diag:
+            return self._covariance(x1, x2, True).squeeze(-1)
+        is_eager = x1.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        if not is_eager or x1.shape[:-1].numel() * x2.shape[-2] <= 2 * _BLOCK_ENTRIES:
+            return self._covariance(x1, x2, False)
+        rows = max(_LEAST_ROWS, _BLOCK_ENTRIES // (x1.shape[:-2].numel() * x2.shape[-2]))
+        return torch.cat([self._covariance(block, x2, False) for block in x1.split(rows, -2)], -2)
 
     def _covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         return self._propagate(x1, x2, diag, tangent=False)

@@ -120,3 +120,17 @@ def test_input_bias_variance_reaches_only_the_first_layer():
 def test_bad_options_are_refused(options, error):
     with pytest.raises(error, match=next(iter(options))):
         NNGPKernel(1, **options)
+
+
+@pytest.mark.parametrize("kind", [NNGPKernel, NeuralTangentKernel])
+def test_blocks_of_rows_give_the_same_matrix_and_gradient(kind, monkeypatch):
+    kernel, x = kind(2).double(), torch.randn(2, 7, 3, dtype=torch.float64, requires_grad=True)
+
+    def matrix_and_gradient():
+        matrix = kernel(x).to_dense()
+        return matrix, torch.autograd.grad(matrix.square().sum(), x)
+
+    whole = matrix_and_gradient()
+    monkeypatch.setattr("gpytorch_degp.kernels.nngp._BLOCK_ENTRIES", 1)
+    monkeypatch.setattr("gpytorch_degp.kernels.nngp._LEAST_ROWS", 3)
+    torch.testing.assert_close(matrix_and_gradient(), whole)

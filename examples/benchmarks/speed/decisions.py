@@ -35,7 +35,7 @@ def _fit_surrogates(bench: Bench, rows: int, columns: int) -> tuple[DEGPModel, S
 
 def measure_surrogate(bench: Bench) -> None:
     _fit_surrogates(Bench(False, bench.device), 8, 1)  # For the imports of both.
-    for size in bench.size([(20, 2), (30, 3), (40, 5)], [(1000, 6)]):
+    for size in bench.size([(20, 2), (30, 3), (40, 5)], [(500, 6)]):
         models = _fit_surrogates(bench, *size)
     X, Y = models[0].train_X, models[0].train_Y
     points, new = (torch.rand(count, X.shape[1]).to(X) for count in bench.size((10, 2), (2000, 100)))
