@@ -42,7 +42,8 @@ class EnsembleNormal(MultivariateNormal):
     @property
     def marginal_covariance(self) -> Any:
         """An operator that is right within each row. It can be cheaper than the one that is right between them."""
-        return self.lazy_covariance_matrix
+        covariance = self.lazy_covariance_matrix
+        return covariance.within_rows if isinstance(covariance, EnsembleCovariance) else covariance
 
     @property
     def variance(self) -> Tensor:
@@ -50,8 +51,7 @@ class EnsembleNormal(MultivariateNormal):
         if not isinstance(covariance, EnsembleCovariance):
             return super().variance
         # Positive by construction, so GPyTorch's rounding up to 1e-6 would only distort it.
-        root, diag = covariance.factors
-        return (root.square().sum(-1) + diag).expand(self.loc.shape).reshape(self.mean.shape)
+        return covariance._diagonal().expand(self.loc.shape).reshape(self.mean.shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         if not isinstance(self.lazy_covariance_matrix, EnsembleCovariance):

@@ -79,6 +79,15 @@ class EnsembleCovariance(_Assembled):
         """R (…×N×K) and the diagonal of D (…×N)."""
         return self._linear_op.root.to_dense(), self._diag_tensor._diagonal()
 
+    @property
+    def within_rows(self) -> "EnsembleCovariance":
+        """One that agrees with this on the outputs of each row. A subclass may have a cheaper one than itself."""
+        return self
+
+    def _diagonal(self) -> Tensor:
+        root, diag = self.within_rows.factors
+        return root.square().sum(-1) + diag
+
     def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int | None = 0) -> Tensor:
         return factorized(*self.factors)._solve(rhs.double()).to(rhs.dtype)
 

@@ -40,7 +40,7 @@ from ..distributions.moments import Moments, centring_basis
 from ..distributions.surrogates import when_trained
 from ..ensembles import BaseEnsemble
 from ..formats.state_dict import upgrade_strategy
-from ..gp.normal import ProcessNormal
+from ..gp.normal import process_normal
 from ..gp.observations import check_room
 from ..gp.process import Process, dense_normal
 from ..measurement import MeasurementSampler
@@ -279,7 +279,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         if tasks is not None:
             q = moments.of_tasks(tasks).distribution()
         else:
-            q = moments.distribution() if processes is None else ProcessNormal.of(processes, moments)
+            q = moments.distribution() if processes is None else process_normal(processes, moments)
         self._select(measurement)
         q.on_scoring = partial(self._select, measurement)
         return q
