@@ -77,6 +77,8 @@ class Trunk(nn.Module):
         parts = _rows.tensors(x)
         if self.last_layer == "" or torch.compiler.is_compiling() or not parts[0].is_cpu:
             return self(x)
+        if not for_training and len(parts[0]) == 1:  # A served request, which would pay for the cache and not gain.
+            return self(x)
         stores = (store for module in submodules(self) for store in (module._parameters, module._buffers))
         weights = tuple(tensor for store in stores for tensor in store.values() if tensor is not None)
         if any(tensor.requires_grad for tensor in (*parts, *weights)):

@@ -131,7 +131,6 @@ class Regression:
         targets: n×T.
         noise: Their variance, in the kernel's units: a number, or one for each row.
         rows: The rows to use, as a mask or positions. By default, all.
-        earlier: The Gram matrix and the projection of other rows under the same basis, as `WeightSolver` takes them.
 
     Attributes:
         solver: The posterior of u.
@@ -143,15 +142,13 @@ class Regression:
         targets: Tensor,
         noise: Tensor | float,
         rows: Tensor | slice = slice(None),
-        earlier: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         noise = torch.as_tensor(noise).to(basis.left_out).expand(len(targets))[rows]
         self._basis, self._upper, self._targets = basis, basis.upper, targets[rows].double()
         self._features, self._left_out = basis.features[rows], basis.left_out[rows]
         self._variance = self._left_out + noise.clamp_min(_MIN_NOISE * basis.variance)
         weighted = self._features.T / self._variance
-        gram, projection = (0.0, 0.0) if earlier is None else earlier
-        self.solver = WeightSolver(gram + weighted @ self._features, projection + weighted @ self._targets)
+        self.solver = WeightSolver(weighted @ self._features, weighted @ self._targets)
 
     def weights(self) -> Tensor:
         """Z×T, such that the posterior mean is k(x, Z)·weights."""
@@ -179,21 +176,3 @@ class Regression:
         rest = (1 - leverage).clamp_min(1e-12)
         residuals = (self._targets - self._features @ self.solver.mean) / rest.unsqueeze(-1)
         return residuals, self._left_out + self._variance * leverage / rest
-
-    def leave_groups_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """As `leave_one_out`, but without all the rows that have a row's number in ``groups``, which run from 0."""
-        counts = groups.bincount()
-        if counts.max() == 1:
-            return self.leave_one_out()
-        spread = self._variance.sqrt().unsqueeze(-1)
-        whitened = self.solver.whiten(self._features.T).T / spread
-        residuals, growth = (
-            (self._targets - self._features @ self.solver.mean) / spread,
-            torch.empty_like(self._variance),
-        )
-        order = groups.argsort(stable=True)
-        for size in counts[counts > 0].unique().tolist():
-            rows = order[counts[groups[order]] == size].view(-1, size)
-            inverse = torch.linalg.inv((1 + 1e-12) * torch.eye(size).to(spread) - whitened[rows] @ whitened[rows].mT)
-            residuals[rows], growth[rows] = inverse @ residuals[rows], inverse.diagonal(dim1=1, dim2=2) - 1
-        return residuals * spread, self._left_out + self._variance * growth.clamp_min(0)

@@ -52,6 +52,16 @@ class DenseSolver:
         variance = 1 / self.inverse.diagonal(dim1=-2, dim2=-1)
         return self.weights * variance.unsqueeze(-1), variance
 
+    def leave_groups_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """As `leave_one_out` for one GP, but without all rows of a row's number in ``groups``, which run from 0."""
+        (residuals, variance), sizes = self.leave_one_out(), groups.bincount()[groups]
+        order = groups.argsort(stable=True)
+        for size in sizes[sizes > 1].unique().tolist():
+            rows = order[sizes[order] == size].view(-1, size)
+            covariance = torch.linalg.inv(self.inverse[rows.unsqueeze(-1), rows.unsqueeze(-2)])
+            residuals[rows], variance[rows] = covariance @ self.weights[rows], covariance.diagonal(dim1=1, dim2=2)
+        return residuals, variance
+
     def log_marginal_likelihood(self) -> Tensor:
         """log N(y; 0, A), summed over the columns, for each batch entry. It can be differentiated once."""
         return _LogMarginalLikelihood.apply(self.covariance, self.targets, self.cholesky.detach())

@@ -45,7 +45,7 @@ class EnsembleGPMethod(Method):
             )
         if model.variational_strategy.batch_shape:
             raise TypeError("Expected one GP, got a strategy with a batch_shape. Train it in a loop of your own.")
-        self.model = model
+        self.model, self.training = model, model.training
         # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
         self.has_own_call = type(model).__call__ not in self.plain_calls
         self.validates_itself = model.variational_strategy.has_inducing_points

@@ -29,10 +29,11 @@ Pair = tuple[NetworksGP, Likelihood]
 _PRIOR_ROWS = 320
 
 
-def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, noise: Tensor | None = None) -> Pair:
-    """``noise`` is the mean squared error of networks that already fit a regression."""
-    varying = None if plan.variance is None else HeteroscedasticLikelihood(plan.num_outputs)
-    if varying is not None:
+def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, error: Tensor | None = None) -> Pair:
+    """``error`` is the mean squared error of networks that already fit a regression."""
+    varying = None
+    if plan.variance is not None:  # A learned variance is itself uncertain. Trained networks keep their own reading.
+        varying = HeteroscedasticLikelihood(plan.num_outputs, heavy_tails=not plan.fitted)
         varying.adapt(sample.all_targets)
     units = Units(sample, plan, 0.0 if varying is None else varying.log_unit).to(device_of(ensemble))
     units.attach(ensemble)
@@ -43,9 +44,11 @@ def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, noise: Tens
     options: Any = dict(measurement_sampler=sampler, prior_inputs=reader, noise_outputs=varying is not None)
     model = _against_the_kl(ensemble, plan, prior, **options)
     model.variational_strategy.row_summary = reader.row_summary
-    if plan.seen and noise is not None:
-        noise = torch.maximum(noise, _noise_without_the_networks(prior, sample))
-    likelihood = varying or _likelihood(plan, sample, prior.noise if noise is None else noise)
+    noise = prior.noise if error is None else _error_on_new_rows(error, prior, sample) if plan.seen else error
+    if varying is not None and error is not None and plan.seen:
+        log_noise = torch.cat([members.outputs_on(ensemble, x) for x in sample.batches[:4]], 1).chunk(2, -1)[1]
+        varying.log_scale.data.copy_((noise / varying.noise(log_noise.mean(0)).mean(0)).log().clamp_min(0))
+    likelihood = varying or _likelihood(plan, sample, noise)
     model.fit_defaults = training.fit_defaults(plan, model, members.first_network(ensemble))
     texts = members.describe(plan, units.parts), f"{prior.description} on {reader.describe()}"
     points = f"{sampler.num_points} a step, from a {type(sampler).__name__}"
@@ -63,7 +66,7 @@ def around_adapters(ensemble: SharedEnsemble, plan: Plan, sample: Sample, labell
     prior = priors.prior_for(plan, 1, first_rows)
     model = _against_the_kl(ensemble, plan, prior, prior_inputs=ensemble.prior_inputs)
     model.variational_strategy.row_summary, noise = ensemble.row_summary, prior.noise
-    if labelled is not None and (floor := _least_noise(ensemble, plan, sample)) is not None:
+    if labelled is not None and (floor := _least_noise(ensemble, plan, sample, labelled)) is not None:
         noise = floor
     model.fit_defaults = training.fit_defaults(plan, model, ensemble.trunk.network)
     texts = describe_shared(ensemble, plan), f"{prior.description} on the frozen features"
@@ -75,7 +78,7 @@ def around_heads(ensemble: SharedEnsemble, plan: Plan, sample: Sample, labelled:
     model: Any = (PositionsGP if plan.by_position else PretrainedGP)(ensemble, plan).to(device_of(ensemble))
     noise = None
     if labelled is not None:
-        if (floor := _least_noise(ensemble, plan, sample)) is not None:
+        if (floor := _least_noise(ensemble, plan, sample, labelled)) is not None:
             model.closed_form.assign(least_noise=floor)
         model.closed_form.fit(model, labelled)
         noise = model.closed_form.noise_variance.cpu()
@@ -110,17 +113,22 @@ def _first_rows(reader: nn.Module, ensemble: BaseEnsemble, plan: Plan, sample: S
     return priors.first_rows(lambda x: _rows.call(reader, _rows.move(x, device)), batches), sample
 
 
-def _least_noise(ensemble: SharedEnsemble, plan: Plan, sample: Sample) -> Tensor | None:
+def _least_noise(ensemble: SharedEnsemble, plan: Plan, sample: Sample, labelled: Labelled) -> Tensor | None:
     if not plan.seen or plan.task != "regression":
         return None
     prior = priors.prior_for(plan, 2, _first_rows(_reader(ensemble, plan, sample), ensemble, plan, sample))
-    return _noise_without_the_networks(prior, sample)
+    error = (ensemble.last_layer(labelled.features) - labelled.targets(plan)).square().nanmean(0).cpu()
+    return _error_on_new_rows(error, prior, sample)
 
 
-def _noise_without_the_networks(prior: priors.Prior, sample: Sample) -> Tensor:
-    """Twice what a GP on the inputs leaves unexplained, as a network that has memorised the noise adds it once more."""
+def _error_on_new_rows(error: Tensor, prior: priors.Prior, sample: Sample) -> Tensor:
+    """From the networks' mean squared ``error`` on their training rows, by Mallows' Cp.
+
+    The noise is taken to be what a GP on the inputs leaves unexplained. Whatever the networks have memorised of it is
+    missing from their error here, and counts twice on a new row.
+    """
     assert prior.noise is not None
-    return torch.minimum(2 * prior.noise, sample.moments()[1])
+    return (2 * prior.noise - error).minimum(sample.moments()[1]).maximum(error)
 
 
 def _likelihood(plan: Plan, sample: Sample, noise: Tensor | None) -> Likelihood:

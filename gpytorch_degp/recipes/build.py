@@ -12,6 +12,7 @@ from .labelled import SAMPLE_ROWS
 from .members import Networks, route_of
 from .sample import Sample
 from .targets import TASKS, Task
+from .units import LOG_VARIANCE
 
 _NUM_MEMBERS, _SAMPLE_ROWS = 10, 512
 
@@ -24,6 +25,7 @@ def from_networks(
     task: Task | None = None,
     num_outputs: int | None = None,
     adapter_rank: int | None = None,
+    variance: str | None = None,
     seen: bool = True,
     sharded: bool = False,
     device: torch.device | str | None = None,
@@ -44,6 +46,9 @@ def from_networks(
         num_outputs: Gives a single network, which was trained for something else or is a bare encoder, a new last
             layer of this size.
         adapter_rank: Gives each head on a single network low-rank adapters inside it. A step then runs it M + 1 times.
+        variance: What several networks give after their means: ``"variance"`` or ``"standard deviation"``, either of
+            them after ``"log "`` or followed by ``" before a softplus"``. By default, the errors of trained networks
+            show which. For new ones it is a variance if it is always positive, and otherwise its logarithm.
         seen: Whether networks that already fit the data may have been trained on these rows. Their errors here then say
             nothing about new rows, so `fit` asks for ``validation`` rows. Pass False if they have not seen these.
         sharded: Whether a factory's members are divided among the processes of ``torchrun``, as a `ShardedEnsemble`.
@@ -71,9 +76,14 @@ def from_networks(
     for name, value in (("num_outputs", num_outputs), ("adapter_rank", adapter_rank)):
         if value is not None and check_count(name, value) and route != "single":
             raise ValueError(f"{name} is for a single trained network, got several or a factory. Leave it out.")
+    if variance is not None and variance not in LOG_VARIANCE:
+        raise ValueError(f"Expected variance to be one of {list(LOG_VARIANCE)} or None, got {variance!r}.")
     if sharded and route != "factory":
         raise ValueError("sharded=True needs a factory, so that each process builds only its own members.")
+    if variance is not None and (route == "single" or task not in (None, "regression")):
+        raise ValueError("variance is for a regression with several networks or a factory. Leave it out.")
 
+    task = task if variance is None else "regression"
     sample = Sample.of(data, SAMPLE_ROWS if route == "single" else _SAMPLE_ROWS)
     if route == "single":
         network = single.frozen_copy(networks, device)
@@ -84,10 +94,13 @@ def from_networks(
     else:
         ensemble = members.whole_networks(route, networks, count, device, sharded)
         plan, sample, mean = members.plan_for_whole(route, ensemble, sample, task)
-        plan.seen, plan.sharded, noise = seen and plan.fitted, sharded, None
+        if variance is not None and plan.variance is None:
+            raise ValueError(f"Expected a {variance} after each mean, but the networks give only means. Leave it out.")
+        plan.variance = variance or plan.variance
+        plan.seen, plan.sharded, error = seen and plan.fitted, sharded, None
         if plan.fitted and plan.task == "regression":
-            noise = (mean.double() - sample.y[: len(mean)].reshape(mean.shape)).square().nanmean(0)
-        model, likelihood = assembly.around_whole(ensemble, plan, sample, noise)
+            error = (mean.double() - sample.y[: len(mean)].reshape(mean.shape)).square().nanmean(0)
+        model, likelihood = assembly.around_whole(ensemble, plan, sample, error)
     if verbose:
         print(model.choices)
     return model, likelihood

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,21 +15,20 @@ from ..data.sampling import sample_rows
 from ..distributions import Marginals
 from ..ensembles.shared import FEATURES
 from ..gp.regression import Basis
+from ..gp.solver import DenseSolver
 from ..prediction.calibration import held_out_from, solve_calibration
 from .labelled import Labelled
-from .left_out import JITTER, Problem, Solution, expected_targets, rbf_kernel, search, solve
+from .left_out import Problem, Solution, expected_targets, search, solve
 from .noise import FEWEST_HELD_OUT, Errors
 from .plan import Plan
-from .sparse_posterior import Projection, SparsePosterior
-from .stand_ins import stand_ins
+from .sparse_posterior import JITTER, SparsePosterior, Statistics, Update, rbf_covariance, rbf_kernel
+from .stand_ins import points_like, stand_ins
 from .targets import build_likelihood
 
 MAX_POINTS = 2048
-_CHEAP_POINTS, _POINTS_PER_ROW = 256, 3
+_CHEAP_POINTS, _POINTS_PER_ROW = 1024, 3
 """While they cost little, there are more points than rows, which brings the result closer to the exact GP's."""
-_ROWS_FOR_EACH_PROBE, _FEWEST_PROBES, _MOST_PROBES = 24, 6, 32
-"""A few rows have no part in the stand-ins, so that they show what predicting through those loses."""
-_LEAST_SPREAD, _ENOUGH_ROWS, _MAX_LEFT_OUT = 1e-3, 100, 1024
+_LEAST_SPREAD, _MAX_LEFT_OUT = 1e-3, 1024
 _MAX_COPIES = 10  # A more common input is likely to come again in use.
 
 
@@ -124,40 +122,34 @@ class ClosedForm(Resizable):
         self.assign(digest=digest)
 
     def _solve(self, model: Any, sample: Labelled, rest: Iterable[Labelled], share: float, noise_factor: float) -> None:
-        plan, limit = model.plan, max_points(model.plan)
+        plan, limit, old_noise = model.plan, max_points(model.plan), self.noise.item()
         earlier = self._posterior(model) if share < 1 else None
         expected_before = None if earlier is None else _expected(model, earlier.points, self.sharpness)
         self._set_mean(model, sample, share)
         problem = _problem(model, sample, sample.weight.mean())
-        if earlier is None or share > 0.5:
-            lengthscale, noise = search(problem, limit)
-            self.assign(noise=torch.tensor(noise))
-        else:
-            lengthscale, noise = earlier.lengthscale, self.noise.item()
-        noise *= max(noise_factor, 1e-6)
+        lengthscale, noise = search(problem) if earlier is None or share > 0.5 else (earlier.lengthscale, old_noise)
+        self.assign(noise=torch.tensor(noise))
+        old_weight, noise = old_noise / noise, noise * max(noise_factor, 1e-6)
 
-        kept = problem.points[:0] if earlier is None else earlier.points
-        rows = problem.points[problem.spread_out(limit, whole_groups=False)]
-        basis = Basis(rbf_kernel(lengthscale), problem.points, limit, points=torch.cat([kept, rows]), jitter=JITTER)
+        covariance = rbf_covariance(problem.points, problem.points, lengthscale)
+        weights = DenseSolver(covariance, problem.residuals().nan_to_num(), problem.noise_of_rows(noise)).weights
+        points = _points(problem.points, weights, None if earlier is None else earlier.points, limit)
+        basis = Basis(rbf_kernel(lengthscale), problem.points, limit, points=points.to(sample.features), jitter=JITTER)
         others = None
         if earlier is not None:  # Those rows' residuals were from the prior's mean as it was then.
-            others = earlier.statistics(basis, expected_before - _expected(model, kept, 1.0))
-        for rows_of_rest in rest:
-            others = _problem(model, rows_of_rest, sample.weight.mean()).statistics(basis, noise).plus(others)
-        solution = solve(problem, basis, noise, others)
+            others = earlier.statistics(basis, expected_before - _expected(model, earlier.points, 1.0), old_weight)
+        for rows in (_problem(model, block, sample.weight.mean()) for block in rest):
+            others = Statistics.of(basis, rows.points, rows.residuals(), rows.noise_of_rows(noise)).plus(others)
+        update = Update(basis, others)
+        solution = solve(problem, covariance, noise, update)
 
-        probes = _probes(problem)
-        points = _stand_ins(problem.take(~probes), kept, limit).to(sample.features).double()
-        projection = Projection(basis, solution, torch.cat([kept, points]), limit)
-        slope, lost = projection.shortfall(problem, probes, noise) if probes.any() else (1.0, 0.0)
         scales = self._scales(model, problem, solution, noise, share)
         if earlier is None:  # Any heads were trained beside another solution.
             model.variational_strategy.inducing_part.restart()
-        self._write(model, projection.posterior(), scales._replace(gain=scales.gain * slope**share))
-        solution = replace(solution, correction=solution.correction / slope, variance=solution.variance + lost)
+        self._write(model, update.posterior(), scales)
         self.assign(loss=torch.tensor(solution.loss / len(problem.points)))
         if plan.reads != "tokens":
-            self._note_left_out(problem, basis, solution, share)
+            self._note_left_out(problem, solution, share)
         if plan.task == "regression" and share > 0.5:
             _fit_noise(model, sample, problem, solution, scales)
 
@@ -218,15 +210,11 @@ class ClosedForm(Resizable):
         logits = logits - logits.mean(-1, keepdim=True) * (problem.task == "classes")
         return (solution.gain**2 * solution.scale).clamp_min(max(logits.var(0, correction=0).mean().item(), 1e-6))
 
-    def _note_left_out(self, problem: Problem, basis: Basis, solution: Solution, share: float) -> None:
+    def _note_left_out(self, problem: Problem, solution: Solution, share: float) -> None:
         logits = (self.sharpness * problem.offset + self.gain * solution.correction).view(-1, problem.outputs)
         logits = logits.sort(descending=True).values if problem.task == "classes" else torch.zeros_like(logits[:, :1])
         variance = solution.variance.reshape(len(logits), -1).mean(1)
-        # A row of the basis is a little better explained than a new row, even when it is left out.
-        ordinary = (basis.left_out > 10 * JITTER).view(len(logits), -1).any(1).nonzero()[:, 0]
-        if len(ordinary) < _ENOUGH_ROWS:
-            ordinary = torch.arange(len(logits), device=logits.device)
-        rows = ordinary[sample_rows(len(ordinary), math.ceil(share * _MAX_LEFT_OUT)).to(logits.device)]
+        rows = sample_rows(len(logits), math.ceil(share * _MAX_LEFT_OUT)).to(logits.device)
         logits, variance = logits[rows].to(self.gain), variance[rows].to(self.gain)
         if share < 1:
             old = sample_rows(len(self.left_out_variance), math.floor((1 - share) * _MAX_LEFT_OUT)).to(logits.device)
@@ -269,21 +257,16 @@ def _problem(model: Any, rows: Labelled, mean_weight: Tensor) -> Problem:
     return Problem(plan.task, points.double(), offset, rows.targets(plan), weight, groups, plan.num_outputs)
 
 
-def _probes(problem: Problem) -> Tensor:
-    """A mask. With few rows there is none, as each of those has several stand-ins."""
-    rows = torch.arange(len(problem.points), device=problem.points.device)
-    count = min(len(rows) // _ROWS_FOR_EACH_PROBE, _MOST_PROBES)
-    probes = torch.isin(rows, problem.spread_out(count, whole_groups=True))
-    return probes & (count >= _FEWEST_PROBES and 4 * int(probes.sum()) < len(rows))
-
-
-def _stand_ins(problem: Problem, kept: Tensor, limit: int) -> Tensor:
-    """For these rows. If they are too few to hide in a cluster, the nearest of the ``kept`` points join them."""
-    rows, targets = problem.points, problem.targets
-    if len(kept) and len(rows.unique(dim=0)) < MIN_CLUSTER_SIZE:
-        nearest = kept[torch.cdist(kept, rows).amin(1).argsort()[: MIN_CLUSTER_SIZE - 1]]
-        rows, targets = torch.cat([rows, nearest]), F.pad(targets, (0, 0, 0, len(nearest)))
-    return stand_ins(rows, targets, min(limit, max(len(rows), min(_POINTS_PER_ROW * len(rows), _CHEAP_POINTS))))[0]
+def _points(rows: Tensor, weights: Tensor, kept: Tensor | None, limit: int) -> Tensor:
+    """Stand-ins for rows that have these ``weights`` in the posterior mean, after any points that are ``kept``."""
+    count = min(limit, max(len(rows), min(_POINTS_PER_ROW * len(rows), _CHEAP_POINTS)))
+    if kept is None or len(distinct := rows.unique(dim=0)) >= MIN_CLUSTER_SIZE:
+        points = stand_ins(rows, weights, count)[0]
+        return points if kept is None else torch.cat([kept, points])
+    # Too few to hide among each other, they are mixed with the nearest points, as many as stand for a cluster.
+    kept, count = kept[torch.cdist(kept, rows).amin(1).argsort()], _POINTS_PER_ROW * MIN_CLUSTER_SIZE
+    mixed = torch.cat([distinct, kept[:count]])
+    return torch.cat([kept[count:], points_like(mixed, count + _POINTS_PER_ROW * len(distinct))])
 
 
 def _fit_noise(model: Any, sample: Labelled, problem: Problem, solution: Solution, scales: _Scales) -> None:
@@ -293,7 +276,7 @@ def _fit_noise(model: Any, sample: Labelled, problem: Problem, solution: Solutio
     if count >= 4 * FEWEST_HELD_OUT and not model.plan.seen:
         inputs = model.noise_inputs({FEATURES: sample.features}, mean)
         errors = Errors(inputs, (problem.targets - mean).square(), scales.outputscale * solution.variance)
-        held = torch.isin(torch.arange(count, device=mean.device), problem.spread_out(count // 4, whole_groups=True))
+        held = torch.isin(torch.arange(count, device=mean.device), problem.spread_out(count // 4))
         model.noise_network.fit(errors.take(~held), errors.take(held), scales.noise_variance)
 
 
@@ -304,7 +287,6 @@ def _calibrated(problem: Problem, logits: Tensor, variance: Tensor) -> tuple[flo
     if not weight.any():
         return 1.0, 1.0
     likelihood = build_likelihood(problem.task, problem.outputs).to(y.device)
-    found = solve_calibration(likelihood, [held_out_from(likelihood, marginals, y, weight)], least_scale=_LEAST_SPREAD)[
-        0
-    ]
+    held_out = held_out_from(likelihood, marginals, y, weight)
+    found, *_ = solve_calibration(likelihood, [held_out], least_scale=_LEAST_SPREAD)
     return math.exp(-found["shifts"]["log_temperature"]), found["variance_scale"]

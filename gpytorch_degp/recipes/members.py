@@ -18,6 +18,7 @@ from .units import LOG_VARIANCE, as_logits
 
 Networks = Callable[[], nn.Module] | Sequence[nn.Module] | nn.Module
 Route = Literal["factory", "list", "single", "trunk"]
+_SLACK = 2.0  # In nats, over all rows.
 
 
 def route_of(networks: Any) -> tuple[Route, Any]:
@@ -77,7 +78,7 @@ def plan_for_whole(
 ) -> tuple[Plan, Sample, Tensor]:
     """The plan, the sample with a target for each token if it has those, and the members' mean on its first rows."""
     pair = isinstance(ensemble, Ensemble) and _join_pairs(ensemble, sample)
-    outputs = [_outputs(ensemble, x) for x in sample.batches[: 1 if route == "factory" else 4]]
+    outputs = [outputs_on(ensemble, x) for x in sample.batches[: 1 if route == "factory" else 4]]
     by_token = task in (None, "classes") and sample.labels_tokens(outputs[0][0])
     if by_token:
         sample, outputs = sample.by_token(), [part.flatten(1, 2) for part in outputs]
@@ -109,7 +110,7 @@ def plan_for_whole(
     elif spreads is not None:
         plan.variance = "variance" if low[plan.num_outputs :].min() >= 0 else "log variance"
     few = _rows.take(sample.batches[0], slice(8))
-    check_rows_apart(lambda rows: _outputs(ensemble, rows).transpose(0, 1), few, ensemble.dtype)
+    check_rows_apart(lambda rows: outputs_on(ensemble, rows).transpose(0, 1), few, ensemble.dtype)
     return plan, sample, mean
 
 
@@ -119,7 +120,7 @@ def _join_pairs(ensemble: Ensemble, sample: Sample) -> bool:
     ensemble.joins_pairs = True
     x = _rows.take(sample.batches[0], slice(2))
     with evaluating(ensemble):
-        _outputs(ensemble, x)  # It explains what goes wrong.
+        outputs_on(ensemble, x)  # It explains what goes wrong.
         output = _rows.call(ensemble.members[0], ensemble.cast(_rows.move(x, device_of(ensemble))))
     ensemble.joins_pairs = isinstance(output, tuple | list) and len(output) == 2
     return ensemble.joins_pairs
@@ -133,13 +134,17 @@ def _note_odd_inputs(plan: Plan, sample: Sample) -> None:
 
 
 def _likeliest_form(spreads: Tensor, errors: Tensor) -> str:
-    """The reading of trained networks' second outputs under which their errors are likeliest."""
+    """The reading of trained networks' second outputs under which their errors are likeliest.
+
+    Several readings can be almost the same function. The first and most usual of those is taken.
+    """
 
     def loss(form: str) -> float:
         log_variance = LOG_VARIANCE[form](spreads.double())
-        return (errors.square() / log_variance.exp() + log_variance).nanmean().item()
+        return (errors.square() / log_variance.exp() + log_variance).mean(0).nansum().item() / 2
 
-    return min(LOG_VARIANCE, key=loss)
+    losses = {form: loss(form) for form in LOG_VARIANCE}
+    return next(form for form, value in losses.items() if value <= min(losses.values()) + _SLACK)
 
 
 def describe(plan: Plan, standardised: list[str]) -> str:
@@ -154,7 +159,7 @@ def describe(plan: Plan, standardised: list[str]) -> str:
 
 
 @torch.no_grad()
-def _outputs(ensemble: BaseEnsemble, x: _rows.Inputs) -> Tensor:
+def outputs_on(ensemble: BaseEnsemble, x: _rows.Inputs) -> Tensor:
     try:
         with evaluating(ensemble):
             outputs = ensemble(_rows.move(x, device_of(ensemble))).cpu()

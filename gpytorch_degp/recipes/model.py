@@ -85,14 +85,17 @@ class NetworksMethod(EnsembleGPMethod):
         """None if the rows' summaries differ in width."""
         parts = []
         for batch in in_random_order(rows, noise.MAX_ROWS):
-            q = super().scaled_marginals(batch.x)
+            q = self._without_noise(batch.x)
             squares = (batch.y.double().view_as(q.loc[0]) - q.loc[0]).square()
             parts.append(Errors(self.model.noise_inputs(batch.x, q.loc[0]), squares, q.component_variance.double()))
         alike = len({part.inputs.shape[1] for part in parts}) == 1
         return Errors(*map(torch.cat, zip(*parts, strict=True))) if alike else None
 
+    def _without_noise(self, x: Inputs) -> Marginals:
+        return super().scaled_marginals(x)
+
     def scaled_marginals(self, x: Inputs) -> Marginals:
-        q = super().scaled_marginals(x)
+        q = self._without_noise(x)
         if not self.model.noise_network.is_fitted:
             return q
         return replace(q, log_noise=self.model.noise_network(self.model.noise_inputs(x, q.loc[0])).to(q.loc)[None])

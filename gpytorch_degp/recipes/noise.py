@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._internal.scaling import Scaling
@@ -87,7 +86,7 @@ class NoiseNetwork(Float64State):
 
 
 def _network(inputs: Tensor, hidden: Tensor, output: Tensor) -> Tensor:
-    return F.silu(inputs @ hidden[:-1] + hidden[-1]) @ output[:-1] + output[-1]
+    return (inputs @ hidden[:-1] + hidden[-1]).tanh() @ output[:-1] + output[-1]
 
 
 @torch.enable_grad()

@@ -21,6 +21,7 @@ from .closed_form import ClosedForm
 from .feature_space import LastLayerMean
 from .model import NetworksGP
 from .plan import Plan
+from .prepared import PreparedCache
 from .remoteness import Remoteness
 
 _IMPOSSIBLE = 30.0
@@ -59,6 +60,7 @@ class PretrainedGP(NetworksGP):
     """
 
     closed_form: ClosedForm | None
+    _heads_count = True
 
     def __init__(self, shared: SharedEnsemble, plan: Plan) -> None:
         regression, outputs = plan.task == "regression", len(shared.last_layer.bias)
@@ -73,7 +75,7 @@ class PretrainedGP(NetworksGP):
             shared_covariance=True,
             prior_inputs=self._points,
         )
-        self.closed_form, self.plan = ClosedForm().to(shared.dtype), plan
+        self.closed_form, self.plan, self._prepared = ClosedForm().to(shared.dtype), plan, PreparedCache()
         self.variational_strategy.row_summary = shared.row_summary
         self.variational_strategy.inducing_part.settle_outputs(torch.Size(), outputs)
         self.free_posterior(False)
@@ -92,6 +94,22 @@ class PretrainedGP(NetworksGP):
             return super().forward(x)
         mean, covariance = self.mean_module(x), self.covar_module(x)
         return MultivariateNormal(mean.squeeze(-1) if mean.shape[-1] == 1 else mean.mT, covariance)
+
+    def prepared_marginals(self, x: Inputs) -> Marginals | None:
+        """The strategy's calibrated marginals, if the inducing points' term is all that they have."""
+        strategy, prior_mean = self.variational_strategy, self.mean_module
+        has_more = strategy.conditioning is not None or strategy.record.drift is not None
+        if has_more or self.plan.by_position or torch.jit.is_tracing():
+            return None
+        if not torch.compiler.is_exporting():  # A graph cannot read the heads' weight. The call before it has.
+            self._heads_count = not strategy.inducing_part.is_silent
+        if self._heads_count or (prepared := self._prepared(strategy, self.covar_module)) is None:
+            return None
+        shared = self.ensemble
+        points = prior_mean.space(shared.frozen(shared.cast(x)))
+        (mean, variance), offset = prepared(points), prior_mean.forward(points)
+        root = offset.new_zeros(*mean.shape, shared.num_members - 1)  # So classes are integrated with the same draws.
+        return Marginals((offset + mean).to(offset)[None], root, (variance * strategy.variance_scale).to(offset))
 
     def free_posterior(self, free: bool) -> None:
         """Let gradient steps train q(v), or leave it to the closed form."""

@@ -8,11 +8,13 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
+from .._internal.modes import evaluating
+from .._internal.scaling import Scaling
 from ..data import rows as _rows
 from ..data.batches import Rows
-from ..data.rows import Batch
+from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
-from ..likelihoods import TemperedSoftmaxLikelihood, as_observation_model
+from ..likelihoods import ObservationModel, TemperedSoftmaxLikelihood, as_observation_model
 from ..likelihoods.protocol import AdditiveObservations
 from ..mlls import FunctionalELBO
 from ..models import as_method
@@ -22,8 +24,10 @@ from .labelled import Labelled
 from .model import NetworksMethod
 from .pretrained import PretrainedGP
 from .sample import in_random_order
-from .targets import IGNORED, set_noise
+from .targets import IGNORED, noise_of, set_noise
 from .training import steps_beside_closed_form
+
+_ROWS_FOR_UNITS = 1024
 
 
 @as_method.register(PretrainedGP)
@@ -54,6 +58,9 @@ class PretrainedMethod(NetworksMethod):
     def row_summary(self) -> Callable[[Any], Tensor | None]:
         """The closed form's own variance says all that a distance between features would."""
         return self.model.ensemble.row_summary if self.model.plan.by_position or self.left_out is None else _no_summary
+
+    def _without_noise(self, x: Inputs) -> Marginals:
+        return self.model.prepared_marginals(x) or super()._without_noise(x)
 
     def default_steps(self, num_rows: int, batch_size: int) -> int:
         return steps_beside_closed_form(num_rows, batch_size)
@@ -97,24 +104,47 @@ class PretrainedMethod(NetworksMethod):
             set_noise(likelihood, closed_form.noise_variance)
         return super().objective_of(elbo, data) if num_rows >= 2 * max_points(model.plan) else closed_form.loss.item()
 
+    def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
+        super().finalize(likelihood, data)
+        if self.model.plan.task == "regression" and self.model.has_own(likelihood):
+            # The ELBO adds f's own variance to the noise, and predictions would count it twice.
+            set_noise(likelihood, noise_of(likelihood).minimum(self._closed_form.noise_variance))
+
     def after_calibration(self, likelihood: Likelihood, training: TrainingSet, held_out: TrainingSet | None) -> None:
         if self.model.plan.seen:  # Otherwise the closed form has fitted the noise to its left-out rows.
             super().after_calibration(likelihood, training, held_out)
 
     @torch.no_grad()
     def _start_from_closed_form(self, likelihood: Likelihood, data: TrainingSet) -> None:
-        model, strategy = self.model, self.model.variational_strategy
+        model = self.model
         self._solve(likelihood, data, 1.0)
         self._closed_form.assign(keys=torch.zeros(0, 2), digest=torch.zeros(()), left_out_variance=torch.zeros(0))
         model.noise_network.clear()
         if model.plan.task == "regression" and not isinstance(as_observation_model(likelihood), AdditiveObservations):
-            # f is not in the targets' unit, as the logarithm of a rate is not. Only the points and their kernel stay.
-            values, root = strategy.inducing_values()
-            strategy.set_inducing_values(None, torch.zeros_like(values), torch.eye(root.shape[-1]).to(root)[None])
-            model.mean_module.weight.zero_()
-            model.mean_module.bias.zero_()
-            model.covar_module.outputscale = torch.ones_like(model.covar_module.outputscale)
-            model.covar_module.raw_outputscale.requires_grad_(True)
+            self._change_units(as_observation_model(likelihood), data)
+
+    def _change_units(self, observations: ObservationModel, data: TrainingSet) -> None:
+        """f is not in the targets' unit, as the logarithm of a rate is not. Take the likeliest linear map to it."""
+        model, strategy = self.model, self.model.variational_strategy
+        with evaluating(model):
+            parts = [(self.marginals(batch.x).loc[0], batch.y) for batch in in_random_order(data, _ROWS_FOR_UNITS)]
+        mean, y = map(torch.cat, zip(*parts, strict=True))
+        centre, scale = Scaling.of(mean, robust=False).tensors(mean)
+        standard = (mean - centre) / scale
+        shift, slope = (torch.zeros_like(scale, requires_grad=True) for _ in range(2))
+        optimizer = torch.optim.LBFGS([shift, slope], line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            value = -observations.log_prob(y, (shift + slope * standard).unsqueeze(0)).mean()
+            shift.grad, slope.grad = torch.autograd.grad(value, [shift, slope])
+            return value
+
+        optimizer.step(loss)
+        factor, (values, root) = slope / scale, strategy.inducing_values()
+        strategy.set_inducing_values(None, values * factor.sign().unsqueeze(-1), root)
+        model.mean_module.weight.mul_(factor.unsqueeze(-1))
+        model.mean_module.bias.sub_(centre).mul_(factor).add_(shift)
+        model.covar_module.outputscale = (model.covar_module.outputscale * factor.square()).clamp_min(1e-6).squeeze()
 
     @torch.no_grad()
     def _solve(self, likelihood: Likelihood, data: TrainingSet, noise_factor: float) -> int:

@@ -27,8 +27,8 @@ def _log(values: Tensor) -> Tensor:
 LOG_VARIANCE: dict[str, Callable[[Tensor], Tensor]] = {
     "log variance": lambda values: values,
     "variance": _log,
-    "variance before a softplus": lambda values: _log(F.softplus(values)),
     "log standard deviation": lambda values: 2 * values,
+    "variance before a softplus": lambda values: _log(F.softplus(values)),
     "standard deviation": lambda values: 2 * _log(values),
     "standard deviation before a softplus": lambda values: 2 * _log(F.softplus(values)),
 }

@@ -25,11 +25,3 @@ def test_given_points_are_factored_with_their_jitter_and_without_repeats(rows):
     basis = Basis(kernel, rows[0], 12, points=points.repeat(2, 1), jitter=1e-6)
     assert_close(basis.rows.sort(0).values, points.sort(0).values)
     assert_close(basis.upper.T @ basis.upper, kernel(basis.rows).to_dense() + 1e-6 * torch.eye(4).double())
-
-
-def test_earlier_rows_count_as_if_they_were_given_again(rows):
-    basis = Basis(MaternKernel(), rows[0], 5)
-    first = Regression(basis, rows[1], 0.1, slice(7)).solver
-    earlier = first.precision - torch.eye(5), first.precision @ first.mean
-    together = Regression(basis, rows[1], 0.1, slice(7, None), earlier)
-    assert_close(together.weights(), Regression(basis, rows[1], 0.1).weights())

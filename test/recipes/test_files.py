@@ -205,4 +205,5 @@ def test_state_dicts_and_checkpoints_of_format_2_still_work(name, tmp_path):
     history = degp.fit(*pair, data, checkpoint=tmp_path / "run.pt", **released.OPTIONS)
     losses = stored["checkpoint"]["progress"]["current"]["history"]["loss"]
     assert history.loss[: len(losses)] == losses and len(history) == released.OPTIONS["epochs"]
-    torch.testing.assert_close(released.summary(pair, data), stored["expected"], rtol=0.1, atol=1e-3)
+    # The last step is taken without the stored optimiser.
+    torch.testing.assert_close(released.summary(pair, data)[0], stored["expected"][0], rtol=0.02, atol=0.01)

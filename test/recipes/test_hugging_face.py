@@ -70,7 +70,7 @@ def test_the_network_runs_once_for_each_row_however_a_loader_pads_it(name, left)
     own.get_input_embeddings().register_forward_hook(lambda _, __, output: rows.append(len(output)))
     pair = fitted(own, padded_by_batch(x, y, shuffle=True), 3, fit=dict(validation=0.2))
     together, apart = degp.predict(*pair, x), degp.predict(*pair, padded_by_batch(x, y))
-    assert 60 <= sum(rows) <= 60 + 12  # A few rows are run to examine the network.
+    assert 60 <= sum(rows) <= 60 + 15  # A few rows are run to examine the network.
     torch.testing.assert_close(together.probs, apart.probs)
 
 

@@ -15,7 +15,7 @@ UNIT = 300.0
 def rows(count, varies=True):
     x = torch.randn(count, 4)
     deviation = UNIT * (0.05 + 0.6 * (3 * x[:, 1]).sigmoid() if varies else torch.full((count,), 0.3))
-    return (x, UNIT * (5 + x[:, 0].sin()) + deviation * torch.randn(count)), deviation
+    return (x, UNIT * (5 + 0.7 * x[:, 0]) + deviation * torch.randn(count)), deviation
 
 
 def assert_follows_the_noise(pair):
@@ -58,10 +58,35 @@ def test_the_errors_of_trained_networks_show_how_they_give_it(form, variance):
         return F.gaussian_nll_loss(outputs[:, 0], y, variance(outputs[:, 1]))
 
     networks = [train(mlp(2), x, y, loss, 80) for _ in range(2)]
-    pair = build(networks, (x, y))
+    pair = build(networks, (x, y), seen=False)
     expected = torch.stack([variance(network(x)[:, 1]).log() for network in networks]).mean(0).exp()
     torch.testing.assert_close(degp.predict(*pair, x).aleatoric_variance, expected, rtol=1e-3, atol=1e-6)
     assert metrics.rmse(degp.predict(*build(networks[0], (x, y)), x), y) < 0.5
+
+
+def test_a_reading_can_be_named():
+    data = rows(40)[0]
+    assert (
+        "a log standard deviation" in build(lambda: mlp(2), data, variance="log standard deviation")[0].choices.members
+    )
+    for networks, name, cause in [
+        (lambda: mlp(1), "variance", "only means"),
+        (lambda: mlp(2), "precision", "one of"),
+        (mlp(2), "variance", "several networks"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            build(networks, data, variance=name)
+
+
+def test_variances_that_were_learned_on_the_same_rows_are_widened():
+    x, new = torch.randn(100, 10), torch.randn(1000, 10)
+    y, truth = (part[:, 0] + 0.5 * torch.randn(len(part)) for part in (x, new))
+
+    def loss(outputs, y):
+        return F.mse_loss(outputs[:, 0], y) + 0.1 * F.mse_loss(outputs[:, 1], torch.full_like(y, -7))
+
+    networks = [train(mlp(2, 10, 64), x, y, loss, 100) for _ in range(2)]
+    assert 0.75 < metrics.coverage(degp.predict(*build(networks, (x, y)), new), truth, 0.9) < 0.995
 
 
 def test_two_tensors_that_are_no_mean_and_variance_are_refused():

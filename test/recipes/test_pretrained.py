@@ -1,16 +1,17 @@
 """The model on one frozen network: its closed form, its calibration and its heads."""
 
+import copy
+
 import gpytorch
 import pytest
 import torch
 import torch.nn.functional as F
-from gpytorch.kernels import RBFKernel
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import gpytorch_degp as degp
 from gpytorch_degp import metrics
-from gpytorch_degp.gp.regression import Basis, Regression
+from gpytorch_degp.gp.solver import DenseSolver
 from gpytorch_degp.recipes import closed_form
 from test.recipes.helpers import build, clusters, fitted, mlp, train
 
@@ -20,7 +21,7 @@ def probe(data, outputs=5, **options):
 
 
 def test_a_regression_is_the_exact_gp():
-    x, new = torch.randn(40, 3).double(), 2 * torch.randn(10, 3).double()
+    x, new = torch.randn(40, 3).double(), torch.randn(10, 3).double() * torch.linspace(0.2, 2, 10).view(-1, 1)
     y = torch.stack([x[:, 0].sin(), 1e4 * x[:, 1]], 1) + 0.1 * torch.randn(40, 2) * torch.tensor([1, 1e4])
     model, likelihood = fitted(nn.Linear(3, 1).double(), (x, y), num_outputs=2)
     points = model.mean_module.space(torch.cat([x, new]))
@@ -29,18 +30,20 @@ def test_a_regression_is_the_exact_gp():
         gain = torch.linalg.solve(kernel[:40, :40] + noise * torch.eye(40), kernel[:40, 40:]).T
         mean = y[:, output].mean() + gain @ (y[:, output] - y[:, output].mean())
         variance = (kernel[40:, 40:] - gain @ kernel[:40, 40:]).diagonal()
-        torch.testing.assert_close(prediction.mean[:, output], mean, rtol=0, atol=0.02 * y[:, output].std())
+        torch.testing.assert_close(prediction.mean[:5, output], mean[:5], rtol=0, atol=0.02 * y[:, output].std())
+        assert ((prediction.mean[:, output] - mean).abs() < 0.1 * variance.sqrt()).all()  # Also beyond the rows.
         torch.testing.assert_close(prediction.epistemic_variance[:, output], variance, rtol=0.05, atol=0)
 
 
 def test_leaving_groups_out_is_refitting_without_them():
-    x, y, groups = torch.randn(12, 2), torch.randn(12, 3), torch.tensor([0, 1, 1, 2, 0, 0, 3, 4, 4, 5, 5, 5])
-    basis, noise = Basis(RBFKernel(), x, 12), 0.1 + torch.rand(12)
-    residuals, variances = Regression(basis, y, noise).leave_groups_out(groups)
-    for group in range(6):
-        mean, variance = Regression(basis, y, noise, groups != group).at(x[groups == group])
-        torch.testing.assert_close(residuals[groups == group], y[groups == group] - mean)
-        torch.testing.assert_close(variances[groups == group], variance)
+    x, y, noise = torch.randn(12, 2).double(), torch.randn(12, 3).double(), 0.1 + torch.rand(12).double()
+    groups = torch.tensor([0, 1, 1, 2, 0, 0, 3, 4, 4, 5, 5, 5])
+    covariance = (-torch.cdist(x, x).square() / 2).exp() + noise.diag()
+    residuals, variances = DenseSolver(covariance, y).leave_groups_out(groups)
+    for own in (groups == group for group in range(6)):
+        gain = torch.linalg.solve(covariance[~own][:, ~own], covariance[~own][:, own]).T
+        torch.testing.assert_close(residuals[own], y[own] - gain @ y[~own])
+        torch.testing.assert_close(variances[own], (covariance[own][:, own] - gain @ covariance[~own][:, own]).diag())
 
 
 @pytest.mark.parametrize("separation, width", [(0.2, 512), (0.6, 64)])
@@ -116,6 +119,29 @@ def test_the_heads_add_to_it_once_the_rows_outnumber_the_inducing_points(monkeyp
     prediction = degp.predict(*pair, new)
     assert metrics.rmse(prediction, truth) < 0.7 * before and 0.8 < metrics.coverage(prediction, truth, 0.9) < 0.99
     assert 0.02 < (prediction.familiarity < 0.05).float().mean() < 0.1
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_predict_gives_the_strategys_own_moments_after_any_change(noise):
+    x, new = torch.randn(2, 60, 2)
+    y = x.sin() * torch.tensor([1, 100]) + noise * torch.randn(60, 2)
+    model, likelihood = probe((x[:40], y[:40]), 2)
+    state = copy.deepcopy(model.state_dict())
+    for change in (
+        lambda: None,
+        lambda: degp.fit(model, likelihood, (x[40:], y[40:]), progress=False),
+        lambda: model.load_state_dict(state),
+        lambda: model.variational_strategy._variational_distribution.variational_mean.mul_(2),
+        lambda: model.covar_module.initialize(outputscale=torch.tensor([2.0, 3.0])),
+        lambda: model.covar_module.base_kernel.initialize(lengthscale=0.5),
+        lambda: model.variational_strategy.variance_scale.fill_(3),
+        model.double,
+    ):
+        change()
+        prediction, q = degp.predict(model, likelihood, new), model(new)
+        assert model.prepared_marginals(new) is not None
+        torch.testing.assert_close(prediction.mean, q.mean, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(prediction.epistemic_variance, q.variance, rtol=2e-3, atol=0)
 
 
 def test_it_is_a_gp_with_fantasies_and_functions():

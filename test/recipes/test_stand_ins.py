@@ -15,7 +15,7 @@ def test_a_clusters_points_depend_only_on_its_mean_and_covariance(count, width):
     points = stand_ins(rows, targets, count)[0]
     torch.testing.assert_close(stand_ins(others, targets, count)[0], points)
     torch.testing.assert_close(points.mean(0), rows.mean(0))
-    torch.testing.assert_close(points.T.cov(), 0.7**2 * rows.T.cov())
+    torch.testing.assert_close(points.T.cov(), 0.8**2 * rows.T.cov())
 
 
 def test_a_repeated_row_does_not_fill_a_cluster():
