@@ -162,6 +162,14 @@ class BaseEnsemble(StoresSettings):
             )
         return torch.cat([outputs, more], 1)
 
+    def cross_fitted(self, x: Inputs, extra: Inputs | None = None) -> Tensor:
+        """The outputs for a training step in which each row is held out from some members.
+
+        An ensemble with parameters that should be learned from the held-out rows alone returns 2M outputs: the M usual
+        ones, with no gradient for those parameters, and then the same values with a gradient for nothing else.
+        """
+        return self(x, extra)
+
     def _run(self, x: Inputs) -> Tensor:
         first = _rows.first(x)
         # Half precision would round away the members' differences.
@@ -173,6 +181,10 @@ class BaseEnsemble(StoresSettings):
 
     def _run_in_layout(self, x: Inputs) -> Tensor:
         return self._layout(self.evaluate_members, x, self) if self.channels_last else self.evaluate_members(x)
+
+    def deep_matrices(self) -> list[nn.Parameter]:
+        """M×a×b weights of unit size, for which `fit` takes orthogonalised steps beside inducing points."""
+        return []
 
     def parameters_with_fan_in(self) -> Iterator[tuple[nn.Parameter, int | None]]:
         """Each parameter with the number of inputs to its unit, or None if it is not a weight matrix."""

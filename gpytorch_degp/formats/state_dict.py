@@ -64,7 +64,7 @@ def _inducing_part(old: dict[str, Tensor]) -> dict[str, Tensor]:
     share = 1 / (1 + explained / residual.where(residual > 0, 1))
     # The residuals' own mean square was not kept. If training goes on, its running mean starts from this.
     total = residual + explained
-    means = torch.stack([total, weight * square, zero, weight * square, square, *[zero] * 7], -1)
+    means = torch.stack([total, weight * square, zero, zero, weight * square, square, *[zero] * 14], -1)
     gain = explained / total.where(total > 0, 1)
     like = old["locations.reach"]
     return {
@@ -73,11 +73,20 @@ def _inducing_part(old: dict[str, Tensor]) -> dict[str, Tensor]:
         "scaled": old["locations.scaled"],
         "residual_share": old["evidence.leftover_share"],
         "same_rows": like.new_tensor(-1),
+        "members_kl": like.new_zeros(()),
         "region.center": old["locations.center"].expand(width),
         "region.spread": old["locations.spread"].expand(width),
         "region.box": old["locations.box"].expand(2, width),
         "region.reach": like,
         "cross_fit.steps": old["evidence.steps"],
         "cross_fit.means": means.to(like),
-        "cross_fit.summary": torch.stack([weight, unit, gain, explained, share, zero + 1, zero]).to(like),
+        "cross_fit.summary": torch.stack([weight, unit, gain, explained, share, zero + 1, zero, zero]).to(like),
+        "cross_fit.raw_takeover": zero.to(like),
     }
+
+
+def upgrade_fourier_ensemble(state: dict[str, Any], prefix: str) -> None:
+    """All columns had the same frequencies, and were not clipped."""
+    if (frequencies := state.get(f"{prefix}frequencies")) is not None and frequencies.dim() == 1:
+        state[f"{prefix}frequencies"] = frequencies.expand(len(state[f"{prefix}center"]), -1)
+        state[f"{prefix}softness"] = frequencies.new_zeros(())

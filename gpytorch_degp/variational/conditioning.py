@@ -55,9 +55,10 @@ Conditioning = WeightPosterior | Observations
 
 
 @contextmanager
-def frozen(*modules: nn.Module | None) -> Iterator[None]:
-    """Keep these modules' parameters out of the graph for a block."""
-    trainable = [p for module in modules if module is not None for p in module.parameters() if p.requires_grad]
+def frozen(*parts: nn.Module | Tensor | None) -> Iterator[None]:
+    """Keep these parameters, and those of these modules, out of the graph for a block."""
+    found = (p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part]))
+    trainable = [p for p in found if p is not None and p.requires_grad]
     for parameter in trainable:
         parameter.requires_grad_(False)
     try:

@@ -13,7 +13,8 @@ from .._internal.state import Resizable
 from ..gp.sites import Sites
 
 UNIT = 3.0
-"""A member's output of 1 stands for this many times the residuals' root mean square."""
+"""A member's output of 1 stands for this many times the root mean square of what it has to fit."""
+_TINY = 1e-200
 _PATTERNS = 1021
 _CELLS = 2**14
 """Along one standard deviation. Rows in one cell have one key, so rounding and a change of units leave it alone."""
@@ -21,10 +22,15 @@ _MEMORY = 20
 """The steps that a running mean spans."""
 _LEAST_PRECISION = 0.01
 """Relative to a batch's mean. A site with almost no precision would observe a value that is almost infinite."""
-_LEAST_GAIN = 0.02
-"""Members that remove only this share of the squared error get half their weight, as their roughness has a cost too."""
+_LEAST_GAIN = 0.01
+"""Members that remove less than this share of the squared error get no weight, as their roughness has a cost too."""
 _SPREAD_SHARE = 0.2
 """The members' spread accounts for at most this share of a prediction's squared error. The noise takes the rest."""
+_TAKEOVER_RATE, _TOLERATED = 0.04, 0.1
+"""γ grows while the members' errors correlate with the term by less than ``_TOLERATED`` times their gain."""
+_SLACK = 1.5
+"""γ is capped only when it is read, and the unit changes only when it is off by this factor. A change of either
+moves the members' targets, so noise in the running means must not reach them."""
 
 
 def row_keys(standardized: Tensor) -> Tensor:
@@ -58,6 +64,9 @@ class Summary(NamedTuple):
         spread: A factor on their deviations from their mean.
         blend: How far the mean that the likelihood sees in training is from the held-out members' towards the others'.
             The held-out ones alone are worse than all together, and the noise would be fitted to their error.
+        takeover: γ, from 0 to 1: the share of the inducing-point term's mean that the members fit too, and that they
+            replace. Its ripples and the noise of its steps are harder to cancel than f is to fit. γ stays low if the
+            term has a pattern that they cannot follow, such as a season.
     """
 
     weight: Tensor
@@ -67,6 +76,11 @@ class Summary(NamedTuple):
     share: Tensor
     spread: Tensor
     blend: Tensor
+    takeover: Tensor
+
+    def values(self, outputs: Tensor, term: Tensor) -> Tensor:
+        """Each member's h, from their ``outputs`` (…×n×C×M) and the mean of the inducing-point ``term`` (…×n×C)."""
+        return torch.addcmul((-self.takeover * term).unsqueeze(-1), outputs, self.unit.unsqueeze(-1))
 
     def shown(self, fold_means: Tensor) -> Tensor:
         """The members' part of the mean in training, from the held-out members' mean and the others' (…×n×C×2)."""
@@ -80,66 +94,87 @@ class CrossFit(Resizable):
         steps: The training steps so far.
         means: Those of `batch_means`.
         summary: The fields of `Summary`, stacked.
+        raw_takeover: γ before its cap.
     """
 
     steps: Tensor
     means: Tensor
     summary: Tensor
-    folds: Tensor
+    raw_takeover: Tensor
 
-    def __init__(self, num_members: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        for name in ("steps", "means", "summary"):
+        for name in ("steps", "means", "summary", "raw_takeover"):
             self.register_buffer(name, torch.zeros(()))
-        self.register_buffer("folds", fold_table(num_members), persistent=False)
-        self._excess = self.folds[:, 0].square().sum(-1).mean().item() - 1 / num_members
+        self._folds, self._excess = torch.zeros(0), 0.0
         self.reset(0)
 
     def reset(self, outputs: int) -> None:
         zero, one = torch.zeros(outputs), torch.ones(outputs)
-        first = Summary(weight=zero, unit=zero, gain=zero, explained=zero, share=one, spread=one, blend=zero)
-        self.assign(steps=torch.zeros(()), means=torch.zeros(outputs, 12), summary=torch.stack(first))
+        first = Summary(*[zero] * len(Summary._fields))._replace(share=one, spread=one)
+        self.assign(
+            steps=torch.zeros(()), means=torch.zeros(outputs, 20), summary=torch.stack(first), raw_takeover=zero
+        )
+
+    @property
+    def has_taken_over(self) -> bool:
+        """Whether the members stand in for the inducing-point term's whole mean, in every output."""
+        return len(self.raw_takeover) > 0 and bool(self.raw_takeover.min() >= 1)
 
     def summary_for(self, lead: torch.Size, dtype: torch.dtype) -> Summary:
         """A copy, with each field ``lead``×1×C."""
         return Summary(*self.summary.to(dtype, copy=True).view(len(self.summary), *lead, 1, -1))
 
-    def folds_of(self, keys: Tensor) -> Tensor:
-        """…×n×2×M."""
-        return self.folds[keys % _PATTERNS]
+    def folds_of(self, keys: Tensor, num_members: int) -> Tensor:
+        """Each row's entry of the `fold_table`, …×n×2×M."""
+        if (self._folds.shape[-1], self._folds.device) != (num_members, keys.device):
+            table = fold_table(num_members)
+            # A member's variance counts this much more in the held-out members' mean than in the mean of all.
+            self._excess = float(table[:, 0].square().sum(-1).numpy().mean()) - 1 / num_members
+            self._folds = table.to(keys.device)
+        return self._folds[keys % _PATTERNS]
 
-    @property
-    def rate(self) -> Tensor:
-        return 1 / self.steps.clamp(1, _MEMORY)
-
-    def note(self, means: Tensor) -> None:
-        """Take in the `batch_means` of a step, after ``steps`` has counted it."""
-        means = means.reshape(self.means.shape).to(self.means)
+    def note(self, means: Tensor, interval: int) -> Tensor:
+        """Take in the `batch_means` of one step in ``interval``, once ``steps`` has counted it. Returns its weight."""
+        means, rate = means.reshape(self.means.shape).to(self.means), interval**0.5 / self.steps.clamp(1, _MEMORY)
         # A loss scaler lets some steps overflow, and an output can be missing from a whole batch.
-        self.means.lerp_(means.where(means.sum(-1, keepdim=True).isfinite(), self.means), self.rate)
-        self.summary.copy_(torch.stack(self._summarize(self.means.double())))
+        means = means.where(means.sum(-1, keepdim=True).isfinite(), self.means)
+        # A step counts by its precision, so the large errors of early steps do not outweigh the small ones of late.
+        new = rate * means[:, -1:]
+        total = new + (1 - rate) * self.means[:, -1:].minimum(4 * means[:, -1:])
+        self.means.lerp_(means, (new / total).nan_to_num())[:, -1:] = total
+        means, before = self.means.double().T, Summary(*self.summary.double())
+        (rr, ra, _, rs), (_, aa, _, sa), _, (*_, ss) = means[:16].unflatten(0, (4, 4))
+        missed = (rs - sa) / ((rr - 2 * ra + aa).clamp_min(0) * ss + _TINY).sqrt()
+        self.raw_takeover.add_(_TAKEOVER_RATE * interval * (_TOLERATED * before.gain - missed)).clamp_(0, _SLACK)
+        summary = self._summarize(means, self.raw_takeover.double().clamp_max(1))
+        unit = before.unit.clamp(summary.unit / _SLACK, summary.unit * _SLACK).where(self.steps > 3, summary.unit)
+        unit = before.unit.lerp(unit, (3 * interval / self.steps.double()).clamp_max(1))  # Ever more slowly.
+        self.summary.copy_(torch.stack(summary._replace(unit=unit)))
+        return rate
 
-    def _summarize(self, means: Tensor) -> Summary:
-        """With r the residual, a the held-out members' mean and d the others' less that, ``ra`` is the mean of r·a."""
-        rr, ra, rd, _, aa, ad, _, _, dd, deviations, freedom, chance = means.unbind(-1)
-        tiny = 1e-200
-        variance = deviations / (freedom + tiny)  # Of one held-out member.
-        square = (aa - self._excess * variance).maximum(ra).clamp_min(tiny)  # Of the mean of all, on a new row.
+    def _summarize(self, means: Tensor, takeover: Tensor) -> Summary:
+        """``ra`` is the mean of r·a, and so on, for the four columns of `batch_means`."""
+        (rr, ra, rd, _), (_, aa, ad, _), (_, _, dd, _), (*_, ss) = means[:16].unflatten(0, (4, 4))
+        deviations, freedom, chance, _ = means[16:]
+        variance = deviations / (freedom + _TINY)  # Of one held-out member.
+        square = (aa - self._excess * variance).maximum(ra).clamp_min(_TINY)  # Of the mean of all, on a new row.
         # The weight is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance.
         signal = ra.clamp_min(0).square()
-        weight = (signal - chance).clamp_min(0) / (ra.abs() * square + tiny)
-        weight = weight * (signal / (signal + _LEAST_GAIN * square * (rr - signal / square).clamp_min(0) + tiny))
+        least = 2 * chance + _LEAST_GAIN * (square * rr - signal).clamp_min(0)
+        weight = (signal - least).clamp_min(0) / (ra.abs() * square + _TINY)
         explained = (weight * (2 * ra - weight * square)).minimum(rr)
         error, variance = rr - explained, weight.square() * variance
         of_members = variance.minimum(_SPREAD_SHARE * error)
         # The least blend at which the error in training is that of a new row, less the members' own variance there.
-        slope, curvature = weight * (rd - weight * ad), weight.square() * dd + tiny
+        slope, curvature = weight * (rd - weight * ad), weight.square() * dd + _TINY
         fall = self._excess * variance + of_members
         blend = (slope - (slope.square() - curvature * fall).clamp_min(0).sqrt()) / curvature
-        left = (error + tiny) / (rr + tiny)
-        spread = ((of_members + tiny) / (variance + tiny)).sqrt()
+        left = (error + _TINY) / (rr + _TINY)
+        spread = ((of_members + _TINY) / (variance + _TINY)).sqrt()
         share = left.square().clamp_min(1e-6)
-        return Summary(weight, UNIT * rr.sqrt(), 1 - left, explained, share, spread, blend.clamp(0, 1))
+        unit = UNIT * (rr + takeover.square() * ss).sqrt()
+        return Summary(weight, unit, 1 - left, explained, share, spread, blend.clamp(0, 1), takeover)
 
 
 def site_precision(sites: Sites) -> Tensor:
@@ -150,24 +185,28 @@ def site_precision(sites: Sites) -> Tensor:
 
 
 def batch_means(
-    gradient: Tensor, precision: Tensor, shown: Tensor, values: Tensor, fold_means: Tensor, folds: Tensor
+    gradient: Tensor, precision: Tensor, shown: Tensor, term: Tensor, values: Tensor, fold_means: Tensor, folds: Tensor
 ) -> Tensor:
-    """…×C×12 means over a batch, weighted by the sites' precisions, from which `CrossFit` works.
+    """…×C×20 means over a batch, weighted by the sites' precisions, from which `CrossFit` works.
+
+    Sixteen are the products of four columns: the residual r of the inducing-point term, the held-out members' mean a,
+    the others' mean less that, d, and the term's own mean s. The last is the sum of the precisions.
 
     Args:
         gradient: The sites', …×n×C.
         precision: Theirs.
         shown: The members' part of the mean that the likelihood saw.
+        term: s.
         values: Each member's, …×n×C×M.
         fold_means: The held-out members' mean and the others', …×n×C×2.
         folds: …×n×2×M.
     """
     error = (gradient / precision).nan_to_num(0.0, 0.0, 0.0)
     weights, (held_out, others) = precision / precision.sum(-2, keepdim=True), fold_means.unbind(-1)
-    columns = torch.stack([shown + error, held_out, others - held_out], -1)
+    columns = torch.stack([shown + error, held_out, others - held_out, term], -1)
     mask = folds[..., :1, :].sign()
     deviations = ((values - held_out.unsqueeze(-1)).square() * mask).sum(-1)
     freedom, chance = (mask.sum(-1) - 1).expand_as(error), weights * (held_out * error).square()
     products = (columns.unsqueeze(-1) * columns.unsqueeze(-2)).flatten(-2)
     terms = torch.cat([products, torch.stack([deviations, freedom, chance], -1)], -1)
-    return (terms * weights.unsqueeze(-1)).sum(-3)
+    return torch.cat([(terms * weights.unsqueeze(-1)).sum(-3), precision.sum(-2).unsqueeze(-1)], -1)

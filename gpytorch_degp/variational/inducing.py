@@ -2,7 +2,8 @@
 
 The prior splits exactly into f = μ + φᵀv + f⊥, with v ~ N(0, I) and f⊥ ~ GP(0, K⊥ = K − φᵀφ). This is the orthogonal
 decomposition of Shi, Titsias and Mnih (arXiv:1910.10596). q(v) is an SVGP's. q(f⊥) has the mean w·h and the covariance
-c·K⊥ + w²·RRᵀ, where h and R are the members' mean and root. With w = 0 and c = 1 the model is an SVGP.
+c·K⊥ + w²·RRᵀ, where h and R are the members' mean and root. With w = 0 and c = 1 the model is an SVGP. A member is its
+network less a share γ of the mean of φᵀv, so at γ = 0 it fits the SVGP's residuals, and at γ = 1 it fits f − μ.
 """
 
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from .._internal.modes import without_autocast
 from .._internal.settings import StoresSettings
 from .._internal.state import assign
 from ..distributions.moments import Moments
+from ..ensembles import BaseEnsemble
 from ..gp.process import Process
 from ..gp.reader import Folding, PriorCovariance, PriorValues
 from ..gp.solver import WeightSolver
@@ -33,6 +35,7 @@ from .region import Region
 class Sparse(Protocol):
     """What holds Z and q(v). That is the strategy, so that they have the names that they have in GPyTorch."""
 
+    ensemble: BaseEnsemble
     inducing_points: Tensor
     _variational_distribution: _VariationalDistribution
     max_measurement_size: int
@@ -43,7 +46,6 @@ class InducingPart(StoresSettings):
 
     Args:
         sparse: The strategy.
-        num_members: M.
         chooses: Whether the points are to come from the data.
         resizes: Whether q(v) is the default one, whose shape follows the outputs.
         shared: Whether its outputs share one covariance.
@@ -54,6 +56,7 @@ class InducingPart(StoresSettings):
         scaled: Whether the region's scaling has been set.
         residual_share: A running mean of r(x)/k(x, x), for the output where it is least.
         same_rows: While every step has had the same rows, a checksum of them. After that, −1.
+        members_kl: The members' KL, as it was last taken.
     """
 
     _adopted_settings = ("jitter",)
@@ -62,15 +65,14 @@ class InducingPart(StoresSettings):
     scaled: Tensor
     residual_share: Tensor
     same_rows: Tensor
+    members_kl: Tensor
 
-    def __init__(
-        self, sparse: Sparse, num_members: int, *, chooses: bool, resizes: bool, shared: bool, jitter: float
-    ) -> None:
+    def __init__(self, sparse: Sparse, *, chooses: bool, resizes: bool, shared: bool, jitter: float) -> None:
         super().__init__()
         object.__setattr__(self, "sparse", sparse)  # As a submodule it would make a cycle.
         self.chooses, self.resizes, self.shared, self.jitter = chooses, resizes, shared, jitter
-        self.region, self.cross_fit = Region(), CrossFit(num_members)
-        for name in ("vacant", "scaled", "residual_share", "same_rows"):
+        self.region, self.cross_fit = Region(), CrossFit()
+        for name in ("vacant", "scaled", "residual_share", "same_rows", "members_kl"):
             self.register_buffer(name, torch.zeros(()))
         self.to(sparse.inducing_points)
         self.restart()
@@ -112,7 +114,7 @@ class InducingPart(StoresSettings):
         self.region.reset(width)
         self.cross_fit.reset(self.num_outputs)
         self.vacant.fill_(count * self.chooses)
-        for state in (self.scaled, self.residual_share, self.same_rows):
+        for state in (self.scaled, self.residual_share, self.same_rows, self.members_kl):
             state.zero_()
         self.forget()
 
@@ -234,11 +236,11 @@ class InducingPart(StoresSettings):
         # Where the members fade, what they explain among the data is unknown again, up to the prior's variance.
         lost = (variance - of_points - residual).clamp_min(0).minimum(summary.explained)
         own = torch.lerp(residual + lost, summary.share * residual, gate.square())
-        factor = gate * (summary.weight * summary.unit)
+        factor, kept = gate * (summary.weight * summary.unit), 1 - gate * (summary.weight * summary.takeover)
         return Process(
             PriorCovariance(prior.forward, lead, split.features.shape[-3], rows.dtype),
             precise_rows,
-            mean + folding.unfold(values.mean) + factor * members.mean,
+            folding.unfold(values.mean) + kept * mean + factor * members.mean,
             members.root * (factor * (summary.spread / scale.sqrt())).unsqueeze(-1),
             variance.mean(-1).sqrt(),
             folding.unfold(split.features),
@@ -248,10 +250,13 @@ class InducingPart(StoresSettings):
             carried=folding.unfold(carried),
         )
 
-    def members_factor(self, rows: Tensor, lead: torch.Size) -> Tensor:
-        """What a member's output of 1 adds to the mean at these rows, …×n×C."""
-        summary = self.cross_fit.summary_for(lead, rows.dtype)
-        return self.region.gate(rows, self.sparse.inducing_points) * summary.weight * summary.unit
+    def members_mean(self, prior: Prior, rows: Tensor, members: Moments) -> Tensor:
+        """w·h at …×n×d rows, …×n×C."""
+        folding, dtype = Folding.of(rows, prior.lead), members.mean.dtype
+        values, split = self.split(prior, folding.fold(rows), members.mean.shape[-1])
+        term = folding.unfold(values.by_row(self.values(prior.lead, torch.float64).project(split.features)[0]))
+        summary, gate = self.cross_fit.summary_for(prior.lead, dtype), self.region.gate(rows, self.landmarks)
+        return gate * summary.weight * summary.values(members.mean.unsqueeze(-1), term.to(dtype)).squeeze(-1)
 
     def residual_ratio(self, prior: Prior, rows: Tensor, outputs: int) -> Tensor:
         """r(x)/k(x, x), …×n."""
@@ -269,8 +274,11 @@ class InducingPart(StoresSettings):
             self.learn_rows(rows, last=True)
             values, (features, variance, _) = self.split(prior, rows, targets.shape[-1])
             summary = self.cross_fit.summary_for(prior.lead, outputs.dtype)
-            folds = self.cross_fit.folds_of(self.keys(rows, rows) if row_ids is None else row_ids).to(outputs)
-            of_members = summary.unit * summary.shown(outputs @ folds.mT)
+            folds = self.cross_fit.folds_of(
+                self.keys(rows, rows) if row_ids is None else row_ids, outputs.shape[-1]
+            ).to(outputs)
+            term = values.by_row(self.values(prior.lead, features.dtype).project(features)[0])
+            of_members = summary.shown(summary.values(outputs, term) @ folds.mT)
             precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean(-2))
             weighted = precision * (targets - values.mean - of_members).nan_to_num()
             if values.tasks > 1:

@@ -94,7 +94,7 @@ def learning_from_some(ensemble: BaseEnsemble, x: Inputs, step: int) -> Tensor:
     stride = -(-count // LEARNING_ROWS)
     order = (torch.arange(count, device="cpu") + step).remainder(stride).argsort(stable=True)
     first, *others = _rows.chunks(_rows.take(x, order), count // stride)
-    parts = [scale_gradient(ensemble(first), stride)]
+    parts = [scale_gradient(ensemble.cross_fitted(first), stride)]
     with torch.no_grad():  # A few rows at a time stay in the processor's cache.
-        parts += [ensemble(chunk) for chunk in others]
+        parts += [ensemble.cross_fitted(chunk) for chunk in others]
     return torch.cat(parts, 1).index_select(1, order.argsort())

@@ -221,7 +221,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         self.batch_shape = lead = torch.Size() if batch is None else batch.shape
         jitter = 0.0 if jitter_val is None else check_number("jitter_val", jitter_val)
         self.inducing_part = InducingPart(
-            self, ensemble.num_members, chooses=chooses, resizes=not given, shared=shared_covariance, jitter=jitter
+            self, chooses=chooses, resizes=not given, shared=shared_covariance, jitter=jitter
         )
         # As far as the members say. The first call settles the rest.
         if ensemble.in_features is not None and prior_inputs is None:
@@ -320,7 +320,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         seed = 0 if q.output_shape is None else int(torch.randint(2**31, (), device="cpu"))
         measurement = Measurement(x, extra, q, options, seed, num_rows, updates=updates)
         measurement = measurement if batch is None else measurement.as_batch(batch, own_inputs)
-        trainable = self._prior_parameters()
+        trainable = self.prior_parameters()
         if feedback := self.guidance.attend(measurement.moments, measurement.scored, measurement.batch, trainable):
             updates.append(partial(self.guidance.learn, feedback.observed))
         return replace(measurement, feedback=feedback)
@@ -342,7 +342,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         if plain and _rows.count(x) > 1.5 * LEARNING_ROWS and _rows.first(x).is_cpu and torch.is_grad_enabled():
             outputs = learning_from_some(self.ensemble, constant, int(self.inducing_part.steps))
         else:
-            outputs = self.ensemble(constant, extra)
+            outputs = self.ensemble.cross_fitted(constant, extra)
         values, log_noise, dense = MemberOutputs.of(self.ensemble, x, outputs, self.noise_outputs, rows_first)
         refuse_dense(dense)
         values, row_dim = values.movedim(0, -1), values.dim() - 3
@@ -410,8 +410,8 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         return self._moments(self.member_outputs(x, rows_first=rows_first), predicts=True)
 
     def _moments(self, members: MemberOutputs, *, predicts: bool) -> Moments:
-        if self._basis.device != members.values.device:
-            self._basis = self._basis.to(members.values.device)
+        if (len(self._basis), self._basis.device) != (len(members.values), members.values.device):
+            self._basis = centring_basis(len(members.values)).to(members.values.device)
         scale, given = self.variance_scale, self.record.member_units
         units = self.ensemble.output_units if given is None else given[1]
         q = members.moments(self._basis, self.diagonal_factor, scale if predicts else None, units)
@@ -432,11 +432,11 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         return _inputs.real_rows(self.prior_rows(x, batch_dims))
 
     def _prior(self, options: Mapping[str, Any] | None = None, batch: OutputBatch | None = None) -> Prior:
-        trainable = self._prior_parameters() if self.inducing_part is not None and torch.is_grad_enabled() else ()
+        trainable = self.prior_parameters() if self.inducing_part is not None and torch.is_grad_enabled() else ()
         forward = partial(self.prior_forward, **options) if options else self.prior_forward
         return Prior(forward, torch.Size() if batch is None else batch.shape, trainable)
 
-    def _prior_parameters(self) -> list[nn.Parameter]:
+    def prior_parameters(self) -> list[nn.Parameter]:
         """The trainable ones. This runs at every step, so it stays out of the members."""
         outer = self.model.variational_strategy
         parts = [part for part in (*self.model._modules.values(), self.prior_inputs) if isinstance(part, nn.Module)]
@@ -608,8 +608,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
 
     def members_mean(self, x: Tensor) -> Tensor:
         """What the members add to the mean of a model with inducing points, …×n×C."""
-        rows, members = self._rows_and_members(x)
-        return self._inducing().members_factor(rows, torch.Size()) * members.mean
+        return self._inducing().members_mean(self._prior(), *self._rows_and_members(x))
 
     def leftover_share(self, x: Any) -> Tensor:
         """For each row, the share of the prior's variance that the inducing points leave out. It runs no member."""

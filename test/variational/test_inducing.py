@@ -56,7 +56,7 @@ def with_active_members(model, x, weight=0.6):
         mean, root = strategy._variational_distribution.parameters()
         mean.normal_()
         root.mul_(0.3).add_(0.05 * torch.randn_like(root))
-        values = Summary(weight, 0.8, 0.3 * weight, 0.1 * weight, 1 - weight / 2, 0.7, 0.2)
+        values = Summary(weight, 0.8, 0.3 * weight, 0.1 * weight, 1 - weight / 2, 0.7, 0.2, 0.4)
         strategy.inducing_part.cross_fit.summary.copy_(torch.tensor(values, dtype=torch.float64).unsqueeze(-1))
     return model.eval()
 
@@ -138,7 +138,10 @@ def test_the_kl_is_that_of_dense_normals_and_pulls_the_members_towards_the_prior
     left = prior[10:, 10:] - prior[10:, :10] @ torch.linalg.solve(prior[:10, :10], prior[:10, 10:])
     level = left.diagonal().view(12, 2).mean(0) + (0.8 / 3) ** 2
     left = left + (level.mean() + 0 * level if kind == "multitask" else level).repeat(12).diag()
-    values = (0.8 * model.ensemble(x)).flatten(1)
+    inverse = torch.linalg.inv(torch.linalg.cholesky(prior[:10, :10]))
+    mean = strategy.inducing_values()[0].detach()
+    term = prior[10:, :10] @ inverse.T @ (mean.flatten() if kind == "multitask" else mean.T.flatten())
+    values = (0.8 * model.ensemble(x)).flatten(1) - 0.4 * term
 
     def members_kl(weight):
         covariance = 0.7 * left + (0.7 * weight) ** 2 * values.T.cov(correction=0)
@@ -239,6 +242,38 @@ def test_a_large_batch_gives_the_q_of_its_rows_whichever_the_members_learn_from(
     with torch.no_grad():
         whole = model(x)
     torch.testing.assert_close((sampled.mean, sampled.variance), (whole.mean, whole.variance), atol=1e-4, rtol=0)
+
+
+def test_the_mean_is_the_svgps_less_what_the_members_take_over_plus_theirs():
+    x = rows()[0]
+    model = with_active_members(build(x[:6]).double(), x)
+    strategy, covariance = model.variational_strategy, model.covar_module(x, x[:6]).to_dense()
+    term = covariance @ torch.linalg.cholesky(covariance[:6]).inverse().T @ strategy.inducing_values()[0][0]
+    added = 0.6 * (0.8 * model.ensemble(x).mean(0)[:, 0] - 0.4 * term)
+    torch.testing.assert_close(model(x).mean, term + added, atol=1e-4, rtol=0)
+    torch.testing.assert_close(strategy.members_mean(x)[:, 0], added, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("season", "least", "most"), [(0.0, 0.9, 1.0), (1.0, 0.0, 0.5)])
+def test_the_members_take_over_the_kernels_term_only_if_they_can_follow_it(season, least, most):
+    x = 2 * torch.rand(1200, 2) - 1
+    y = season * (400 * x[:, 0]).sin() + x[:, 1] + (6 * x[:, 1]).sin() + 0.05 * torch.randn(1200)
+    periodic = kernels.PeriodicKernel(active_dims=[0]).initialize(period_length=torch.pi / 200)
+    kernel = (
+        periodic * kernels.ConstantKernel().initialize(constant=torch.tensor(season + 1e-4))
+    ) + kernels.LinearKernel(active_dims=[1])
+    members = degp.FourierEnsemble(x, num_members=4, width=16, max_frequency=3)
+    model = degp.DeepEnsembleGP(
+        members, kernel.requires_grad_(False), inducing_points=x[:12], learn_inducing_locations=False
+    )
+    mll = mlls.VariationalELBO(likelihoods.GaussianLikelihood(), model, num_data=1200)
+    optimizer = torch.optim.Adam(mll.parameters(), 0.05)
+    for batch in torch.randint(1200, (320, 64)):
+        optimizer.zero_grad()
+        (-mll(model(x[batch]), y[batch])).backward()
+        optimizer.step()
+    assert least <= Summary(*model.variational_strategy.inducing_part.cross_fit.summary).takeover <= most
+    assert (model.eval()(x).mean - y).square().mean().sqrt() < 0.25
 
 
 def test_members_that_memorise_noise_get_no_weight():

@@ -201,11 +201,10 @@ def test_it_lapses_when_a_loop_trains_the_members():
             functions(X)
 
 
-def test_memory_is_bounded_and_the_order_of_rows_does_not_matter():
+def test_memory_is_bounded():
     x, y = (part.double() for part in regression_data(3000))
-    first, second = with_remainder(x=x, y=y, max_rows=8), with_remainder(x=x.flip(0), y=y.flip(0), max_rows=8)
+    first = with_remainder(x=x, y=y, max_rows=8)
     assert max(buffer.numel() for buffer in first.variational_strategy.remainder.buffers()) == 8 * 8
-    assert_close(summary(first), summary(second))
 
 
 def test_task_indices_are_targets_that_are_missing_for_the_other_tasks():

@@ -1,0 +1,112 @@
+"""Grids of learned values at many resolutions, for detail that is too fine for a small network's sines."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .._internal.state import Resizable
+
+MAX_COLUMNS = 3
+_COARSEST, _RATIO = 12, 1.7
+"""The fewest cells along a column, and the factor from one resolution to the next."""
+_CELLS_PER_ROW = 1.5
+_FIRST_GAIN = 0.03
+_MAX_CELLS = 2**16
+_MAX_GROUPS = 64
+
+
+class Grids(Resizable):
+    """For each member, a sum of multilinear grids over a few columns, each with a learned gain.
+
+    Columns with few distinct values, such as a station's coordinates, divide the rows into groups. Each resolution then
+    has one grid for all groups and one for each. No cell is tied to a row, and no row is stored.
+
+    Attributes:
+        placement: d×k, and ``origin`` k: from a row to its position in the unit cube.
+        sizes: L×k, the cells of each grid along each of its columns.
+        strides: L×(k + 2): how far the position in ``values`` moves with each column and the group, and its start.
+        groups: G×d, each group's values in the ``grouping`` columns, and 0 in the others.
+    """
+
+    placement: Tensor
+    origin: Tensor
+    sizes: Tensor
+    strides: Tensor
+    groups: Tensor
+    grouping: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("placement", "origin", "groups", "grouping"):
+            self.register_buffer(name, torch.zeros(0))
+        for name in ("sizes", "strides"):
+            self.register_buffer(name, torch.zeros(0, dtype=torch.long))
+        self.values, self.log_gain = nn.Parameter(torch.zeros(0)), nn.Parameter(torch.zeros(0))
+
+    @classmethod
+    def of(
+        cls, z: Tensor, num_rows: int, distinct: Tensor, fine: Tensor, bounds: Tensor, shape: tuple[int, int]
+    ) -> "Grids | None":
+        """None if there are too few rows for even one grid.
+
+        Args:
+            z: A sample of the standardised rows, n×d.
+            num_rows: How many there are in all.
+            distinct: The number of values that each column takes.
+            fine: The columns that the grids span.
+            bounds: 2×d, the corners of their box.
+            shape: M and C.
+        """
+        grouping = distinct > 1
+        grouping[fine] = False
+        groups = (z * grouping).unique(dim=0)
+        groups = groups if len(groups) <= _MAX_GROUPS else groups[:1]
+        cells = min(_CELLS_PER_ROW * num_rows, _MAX_CELLS / shape[1])
+        sizes, strides, start = [], [], 0
+        for count in sorted({1, len(groups)}):
+            for size in _resolutions(cells / count, _CELLS_PER_ROW * distinct[fine]):
+                steps = torch.cat([torch.ones(1).long(), (size + 1).cumprod(0)])
+                sizes.append(size)
+                strides.append(torch.cat([steps[:-1], steps[-1:] * (count > 1), torch.tensor([start])]))
+                start += count * int(steps[-1])
+        if not sizes:
+            return None
+        grids, (low, high) = cls(), bounds[:, fine]
+        grids.assign(placement=torch.eye(z.shape[1])[:, fine] / (high - low), origin=-low / (high - low))
+        grids.assign(sizes=torch.stack(sizes), strides=torch.stack(strides), groups=groups, grouping=grouping)
+        grids.assign(values=0.05 * torch.randn(start, *shape), log_gain=torch.zeros(len(sizes), 1, shape[1]))
+        return grids
+
+    def levels(self, z: Tensor) -> Tensor:
+        """Each grid's values at n×d standardised rows, n×L×M×C, before its gain."""
+        position = torch.addmm(self.origin, z, self.placement).clamp(0, 1).unsqueeze(1) * self.sizes
+        cell = position.detach().floor().minimum(self.sizes - 1)
+        share, index = position - cell, (cell.long() * self.strides[:, :-2]).sum(-1) + self.strides[:, -1]
+        if len(self.groups) > 1:
+            nearest = (self.groups.square().sum(-1) - 2 * z.detach() @ self.groups.T).argmin(-1, keepdim=True)
+            index = index + nearest * self.strides[:, -2]
+        index, weights = index.unsqueeze(0), torch.ones_like(share[None, ..., 0])
+        for column in range(self.sizes.shape[1]):  # Each column doubles the corners.
+            index, upper = torch.cat([index, index + self.strides[:, column]]), weights * share[..., column]
+            weights = torch.cat([weights - upper, upper])
+        corners = self.values.flatten(1).index_select(0, index.flatten()).unflatten(0, index.shape)
+        return (corners * weights.unsqueeze(-1)).sum(0).unflatten(-1, self.values.shape[1:])
+
+    @property
+    def gain(self) -> Tensor:
+        """L×1×C."""
+        return _FIRST_GAIN * self.log_gain.exp()
+
+    def extra_repr(self) -> str:
+        return f"levels={len(self.sizes)}, finest={tuple(self.sizes.amax(0).tolist())}, groups={len(self.groups)}"
+
+
+def _resolutions(cells: float, most: Tensor) -> list[Tensor]:
+    """From fine to coarse. The finest has about this many ``cells``, and at ``most`` so many along each column."""
+    side, left = 0.0, cells
+    for position, limit in enumerate(most.sort().values.tolist()):  # What one column cannot use goes to the others.
+        side = min(limit, left ** (1 / (len(most) - position)))
+        left /= side
+    count = math.floor(math.log(side / _COARSEST, _RATIO)) + 1
+    return [most.clamp_max(side / _RATIO**level).ceil().long() for level in range(count)]
