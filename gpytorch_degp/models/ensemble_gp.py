@@ -1,11 +1,13 @@
 """A model with an `EnsembleVariationalStrategy`, seen as a `Method`."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ApproximateGP
+from gpytorch.variational import IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 from torch import Tensor, nn
 
 from ..data.identity import RowIds, row_ids
@@ -17,12 +19,14 @@ from ..mlls import FunctionalELBO, Regularizer
 from ..variational import EnsembleVariationalStrategy
 from ..variational.conditioning import frozen
 from ..variational.record import TrainingRecord
+from . import inducing_schedule
 from .deep_ensemble_gp import DeepEnsembleGP
 from .held_prior import fit_and_hold_prior
 from .inducing_fit import choose_points, solve_values
-from .method import Method, Objective, TrainingSet, as_method
+from .method import Method, Objective, ParameterGroup, TrainingSet, as_method
 
 _JITTER_SHARE = 0.03
+_MULTITASK_WRAPPERS = IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 
 
 @as_method.register(ApproximateGP)
@@ -32,28 +36,35 @@ class EnsembleGPMethod(Method):
     tunes_kl_weight = True
     takes_sample_weight = True
     plain_calls: tuple[Callable[..., Any], ...] = (ApproximateGP.__call__, DeepEnsembleGP.__call__)
+    strategy: EnsembleVariationalStrategy
     _fits_remainder = False
-    _tempering = 0.0
+    _tempering = _progress = 0.0
     _row_ids: RowIds | None = None
 
     def __init__(self, model: ApproximateGP) -> None:
         nn.Module.__init__(self)
-        if not isinstance(model.variational_strategy, EnsembleVariationalStrategy):
+        outer = model.variational_strategy
+        strategy = outer.base_variational_strategy if isinstance(outer, _MULTITASK_WRAPPERS) else outer
+        if not isinstance(strategy, EnsembleVariationalStrategy):
             raise TypeError(
-                f"Expected a model with an EnsembleVariationalStrategy, got one with a "
-                f"{type(model.variational_strategy).__name__}. Train a wrapped strategy in a loop of your own."
+                "Expected a model with an EnsembleVariationalStrategy, alone or in one of GPyTorch's two multitask "
+                f"wrappers, got one with a {type(strategy).__name__}. Train it in a loop of your own."
             )
-        if model.variational_strategy.batch_shape:
+        if strategy.batch_shape and strategy is outer:
             raise TypeError("Expected one GP, got a strategy with a batch_shape. Train it in a loop of your own.")
         self.model, self.training = model, model.training
-        # A model's own __call__ can transform the inputs or the result, in training and in prediction alike.
-        self.has_own_call = type(model).__call__ not in self.plain_calls
-        self.validates_itself = model.variational_strategy.has_inducing_points
-        self.reaches_posterior = model.variational_strategy.ensemble.follows_the_kernel
+        object.__setattr__(self, "strategy", strategy)  # It is a submodule of the model already.
+        # A wrapper or a model's own __call__ can transform the inputs or the result, in training and in prediction.
+        self.has_own_call = strategy is not outer or type(model).__call__ not in self.plain_calls
+        self.validates_itself = strategy.has_inducing_points
+        self.reaches_posterior = strategy.ensemble.follows_the_kernel
+        if strategy.has_inducing_points:
+            # Its gradients grow as the error falls. Clipping them together would stall the noise, which has to follow.
+            self.max_grad_norm, self.likelihood_schedule = math.inf, inducing_schedule.falling_last
 
     @property
     def record(self) -> TrainingRecord:
-        return self.model.variational_strategy.record
+        return self.strategy.record
 
     @property
     def variance_scale(self) -> Tensor:  # type: ignore[override]
@@ -61,28 +72,28 @@ class EnsembleGPMethod(Method):
 
     @property
     def row_summary(self) -> Callable[[Any], Tensor | None] | None:
-        return self.model.variational_strategy.row_summary
+        return self.strategy.row_summary
 
     @property
     def feature_layer(self) -> nn.Module | None:
-        return self.model.variational_strategy.ensemble.feature_layer
+        return self.strategy.ensemble.feature_layer
 
     @property
     def has_prior_part(self) -> bool:
-        return self.model.variational_strategy.has_prior_part and not self.has_own_call
+        return self.strategy.has_prior_part and not self.has_own_call
 
     def process(self, x: Inputs) -> Process:
-        strategy = self.model.variational_strategy
+        strategy = self.strategy
         return strategy.process(strategy.ensemble.cast(x))
 
     def sample_functions(self, num_samples: int) -> Callable[[Inputs], Tensor]:
-        return self.model.variational_strategy.sample_functions(num_samples)
+        return self.strategy.sample_functions(num_samples)
 
     def posterior(self, x: Inputs, row_ids: Tensor | None = None) -> MultivariateNormal:
         """q at the rows of ``x``."""
         if self.has_own_call:
             return self.model(x)
-        return self.model.variational_strategy.posterior(x, rows_first=True, row_ids=row_ids)
+        return self.strategy.posterior(x, rows_first=True, row_ids=row_ids)
 
     def objective(
         self, likelihood: Likelihood, data: TrainingSet, kl_weight: float, regularizers: Sequence[Regularizer]
@@ -95,9 +106,9 @@ class EnsembleGPMethod(Method):
         likelihood, kl_weight = elbo.likelihood, elbo.kl_weight
         noise_model = as_observation_model(likelihood).free_noise()
         exact = kl_weight > 0 and not self.has_own_call and noise_model is not None
+        strategy = self.strategy
         held = fit_and_hold_prior(self.model, data, noise_model) if exact else []
 
-        strategy = self.model.variational_strategy
         if strategy.has_inducing_points and not self.has_own_call:
             choose_points(strategy, data)
             self._row_ids = row_ids(data)
@@ -118,11 +129,26 @@ class EnsembleGPMethod(Method):
             noise: dict[str, Any] = {} if batch.noise is None else {"noise": batch.noise}
             # The prior's jitter is white noise in f, which such members would fit to the noise of the targets.
             limit = None if free_noise is None else free_noise.noise.detach().min() * _JITTER_SHARE * elbo.kl_weight
-            with frozen(*held), strategy.jitter_under(limit):
+            resting = inducing_schedule.resting(strategy, self._progress) if strategy.has_inducing_points else []
+            with frozen(*held, *resting), strategy.jitter_under(limit):
                 q = self.posterior(batch.x, self._row_ids and self._row_ids(batch))
                 return elbo.terms(q, batch.y, sample_weight=batch.weight, **noise)
 
         return terms
+
+    def default_batch_size(self, num_rows: int) -> int | None:
+        own = inducing_schedule.batch_size(self.strategy, num_rows)
+        return own or super().default_batch_size(num_rows)
+
+    def default_steps(self, num_rows: int, batch_size: int) -> int | None:
+        return inducing_schedule.steps(self.strategy, num_rows)
+
+    def parameter_groups(self, lr: float, data: TrainingSet) -> list[ParameterGroup]:
+        strategy = self.strategy
+        return inducing_schedule.parameter_groups(strategy, lr, data.num_rows) if strategy.has_inducing_points else []
+
+    def on_progress(self, progress: float) -> None:
+        self._progress = progress
 
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         if self._fits_remainder:
@@ -131,11 +157,11 @@ class EnsembleGPMethod(Method):
 
     def _solve_values(self, likelihood: Likelihood, data: TrainingSet) -> None:
         if self._tempering and self._row_ids:
-            strategy, observations = self.model.variational_strategy, as_observation_model(likelihood)
+            strategy, observations = self.strategy, as_observation_model(likelihood)
             solve_values(strategy, observations, data, self._tempering, self._row_ids)
 
     def _fit_remainder(self, likelihood: Likelihood, batches: Iterable[Batch], *, weighted: bool = True) -> None:
-        strategy = self.model.variational_strategy
+        strategy = self.strategy
         # A model's own __call__ can put the targets in other units than those of f.
         additive = isinstance(as_observation_model(likelihood), AdditiveObservations) and not self.has_own_call
 
@@ -159,7 +185,7 @@ class EnsembleGPMethod(Method):
             if normal.batch_shape:
                 raise _batched(normal.mean)
             return Marginals.from_normal(normal)
-        q = self.model.variational_strategy.moments(x, rows_first=True)
+        q = self.strategy.moments(x, rows_first=True)
         if q.mean.dim() != 2:
             raise _batched(q.mean)
         log_noise = None if q.log_noise is None else q.log_noise.unsqueeze(0)

@@ -12,12 +12,14 @@ from ..data.rows import Batch
 from ..data.sampling import sample_batches
 from ..gp.prior_fitting import fit_prior
 from ..variational.units import ScaledKernel
+from .method import TrainingSet
 
 MAX_ROWS = 500
+_MAX_HELD_ROWS = 4 * MAX_ROWS
 _PROBE_ROWS = 8
 
 
-def fit_and_hold_prior(model: Any, data: Iterable[Batch], noise_model: Any) -> list[nn.Module]:
+def fit_and_hold_prior(model: Any, data: TrainingSet, noise_model: Any) -> list[nn.Module]:
     """Fit the trainable ``mean_module`` and ``covar_module`` to a sample of the rows.
 
     A trainable noise that is still at its first value, which is most of the targets' variance, starts at the fit's.
@@ -25,7 +27,8 @@ def fit_and_hold_prior(model: Any, data: Iterable[Batch], noise_model: Any) -> l
     Returns:
         The two modules, which the run should keep out of its gradients. Nothing if they are not the whole prior,
         have several outputs or a batch, or the rows have weights or several inputs. Such a prior follows the sites of
-        each batch instead.
+        each batch instead. Nothing either for inducing points on many rows, which say more than a sample does: the
+        fit is then only a start.
     """
     kernel, mean = getattr(model, "covar_module", None), getattr(model, "mean_module", None)
     strategy = model.variational_strategy
@@ -33,7 +36,8 @@ def fit_and_hold_prior(model: Any, data: Iterable[Batch], noise_model: Any) -> l
         return []
     if not any(parameter.requires_grad for module in (kernel, mean) for parameter in module.parameters()):
         return []
-    sample = _sample(strategy, data)
+    holds = not strategy.has_inducing_points or data.num_rows <= _MAX_HELD_ROWS
+    sample = _sample(strategy, data, MAX_ROWS if holds else MAX_ROWS // 2)
     if sample is None or not _is_the_prior(model, mean, kernel, sample[0][:_PROBE_ROWS]):
         return []
     (x, y), units = sample, strategy.record.prior_units
@@ -42,13 +46,13 @@ def fit_and_hold_prior(model: Any, data: Iterable[Batch], noise_model: Any) -> l
     raw, floor = noise_model.raw_noise, noise_model.raw_noise_constraint.lower_bound
     if raw.requires_grad and (not raw.any() or noise_model.noise > y.var() / 2) and noise < noise_model.noise:
         noise_model.noise = (2 * floor).clamp_min(noise).minimum(noise_model.noise.detach())
-    return [kernel, mean]
+    return [kernel, mean] if holds else []
 
 
 @torch.no_grad()
-def _sample(strategy: Any, data: Iterable[Batch]) -> tuple[Tensor, Tensor] | None:
+def _sample(strategy: Any, data: Iterable[Batch], size: int) -> tuple[Tensor, Tensor] | None:
     """What the prior reads of a uniform sample of the rows whose targets are present, and those targets."""
-    batch, *others = sample_batches(data, MAX_ROWS)
+    batch, *others = sample_batches(data, size)
     if others or not isinstance(batch.x, Tensor) or batch.weight is not None or batch.y.numel() != len(batch.y):
         return None
     x, y = strategy.prior_rows(strategy.ensemble.cast(batch.x)), batch.y.reshape(-1, 1)

@@ -58,6 +58,8 @@ class Method(TrainingRecord):
             means one run on all rows, at α = B/N.
         takes_sample_weight: Whether `objective` honours a batch's ``weight``. If not, `fit` refuses weights.
         export_advice: If the model cannot be exported, what to do instead.
+        max_grad_norm: Where the default optimiser clips the gradient, unless the caller has said.
+        likelihood_schedule: A `ParameterGroup`'s ``schedule`` for the likelihood, if not the default.
         variance_scale: Multiplies the variance of `marginals` in predictions. `calibrate` sets it.
 
     Example:
@@ -80,6 +82,8 @@ class Method(TrainingRecord):
     validates_itself = False
     takes_sample_weight = False
     export_advice: str | None = None
+    max_grad_norm = 1.0
+    likelihood_schedule: Callable[[float], float] | None = None
 
     def __init__(self) -> None:
         super().__init__()

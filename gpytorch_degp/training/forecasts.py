@@ -40,7 +40,7 @@ class Timeline:
     """
 
     def __init__(self, method: EnsembleGPMethod, likelihood: Likelihood, column: int, sign: int) -> None:
-        self._method, self._strategy, self._likelihood = method, method.model.variational_strategy, likelihood
+        self._method, self._strategy, self._likelihood = method, method.strategy, likelihood
         self.column, self.sign, self._earlier = column, sign, self._strategy.record.drift
         self._rate: Tensor | None = None
 

@@ -109,7 +109,7 @@ class Optimization:
         self.steps = math.ceil(rows.steps / self.accumulate)
         self.progress, self._pace = 0.0, 1 / (epochs * self.steps)
         self.parameters = [p for p in modules.parameters() if p.requires_grad]
-        self.max_norm = settings.max_grad_norm or (1.0 if settings.optimizer is None else math.inf)
+        self.max_norm = settings.max_grad_norm or (method.max_grad_norm if settings.optimizer is None else math.inf)
         if settings.optimizer is None or self.max_norm < math.inf:
             _check_dense_gradients(modules)
 
@@ -123,7 +123,8 @@ class Optimization:
         rate = (
             as_observation_model(likelihood).learning_rate if settings.likelihood_lr is None else settings.likelihood_lr
         )
-        groups.append(ParameterGroup(params=[p for p in self.parameters if p in own], lr=rate))
+        schedule = method.likelihood_schedule or cosine
+        groups.append(ParameterGroup(params=[p for p in self.parameters if p in own], lr=rate, schedule=schedule))
         groups = _disjoint(groups, set(self.parameters) - set(parameters_of(given)))
         unclipped = {p for group in groups if "optimizer" in group for p in group["params"]}
         self.clipped = [p for p in self.parameters if p not in unclipped]

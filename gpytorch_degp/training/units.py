@@ -165,7 +165,7 @@ class TargetUnits:
     @torch.no_grad()
     def start(self, *, again: bool = False) -> None:
         """Set the first values of an untrained model. ``again`` says that the noise is left from an earlier fit."""
-        strategy: Any = getattr(self._model, "variational_strategy", None)
+        strategy: Any = getattr(self._method, "strategy", None)
         if strategy is not None:
             strategy.record.prior_units = strategy.record.member_units = None
         for noise in self._noises():
@@ -198,7 +198,7 @@ class TargetUnits:
         """Some inputs of the strategy, unless a ``__call__`` of the model's own puts f in other units."""
         if not isinstance(self._method, EnsembleGPMethod):
             return self._sample.x
-        strategy = self._method.model.variational_strategy
+        strategy = self._method.strategy
         if not self._method.has_own_call:
             return strategy.ensemble.cast(self._sample.x)
         with seeded(0), interim(), evaluating(self._model):
