@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples.benchmarks.gpytorch import default_fit, inducing_points, stock_loop
+from examples.benchmarks.gpytorch import beyond_tables, default_fit, equal_time, inducing_points, large_runs, stock_loop
 from examples.benchmarks.gpytorch.problems import PROBLEMS
 from examples.benchmarks.gpytorch.tasks import TASKS
 
@@ -33,13 +33,28 @@ def test_the_lengthscale_factor_is_the_worst_column_either_way_and_ignores_flat_
 
 
 def test_the_benchmark_of_inducing_points_scores_every_method(tmp_path, capsys):
-    (tmp_path / "uci").mkdir()
-    np.savez(tmp_path / "uci/kin8nm.npz", x=torch.randn(60, 3), y=torch.randn(60))
-    options = ["--parts", "small", "large", "ablations", "--tasks", "linear", "kin8nm"]
-    options += ["--steps", "1", "--seconds", "0.001"]
-    inducing_points.main(["--out", str(tmp_path), "--data-dir", str(tmp_path), "--seeds", "1", *options])
+    options = ["--tasks", "linear", "--steps", "1", "--seeds", "1"]
+    inducing_points.main(["--out", str(tmp_path), "--data-dir", str(tmp_path), *options])
     printed = capsys.readouterr().out
-    assert printed.count("| linear |") == 3 and printed.count("| kin8nm |") == 4 and "nan" not in printed
+    assert printed.count("| linear |") == 3 and "nan" not in printed
+
+
+def test_the_benchmark_in_equal_time_scores_every_method_on_a_table(tmp_path, capsys, monkeypatch):
+    (tmp_path / "large").mkdir()
+    x = np.random.default_rng(0).normal(size=(1500, 2))
+    np.savez(tmp_path / "large/pol.npz", x=x, y=np.sin(x[:, 0]), fold=np.arange(1500) % 10)
+    monkeypatch.setitem(equal_time.SIZES, equal_time.NATURAL, (8, 16))
+    monkeypatch.setattr(large_runs, "TRIAL_ROWS", 1)
+    methods = [method for method in equal_time.METHODS if method not in (equal_time.EXACT, equal_time.VNNGP)]
+    options = ["--tasks", "pol", "--seconds", "0.001", "--seeds", "1", "--methods", *methods]
+    equal_time.main(["--out", str(tmp_path), "--data-dir", str(tmp_path), *options])
+    rows = re.findall(r"\| pol \| (.*) \|", capsys.readouterr().out)
+    assert sum(float(cell) > 0 for cell in rows[2].split(" | ") if cell != "–") == len(methods)
+
+
+def test_no_training_cell_lies_in_a_hole():
+    data = beyond_tables.with_holes(0)
+    assert len(data.test_x) > 8000 and len(torch.cat([data.x, data.test_x]).unique(dim=0)) == 30_000 + len(data.test_x)
 
 
 def test_a_forecast_is_tested_beyond_its_rows_and_tuned_before_them():

@@ -1,5 +1,7 @@
+import itertools
 import math
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,11 +11,13 @@ from examples import demo
 from examples.benchmarks.tables import uci
 
 
-def test_the_demo_learns_both_sets_and_saves_its_figure(tmp_path, capsys):
-    demo.main(["--epochs", "4", "--figure", str(tmp_path / "demo.png")])
+def test_the_demo_learns_both_sets_and_saves_its_figure(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(demo, "time", SimpleNamespace(process_time=itertools.count().__next__))  # A step a second.
+    demo.main(["--seconds", "40", "--epochs", "4", "--figure", str(tmp_path / "demo.png")])
     printed = capsys.readouterr().out
-    rmse, baseline, error = re.search(r"RMSE (\S+) \(the mean alone: (\S+)\).*error (\S+)%", printed, re.S).groups()
-    assert float(rmse) < float(baseline) and float(error) < 20
+    errors = [float(value) for value in re.findall(r"RMSE +(\S+) m", printed)]
+    assert len(errors) == 2 and max(errors) < 160  # The mean height alone is off by 162 m.
+    assert float(re.search(r"error (\S+)%", printed)[1]) < 20
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,4 +1,4 @@
-"""DE-GP with inducing points beside SVGP and the exact GP, each in the loop of a GPyTorch tutorial.
+"""DE-GP with inducing points beside SVGP and the exact GP on small problems, each in the loop of a GPyTorch tutorial.
 
 python -m examples.benchmarks.gpytorch.inducing_points --data-dir DATA
 """
@@ -10,13 +10,11 @@ from collections.abc import Iterator
 
 import gpytorch_degp as degp
 
-from ..common import Results, benchmark_parser, markdown_table, start, summarize
+from ..common import Results, benchmark_parser, markdown_table, start
 from .runs import DEGP, EXACT, MEMBERS, NO_KL, SVGP, Run
-from .tasks import LARGE_TASKS, TASKS
+from .tasks import TASKS
 
 MAX_EXACT_ROWS, EXACT_STEPS = 800, 100
-SVGP_POINTS = (128, 256, 512)
-LARGE = {"lr": 0.03, "batch_size": 256}
 
 
 def small_run(args: argparse.Namespace, results: Results, name: str, method: str, seed: int) -> dict:
@@ -25,21 +23,12 @@ def small_run(args: argparse.Namespace, results: Results, name: str, method: str
         data = task.data(seed, args.data_dir)
         if method == EXACT and (task.likelihood != "gaussian" or len(data.y) > MAX_EXACT_ROWS):
             return {}
-        run = Run(method, task, data, 0.1 if method == EXACT else 0.05)
-        run.train(steps=min(args.steps, EXACT_STEPS) if method == EXACT else args.steps)
-        return {**run.scores(), "far": run.far_share(), "correlation": run.neighbours_correlation()}
+        run = Run(method, task, data, 0.1 if method == EXACT else 0.05, args.points)
+        seconds = run.train(min(args.steps, EXACT_STEPS) if method == EXACT else args.steps)
+        return {**run.scores(), "seconds": seconds, "far": run.far_share(), "correlation": run.neighbours_correlation()}
 
-    return results.get({"task": name, "method": method, "seed": seed, "steps": args.steps}, measure)
-
-
-def large_run(args: argparse.Namespace, results: Results, name: str, method: str, seed: int, **options: int) -> dict:
-    def measure() -> dict:
-        data = LARGE_TASKS[name].data(seed, args.data_dir, validation=bool(options.get("validation")))
-        run = Run(method, LARGE_TASKS[name], data, LARGE["lr"], options.get("points"))
-        run.train(seconds=args.seconds, batch_size=LARGE["batch_size"])
-        return {**run.scores(), "far": run.far_share()}
-
-    return results.get({"task": name, "method": method, "seed": seed, "seconds": args.seconds, **options}, measure)
+    points = None if method == EXACT else args.points
+    return results.get({"task": name, "method": method, "seed": seed, "steps": args.steps, "points": points}, measure)
 
 
 def mean(runs: list[dict], score: str, spec: str = ".2f") -> str:
@@ -72,45 +61,15 @@ def ablation_table(args: argparse.Namespace, results: Results) -> Iterator[str]:
     yield markdown_table(["Problem", *methods], rows)
 
 
-def large_table(args: argparse.Namespace, results: Results) -> Iterator[str]:
-    rows = []
-    for name in (name for name in LARGE_TASKS if name in args.tasks):
-        best = min(SVGP_POINTS, key=lambda m: large_run(args, results, name, SVGP, 0, points=m, validation=1)["rmse"])
-        for method, label, seeds, options in (
-            (DEGP, DEGP, args.seeds, {}),
-            (SVGP, f"SVGP, {best} points", args.seeds, {"points": best}),
-            (MEMBERS, MEMBERS, args.seeds, {}),
-            (NO_KL, NO_KL, 1, {}),
-        ):
-            runs = [large_run(args, results, name, method, seed, **options) for seed in range(seeds)]
-            scores = [summarize((run[score] for run in runs), ".3f") for score in ("rmse", "nll")]
-            rows.append([name, label, *scores, mean(runs, "coverage"), mean(runs, "far"), mean(runs, "steps", ".0f")])
-    yield markdown_table(["Table", "Method", "RMSE", "NLL", "Coverage", "Far", "Steps"], rows)
-
-
-def step_table(args: argparse.Namespace, results: Results) -> Iterator[str]:
-    def measure(points: int, size: int) -> dict:
-        task = LARGE_TASKS["kin8nm"]
-        runs = [Run(method, task, task.data(0, args.data_dir), LARGE["lr"], points) for method in (DEGP, SVGP)]
-        rounds = [[run.train(steps=5, batch_size=size) / 5 for run in runs] for _ in range(5)]  # In turn.
-        return dict(zip((DEGP, SVGP), map(statistics.median, zip(*rounds, strict=True)), strict=True))
-
-    rows = []
-    for points, size in ((points, size) for points in (64, 128) for size in (256, 1024, 4096)):
-        step = results.get({"points": points, "batch": size}, lambda: measure(points, size))  # noqa: B023
-        rows.append([points, size, *(f"{1000 * step[m]:.0f}" for m in (DEGP, SVGP)), f"{step[DEGP] / step[SVGP]:.1f}"])
-    yield markdown_table(["Points", "Batch", "DE-GP (ms)", "SVGP (ms)", "Ratio"], rows)
-
-
-PARTS = {"small": small_tables, "large": large_table, "steps": step_table, "ablations": ablation_table}
+PARTS = {"small": small_tables, "ablations": ablation_table}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "inducing_points", data=True, seeds=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *LARGE_TASKS], default=[*TASKS, *LARGE_TASKS])
-    parser.add_argument("--steps", type=int, default=200, help="on the small problems")
-    parser.add_argument("--seconds", type=float, default=10.0, help="of processor time, on the large tables")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--points", type=int, help="in place of each problem's own number")
     args = parser.parse_args(argv)
     results = start(args)
     with warnings.catch_warnings():

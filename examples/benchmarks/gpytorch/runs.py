@@ -1,8 +1,6 @@
 """One model in the loop of a GPyTorch tutorial, and its scores."""
 
-import itertools
 import time
-from collections.abc import Iterator
 
 import gpytorch
 import torch
@@ -46,7 +44,7 @@ class Run:
     def __init__(self, method: str, task: Task, data: Data, lr: float, inducing_points: int | None = None) -> None:
         if method in (SVGP, EXACT) and task.forecast:  # In float32 they cannot factor these kernels.
             data = Data(*(part.double() for part in data[:4]), data.season)
-        self.data, self.likelihood, self.steps = data, task.new_likelihood(), 0
+        self.data, self.likelihood = data, task.new_likelihood()
         if method == EXACT:
             self.model = Exact(data.x, data.y, self.likelihood)
         else:
@@ -60,27 +58,16 @@ class Run:
             self.mll = gpytorch.mlls.VariationalELBO(self.likelihood, self.model, num_data=len(data.y))
         self.optimizer = torch.optim.Adam(self.mll.to(data.x.dtype).parameters(), lr)
 
-    def batches(self, size: int | None) -> Iterator[Tensor | slice]:
-        if size is None:
-            yield from itertools.repeat(slice(None))
-        while True:
-            order = torch.randperm(len(self.data.y))
-            yield from order[: max(size, len(order) - len(order) % size)].split(size)
-
-    def train(self, *, steps: int | None = None, seconds: float | None = None, batch_size: int | None = None) -> float:
-        """For that many steps or processor seconds, with a tenth of the rate in the last fifth. Gives the seconds."""
+    def train(self, steps: int) -> float:
+        """On all rows, with a tenth of the rate in the last fifth. Gives the processor seconds."""
         start, rate = time.process_time(), self.optimizer.defaults["lr"]
         self.mll.train()
         with _exactly():
-            for step, rows in enumerate(self.batches(batch_size)):
-                done = step / steps if steps else (time.process_time() - start) / seconds
-                if done >= 1:
-                    break
-                self.optimizer.param_groups[0]["lr"] = rate if done < 0.8 else rate / 10
+            for step in range(steps):
+                self.optimizer.param_groups[0]["lr"] = rate if step < 0.8 * steps else rate / 10
                 self.optimizer.zero_grad()
-                (-self.mll(self.model(self.data.x[rows]), self.data.y[rows])).backward()
+                (-self.mll(self.model(self.data.x), self.data.y)).backward()
                 self.optimizer.step()
-                self.steps += 1
         return time.process_time() - start
 
     @torch.no_grad()
@@ -105,7 +92,6 @@ class Run:
             "nll": -log_probs.mean().item(),
             "coverage": ((mean - y).abs() < 1.96 * variance.sqrt()).float().mean().item(),
             "weight": None if part is None else part.member_weight.item(),
-            "steps": self.steps,
         }
 
     @torch.no_grad()

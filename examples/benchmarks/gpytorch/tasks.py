@@ -156,8 +156,3 @@ TASKS = {
     "volcano": Task(_volcano, _rbf, set_aside=True),
     "quakes": Task(_r("datasets", "quakes", "lat long depth mag", "stations"), _rbf, 32, "poisson", set_aside=True),
 }
-LARGE_TASKS = {
-    "kin8nm": Task(_uci("kin8nm"), _rbf, 128, test_share=0.1),
-    "protein": Task(_uci("protein"), _rbf, 128, test_share=0.1),
-    "power": Task(_uci("power"), _rbf, 128, test_share=0.1, set_aside=True),
-}
