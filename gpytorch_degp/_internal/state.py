@@ -34,7 +34,7 @@ class Float64State(nn.Module):
         return {**super().__getstate__(), "_buffers": buffers}
 
 
-def assign(module: nn.Module, **values: Tensor) -> None:
+def assign(module: object, **values: Tensor) -> None:
     """Give a module's tensors these values and shapes. They stay the objects that an optimiser already holds."""
     for name, value in values.items():
         own = getattr(module, name)

@@ -204,8 +204,8 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
             return
 
         chooses = is_count(inducing_points)
-        points = torch.zeros(check_count("inducing_points", inducing_points), 0) if chooses else inducing_points
-        points = points if chooses else checked_points(points)
+        count = check_count("inducing_points", inducing_points) if chooses else 0
+        points = torch.zeros(count, 0) if chooses else checked_points(inducing_points)
         points = points.double() if ensemble.dtype == torch.float64 else points
         check_memory(points.shape[-2], 1, self.max_measurement_size)
         if learn_inducing_locations is False:
@@ -226,8 +226,10 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         # As far as the members say. The first call settles the rest.
         if ensemble.in_features is not None and prior_inputs is None:
             self.inducing_part.settle_width(ensemble.in_features)
-        if lead or (outputs is not None and not given):
-            self.inducing_part.settle_outputs(lead, 1 if lead else outputs)
+        if lead:
+            self.inducing_part.settle_outputs(lead, 1)
+        elif outputs is not None and not given:
+            self.inducing_part.settle_outputs(lead, outputs)
 
     # q at some inputs
 
@@ -354,7 +356,8 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
         if batch is not None:
             rows, values = rows if own_inputs else batch.repeat(rows, row_dim), batch.split(values, own_inputs)
             log_noise = None if log_noise is None else batch.split_values(log_noise, own_inputs)
-        prior, updates = self._prior(options, batch), []
+        prior = self._prior(options, batch)
+        updates: list[Callable[[], None]] = []
         with without_autocast(rows.device):
             step = InducingStep(self.inducing_part, prior, rows, values, num_rows, row_ids)
             q = step.moments(lambda mean: self._watched(mean, chain(self.parameters(), prior.trainable), updates))
@@ -368,7 +371,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
             return torch.cat([x, extra.expand(*x.shape[:row_dim], -1, -1)], -2), None, x.shape[row_dim]
         return x, extra, None
 
-    def _watched(self, mean: Tensor, parameters: Iterable[nn.Parameter], updates: list[Callable[[], None]]) -> Tensor:
+    def _watched(self, mean: Tensor, parameters: Iterable[Tensor], updates: list[Callable[[], None]]) -> Tensor:
         """Only training changes a model, so ``updates`` wait for a backward pass that reaches these parameters."""
         parameter = next((parameter for parameter in parameters if parameter.requires_grad), None)
         if parameter is None or not torch.is_grad_enabled():
@@ -521,11 +524,11 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
     @contextmanager
     def jitter_under(self, limit: Tensor | None) -> Iterator[None]:
         """For a block, keep the default jitter under this variance, as far as float64 allows."""
-        vars(self)["_jitter_limit"] = limit if self.prior_jitter == _DEFAULT_JITTER else None
+        self.__dict__["_jitter_limit"] = limit if self.prior_jitter == _DEFAULT_JITTER else None
         try:
             yield
         finally:
-            vars(self)["_jitter_limit"] = None
+            self.__dict__["_jitter_limit"] = None
 
     @property
     def jitter_val(self) -> float:
@@ -688,7 +691,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
 
     def get_fantasy_model(  # type: ignore[override]
         self,
-        inputs: Inputs,
+        inputs: Any,
         targets: Tensor,
         *,
         noise: Tensor | float | None = None,
