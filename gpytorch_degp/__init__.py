@@ -43,7 +43,7 @@ from .prediction import (
     predict,
     select_batch,
 )
-from .recipes import from_networks, load, save
+from .recipes import distill, from_networks, load, save
 from .training import CapturedStep, CaptureWarning, CheckpointError, History, NonFiniteLossError, fit
 from .variational import EnsembleVariationalStrategy, Remainder, TrainingWarning
 
@@ -98,6 +98,7 @@ __all__ = [
     "ZeroInflatedLikelihood",
     "__version__",
     "calibrate",
+    "distill",
     "export",
     "fit",
     "from_networks",

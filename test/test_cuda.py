@@ -71,6 +71,15 @@ def test_a_route_trains_and_predicts_on_the_device(name, cuda, tmp_path):
     assert all(result.is_cuda for result in results if result is not None)
 
 
+@pytest.mark.parametrize("name", ["new networks", "new networks for text", "one network for images"])
+def test_a_student_learns_and_predicts_on_the_device(name, cuda):
+    route = ROUTES[name]
+    data, (x, y) = route.data(), (part[:30] for part in route.data(seed=1))
+    route.fit(*(teacher := route.build(data)), data, device="cuda")
+    student = degp.distill(*teacher, data, epochs=1, sample_weight=torch.rand(routes.ROWS) + 0.5, progress=False)
+    assert all(result.is_cuda for result in read(degp.predict(*student, x), y)) and not refused(cuda)
+
+
 def cpu(value):
     return value.cpu() if isinstance(value, torch.Tensor) else value
 

@@ -99,6 +99,15 @@ ONNX = ("members", "inducing points", "new networks", "one network")
 """A conversion takes seconds, and adds nothing that the program lacks. These cover each kind of prior part."""
 
 
+@pytest.mark.parametrize("name", ["new networks", "inducing points"])
+def test_no_file_of_a_student_holds_its_rows(name, tmp_path):
+    route = ROUTES[name]
+    route.fit(*(teacher := route.build(data := route.data())), data)
+    write_model(tmp_path, *(student := degp.distill(*teacher, data, epochs=1, progress=False)))
+    degp.save(tmp_path / "saved.pt", *student)
+    assert not leaks(tmp_path, data[0])
+
+
 @pytest.mark.parametrize("name", ROUTES)
 def test_no_file_of_a_model_holds_its_rows(name, tmp_path):
     route = ROUTES[name]

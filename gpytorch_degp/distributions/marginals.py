@@ -13,7 +13,7 @@ from torch.quasirandom import SobolEngine
 from .dense import DenseEnsembleNormal, Layout
 from .operators import EnsembleCovariance
 
-_ROW_DIMS = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1}
+_ROW_DIMS = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1, "epistemic_share": 0}
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Marginals:
         diag: Variance that is independent between outputs, n×C.
         log_noise: Each component's noise output, S×n×C, for `HeteroscedasticLikelihood`.
         output_shape: For dense outputs, such as an image's, the shape that a row's C values have.
+        epistemic_share: If ``loc`` holds the logits of probabilities that are already averaged over a posterior, as a
+            student's does: the share of each class's term of the entropy, −p log p, that is mutual information, n×C.
 
     Example:
         >>> samples = torch.randn(20, 8, 3)  # Twenty functions with three outputs, at eight rows.
@@ -40,6 +42,7 @@ class Marginals:
     diag: Tensor | None = None
     log_noise: Tensor | None = None
     output_shape: tuple[int, ...] | None = None
+    epistemic_share: Tensor | None = None
 
     @classmethod
     def from_normal(cls, normal: MultivariateNormal) -> "Marginals":
@@ -66,12 +69,18 @@ class Marginals:
         variance = torch.zeros_like(self.loc[0]) if self.diag is None else self.diag
         return variance if self.root is None else variance + self.root.square().sum(-1)
 
+    @property
+    def variance(self) -> Tensor:
+        """That of the whole mixture, n×C."""
+        if len(self.loc) == 1:
+            return self.component_variance
+        return self.component_variance + (self.loc - self.loc.mean(0)).square().mean(0)
+
     def scale_variance(self, factor: Tensor) -> "Marginals":
         """Multiply the mixture's covariance by the scalar ``factor``, keeping its mean."""
-        mean = self.loc.mean(0)
         return replace(
             self,
-            loc=mean + (self.loc - mean) * factor.sqrt(),
+            loc=self.loc if len(self.loc) == 1 else (mean := self.loc.mean(0)) + (self.loc - mean) * factor.sqrt(),
             root=None if self.root is None else self.root * factor.sqrt(),
             diag=None if self.diag is None else self.diag * factor,
         )

@@ -86,7 +86,7 @@ class Ensemble(BaseEnsemble):
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [tuple(output.shape) for output in outputs]
             raise ValueError(f"Expected all members to have the same output size, got shapes {shapes}.")
-        return torch.stack(outputs)
+        return torch.stack(outputs) if len(outputs) > 1 else outputs[0].unsqueeze(0)
 
     def _columns(self, output: Any, x: Tensor) -> Tensor:
         if self.joins_pairs and isinstance(output, tuple | list) and len(output) == 2:

@@ -60,6 +60,7 @@ class Method(TrainingRecord):
         export_advice: If the model cannot be exported, what to do instead.
         max_grad_norm: Where the default optimiser clips the gradient, unless the caller has said.
         likelihood_schedule: A `ParameterGroup`'s ``schedule`` for the likelihood, if not the default.
+        familiarity_centers: The most cluster means that its familiarity keeps.
         variance_scale: Multiplies the variance of `marginals` in predictions. `calibrate` sets it.
 
     Example:
@@ -84,6 +85,7 @@ class Method(TrainingRecord):
     export_advice: str | None = None
     max_grad_norm = 1.0
     likelihood_schedule: Callable[[float], float] | None = None
+    familiarity_centers = 256
 
     def __init__(self) -> None:
         super().__init__()

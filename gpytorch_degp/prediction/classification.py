@@ -185,10 +185,17 @@ def _like(y: Tensor, like: Tensor) -> Tensor:
 
 def integrate_classes(observations: ObservationModel, marginals: Marginals, num_samples: int) -> tuple[Tensor, Tensor]:
     """The log probabilities, n×C or for labels n×L×2, and the expected entropy of all rows at once."""
+    if (share := marginals.epistemic_share) is not None:
+        log_probs = observations.class_log_probs(marginals.loc[0].unsqueeze(-1)).squeeze(-1)
+        if log_probs.dim() == 3:
+            share = share.unsqueeze(-1)
+        elif share.shape[-1] != log_probs.shape[-1]:
+            share = share.mean(-1, keepdim=True)
+        return log_probs, (log_probs.exp() * log_probs.clamp_min(-1e30) * (share - 1)).sum(-1)
     log_probs = observations.class_log_probs(marginals.points(num_samples))
-    expected_entropy = -(log_probs.exp() * log_probs.clamp_min(-1e30)).sum(-2).mean(-1)
-    mean = observations.mean_class_log_probs(marginals)
-    return log_probs.logsumexp(-1) - math.log(log_probs.shape[-1]) if mean is None else mean, expected_entropy
+    count, mean = log_probs.shape[-1], observations.mean_class_log_probs(marginals)
+    expected_entropy = (log_probs.exp() * log_probs.clamp_min(-1e30)).sum((-2, -1)) / -count
+    return log_probs.logsumexp(-1) - math.log(count) if mean is None else mean, expected_entropy
 
 
 def rows_at_once(marginals: Marginals, num_samples: int) -> int:

@@ -37,7 +37,8 @@ def _factors(marginals: Marginals, logits: bool) -> tuple[Tensor, Tensor]:
     loc = marginals.loc.double()
     root = (loc - loc.mean(0)).permute(1, 2, 0) / len(loc) ** 0.5
     root = root if marginals.root is None else torch.cat([root, marginals.root.double()], -1)
-    variance = root.new_zeros(len(root)) if marginals.diag is None else marginals.diag.double().mean(-1)
+    own = marginals.diag if marginals.epistemic_share is None else marginals.epistemic_share
+    variance = root.new_zeros(len(root)) if own is None else own.double().mean(-1)
     if marginals.output_shape is not None:  # One row's positions do not correspond to another's.
         return root[:, 0, :0], variance + root.square().sum(-1).mean(-1)
     root = root - root.mean(1, keepdim=True) if logits and root.shape[1] > 1 else root

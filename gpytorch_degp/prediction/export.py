@@ -14,6 +14,7 @@ from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
+from ..likelihoods.protocol import AdditiveObservations
 from ..models import as_method
 from .classification import as_prediction, integrate_classes
 from .familiarity import RowScores
@@ -54,7 +55,7 @@ class Summary(nn.Module):
         self.expected = from_marginals(self.likelihood, [marginals], None).with_familiarity(scores)
         observations = as_observation_model(self.likelihood)
         self._kind = kind_of(observations, by_position(observations, marginals, Grid()))
-        if self._kind == "values":
+        if self._kind == "values" and not isinstance(observations, AdditiveObservations):
             self.likelihood.double()
 
     def forward(self, x: Inputs, exposure: Tensor | None = None) -> Any:

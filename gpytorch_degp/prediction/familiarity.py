@@ -5,13 +5,13 @@ features, with the posterior's uncertainty as a further score. Of the training r
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from gpytorch.likelihoods import Likelihood
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._internal.modes import evaluating
 from .._internal.random import seeded
@@ -20,6 +20,7 @@ from .._internal.scaling import Scaling
 from .._internal.state import Float64State
 from ..data import rows as _rows
 from ..data.clusters import MIN_CLUSTER_SIZE, cluster_means, clusters
+from ..data.padding import mask_key
 from ..data.rows import Batch, Inputs
 from ..data.sampling import present, sample_rows
 from ..distributions import Marginals
@@ -34,6 +35,8 @@ _FOLDS = 5
 _TIE = 1e-6  # Scores this close are ties, so that a row's result does not depend on the batch that it came in.
 _NOISE, _DIRECTIONS, _SHRINKAGE = 0.003, 32, 0.2
 _SKETCH_WIDTH, _CLASS_POINTS = 256, 64
+_WEAKNESS_WEIGHT = 0.5  # Short features mark foreign inputs well, but new classes hardly.
+_FEWEST_FOR_CONTRAST = 64  # A few columns can be equal by chance.
 # Held-out rows replace the training rows as the ordinary ones from these counts. Learned features are worth a less
 # exact threshold, and cannot do without: the training rows' own lie closer together than those of new rows.
 _FEWEST_HELD_OUT, _FEWEST_FOR_FEATURES = 100, 40
@@ -69,7 +72,8 @@ class Novelty(Float64State):
         spread = self.scaled(rows).square().sum(1).mean().sqrt()
         self.length = spread.where(spread > 1e-12 * self.center.norm(), 1.0)
         self.centers = self.scaled(means)
-        solver = DenseSolver(_cauchy(self.centers, self.centers), rows.new_zeros(len(means), 1), _NOISE)
+        covariance = 1 / (1 + _squared_distances(self.centers, self.centers))
+        solver = DenseSolver(covariance, rows.new_zeros(len(means), 1), _NOISE)
         self.explained = solver.whiten(rows.new_ones(len(means)).diag()).T.contiguous()
         return self
 
@@ -80,12 +84,20 @@ class Novelty(Float64State):
 
     def forward(self, rows: Tensor) -> Tensor:
         """The variance at each of …×d rows."""
-        return 1 - (_cauchy(self.scaled(rows), self.centers) @ self.explained).square().sum(-1)
+        return self.variance(_squared_distances(self.scaled(rows), self.centers))
+
+    def variance(self, squared_distances: Tensor) -> Tensor:
+        """The same, from the squared distances between `scaled` rows and the centres."""
+        return 1 - ((1 + squared_distances).reciprocal() @ self.explained).square().sum(-1)
+
+    def undamping(self) -> Tensor:
+        """W, such that a difference z of `scaled` rows had the squared length ‖z‖² + ‖zW‖² before it was shrunk."""
+        shrinkage = self.directions.square().sum(0)
+        return self.directions * (2 - shrinkage).sqrt() / (1 - shrinkage)
 
 
-def _cauchy(x1: Tensor, x2: Tensor) -> Tensor:
-    norms = x1.square().sum(-1, keepdim=True) + (1 + x2.square().sum(-1))
-    return 1 / (norms - 2 * x1 @ x2.T).clamp_min(1)
+def _squared_distances(x1: Tensor, x2: Tensor) -> Tensor:
+    return (x1.square().sum(-1, keepdim=True) + x2.square().sum(-1) + x1 @ (-2 * x2.T)).clamp_min(0)
 
 
 def _damped_directions(residuals: Tensor) -> Tensor:
@@ -114,6 +126,8 @@ class Familiarity(Float64State):
     Attributes:
         scores: The ordinary rows' scores, K×n, each in ascending order. The novelty comes first.
         joint: Their n joined scores, in ascending order.
+        undamping: The novelty's, if the plain distance to the nearest cluster's mean is the second score.
+        weights: Of the K scores in Fisher's statistic, if they differ.
 
     Example:
         >>> familiarity = Familiarity().fit(torch.randn(200, 2))
@@ -123,14 +137,23 @@ class Familiarity(Float64State):
 
     scores: Tensor
     joint: Tensor
+    undamping: Tensor | None
+    weights: Tensor | None
 
     def __init__(self) -> None:
-        super().__init__("scores", "joint")
+        super().__init__("scores", "joint", "undamping", "weights")
         self.novelty = Novelty()
 
     @torch.no_grad()
     def fit(
-        self, rows: Tensor | None, extra: Tensor | None = None, held_out: Tensor | None = None, max_centers: int = 256
+        self,
+        rows: Tensor | None,
+        extra: Tensor | None = None,
+        held_out: Tensor | None = None,
+        max_centers: int = 256,
+        *,
+        nearest: bool = False,
+        weights: Sequence[float] = (),
     ) -> Self:
         """Learn what is ordinary.
 
@@ -140,9 +163,13 @@ class Familiarity(Float64State):
             held_out: The ordinary rows, in a form that `forward` takes. By default they are the training rows, each
                 scored against the clusters of other rows.
             max_centers: The most cluster means to keep. The time to score a row grows with its square.
+            nearest: Whether, with ``held_out`` rows, the distance to the nearest of those means is a score too. It
+                finds what lies between a classifier's clusters of features, where the novelty is low.
+            weights: Of the last scores, if not 1.
         """
         if rows is not None:
             self.novelty.fit(rows, max_centers)
+        self.undamping = self.novelty.undamping() if nearest and held_out is not None else None
         if rows is None or held_out is not None:
             scores = self._scores(held_out, extra)
         else:
@@ -151,6 +178,7 @@ class Familiarity(Float64State):
         if scores.isnan().any():
             raise ValueError("Expected the ordinary rows and their scores to have no NaN.")
         scores = scores[:, sample_rows(scores.shape[1], _MAX_ORDINARY)]
+        self.weights = scores.new_tensor([1] * (len(scores) - len(weights)) + [*weights]) if weights else None
         self.scores = scores.sort(1).values.contiguous()
         self.joint = self._fisher(scores, 0).sort().values  # Each of these rows already counts itself.
         return self
@@ -172,13 +200,18 @@ class Familiarity(Float64State):
         """K×n."""
         columns = [] if extra is None else [extra.double()]
         if rows is not None:
-            novelty = self.novelty(rows)
-            columns.insert(0, novelty if novelty.dim() == 1 else novelty.amin(1))
+            scaled, centers = self.novelty.scaled(rows), self.novelty.centers
+            squares = _squared_distances(scaled, centers)
+            own = [self.novelty.variance(squares)]
+            if self.undamping is not None:
+                own.append((squares + _squared_distances(scaled @ self.undamping, centers @ self.undamping)).amin(-1))
+            columns[:0] = [score if score.dim() == 1 else score.amin(1) for score in own]
         return torch.column_stack(columns).T
 
     def _fisher(self, scores: Tensor, own: float) -> Tensor:
         counts = torch.stack([own + _count_at_least(*pair) for pair in zip(self.scores, scores, strict=True)])
-        return -(counts / (1 + self.scores.shape[1])).log().sum(0)
+        terms = -(counts / (1 + self.scores.shape[1])).log()
+        return (terms if self.weights is None else terms * self.weights.unsqueeze(-1)).sum(0)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         for module, start in ((self, prefix), (self.novelty, f"{prefix}novelty.")):
@@ -227,14 +260,31 @@ def sketch(rows: Tensor) -> Tensor:
     return F.pad(rows * signs, (0, -width % _SKETCH_WIDTH)).unflatten(1, (-1, _SKETCH_WIDTH)).sum(1)
 
 
+def _contrast(x: Inputs) -> Tensor | None:
+    """The range of each row's values, within a channel if it is an image. Short rows and tokens have none."""
+    parts = [
+        part for key, part in _rows.items(x) if part.dim() > 3 or (part.is_floating_point() and key != mask_key(x))
+    ]
+    if not parts:
+        return None
+    part = max(parts, key=Tensor.dim)
+    if part.dim() < 3 and part[0].numel() < _FEWEST_FOR_CONTRAST:
+        return None
+    channels = (part.flatten(2) if part.dim() > 3 else part.flatten(1).unsqueeze(1)).float()
+    return (channels.amax(2) - channels.amin(2)).amax(1)
+
+
 def _uncertainty(marginals: Marginals, *, softmax: bool) -> Tensor:
     """Each row's log variance of f (n×1), for a ``softmax`` after its mutual information (n×2).
 
     Neither involves the likelihood, so a later calibration leaves them as they are.
     """
+    if (share := marginals.epistemic_share) is not None:  # It stands for the variance.
+        terms = torch.special.entr(marginals.loc[0].double().softmax(-1)) * share
+        columns = [terms.sum(-1)] * softmax + [share.double().mean(-1).log()]
+        return torch.stack(columns, 1)
     marginals = marginals.map_rows(lambda values, _: values.double())
-    variance = marginals.component_variance + (marginals.loc - marginals.loc.mean(0)).square().mean(0)
-    log_variance = variance.clamp_min(1e-300).log().mean(-1, keepdim=True)
+    log_variance = marginals.variance.clamp_min(1e-300).log().mean(-1, keepdim=True)
     if not softmax:
         return log_variance
     log_probs = marginals.points(_CLASS_POINTS).log_softmax(-2)
@@ -242,11 +292,14 @@ def _uncertainty(marginals: Marginals, *, softmax: bool) -> Tensor:
     return torch.cat([(log_probs.exp() * (log_probs - mean)).sum(-2).mean(-1, keepdim=True), log_variance], 1)
 
 
-def marginals_and_features(method: Method, x: Inputs) -> tuple[Marginals, Tensor | None]:
-    """The scaled marginals, and from the same pass the input of the ``feature_layer``, if it is a vector a row."""
-    with recording_inputs(method.feature_layer) as recorded:
-        marginals = method.scaled_marginals(x)
-    return marginals, next((part for part in recorded if part.shape[:-1] == (_rows.count(x),)), None)
+def _with_features(
+    read: Callable[[Inputs], Marginals], x: Inputs, layer: nn.Module | None
+) -> tuple[Marginals, Tensor | None]:
+    """``read(x)``, and from the same pass the input of ``layer``, if that is a vector for each row."""
+    with recording_inputs(layer) as recorded:
+        marginals = read(x)
+    vectors = (part[0] if part.dim() == 3 and part.shape[:2] == (1, _rows.count(x)) else part for part in recorded)
+    return marginals, next((part for part in vectors if part.shape[:-1] == (_rows.count(x),)), None)
 
 
 class _Readings(NamedTuple):
@@ -256,21 +309,23 @@ class _Readings(NamedTuple):
         inputs: The sketch of the `row_vectors`.
         features: The sketch of the learned features' direction.
         log_length: The logarithm of their length.
+        contrast: Of the inputs.
     """
 
     inputs: Tensor | None = None
     features: Tensor | None = None
     log_length: Tensor | None = None
     uncertainty: Tensor | None = None
+    contrast: Tensor | None = None
 
     @classmethod
-    def of(cls, inputs: Tensor | None, features: Tensor | None, uncertainty: Tensor | None) -> "_Readings":
+    def of(cls, x: Inputs, inputs: Tensor | None, features: Tensor | None, uncertainty: Tensor | None) -> "_Readings":
         inputs = None if inputs is None else sketch(inputs)
         if features is None:
-            return cls(inputs, uncertainty=uncertainty)
+            return cls(inputs, uncertainty=uncertainty, contrast=_contrast(x))
         features = features.to(torch.promote_types(features.dtype, torch.float32))
         length = features.square().sum(1, keepdim=True).sqrt().clamp_min(1e-30)
-        return cls(inputs, sketch(features / length), length[:, 0].log(), uncertainty)
+        return cls(inputs, sketch(features / length), length[:, 0].log(), uncertainty, _contrast(x))
 
     @classmethod
     def join(cls, parts: list["_Readings"]) -> "_Readings":
@@ -280,6 +335,11 @@ class _Readings(NamedTuple):
     @property
     def num_rows(self) -> int:
         return max((len(values) for values in self if values is not None), default=0)
+
+    def with_weakness(self) -> Tensor:
+        """The first score of uncertainty, and one that grows as the features get shorter."""
+        assert self.uncertainty is not None and self.log_length is not None
+        return torch.stack([self.uncertainty[:, 0], -self.log_length.double()], 1)
 
     def vectors(self, state: Mapping[str, Tensor]) -> Tensor | None:
         """The standardised inputs and the features' direction side by side, as far as ``state`` has a use for them."""
@@ -303,13 +363,13 @@ class RowScores:
         self._state, self._parts, self._problem = state, list[_Readings](), ""
         # These are shapes, which an exported graph can read.
         self._input_width = state["inputs.width"].shape[1] if "inputs.width" in state else None
-        self._num_uncertainties = len(state["scores"]) - ("novelty.centers" in state)
+        self._num_uncertainties = len(state["scores"]) - len(state.keys() & {"novelty.centers", "undamping", "weights"})
 
     def scaled_marginals(self, method: Method, x: Inputs) -> Marginals:
         """The method's, at the next rows."""
         reads_features = "features.log_lengths" in self._state
-        marginals, features = (
-            marginals_and_features(method, x) if reads_features else (method.scaled_marginals(x), None)
+        marginals, features = _with_features(
+            method.scaled_marginals, x, method.feature_layer if reads_features else None
         )
         inputs = None if self._input_width is None else row_vectors(method, x)
         if self._input_width is not None and (width := 0 if inputs is None else inputs.shape[1]) != self._input_width:
@@ -320,7 +380,7 @@ class RowScores:
         if self._num_uncertainties:
             unscaled = marginals.scale_variance(1 / method.variance_scale)
             uncertainty = _uncertainty(unscaled, softmax="softmax" in self._state)[:, : self._num_uncertainties]
-        self._parts.append(_Readings.of(inputs, features, uncertainty))
+        self._parts.append(_Readings.of(x, inputs, features, uncertainty))
         self._like = marginals.loc.new_empty(0)
         return marginals
 
@@ -331,11 +391,12 @@ class RowScores:
         for start, module in (("", familiarity), ("novelty.", familiarity.novelty)):
             stored = {name: self._state[start + name] for name in module._buffers if start + name in self._state}
             module._buffers.update({name: values.to(self._like.device).double() for name, values in stored.items()})
-        values = familiarity(readings.vectors(self._state), readings.uncertainty)
-        if readings.log_length is not None:
-            shortest, longest = self._state["features.log_lengths"].to(readings.log_length)
-            usual = (shortest <= readings.log_length) & (readings.log_length <= longest)
-            values = values.where(usual, 1 / (1 + len(familiarity.joint)))
+        extra = readings.with_weakness() if "weights" in self._state else readings.uncertainty
+        values = familiarity(readings.vectors(self._state), extra)
+        for name, found in (("features.log_lengths", readings.log_length), ("contrasts", readings.contrast)):
+            if name in self._state and found is not None:
+                least, most = self._state[name].to(found)
+                values = values.where((least <= found) & (found <= most), 1 / (1 + len(familiarity.joint)))
         return values.to(self._like.dtype)
 
 
@@ -365,25 +426,20 @@ class HasFamiliarity:
 
 @torch.no_grad()
 def learn_familiarity(
-    method: Method,
-    likelihood: Likelihood,
-    training: Iterable[Batch] | None,
-    held_out: Iterable[Batch] | None = None,
-    *,
-    max_centers: int = 256,
+    method: Method, likelihood: Likelihood, training: Iterable[Batch] | None, held_out: Iterable[Batch] | None = None
 ) -> None:
     """Record what ordinary rows look like to the model as it now is.
 
     A row is judged by its novelty among the training rows. With enough rows that the weights have not seen, that is
     measured on the learned features (beside the inputs, if those are vectors), and the posterior's uncertainty counts
-    too. Features that are shorter or longer than those of ordinary rows, as a blank image gives, are always unfamiliar.
+    too. A row is always unfamiliar if its features are shorter or longer than those of ordinary rows, or if its inputs
+    have under half of their least contrast, as a blank or washed-out image has.
 
     Args:
         method: The trained model.
         likelihood: The one it was trained with.
         training: Its training rows, or None if the held-out rows are to stand for them. The first `MAX_ROWS` are read.
         held_out: Rows that it has not seen.
-        max_centers: The most cluster means to keep.
     """
     with seeded(0), evaluating(method, likelihood):
         reader = _Reader(method, likelihood)
@@ -391,7 +447,9 @@ def learn_familiarity(
         enough = unseen.num_rows >= (_FEWEST_HELD_OUT if unseen.features is None else _FEWEST_FOR_FEATURES)
         if (left_out := method.left_out) is not None and not enough:
             parts = torch.arange(left_out.loc.shape[1]).split(256)
-            seen = unseen = _Readings.join([_Readings(uncertainty=reader.uncertainty(left_out[p])) for p in parts])
+            unseen = _Readings.join([_Readings(uncertainty=reader.uncertainty(left_out[p])) for p in parts])
+            contrasts = _Readings.join([_Readings(contrast=_contrast(x)) for x in _first_rows(training or ())])
+            seen = unseen._replace(contrast=contrasts.contrast)
         elif training is None:
             seen = unseen
         else:
@@ -404,13 +462,15 @@ def learn_familiarity(
         return
 
     state = _scales(reader, seen, unseen if enough else _Readings())
-    rows, extra, ordinary = seen.vectors(state), None, None
+    rows, extra, ordinary, options = seen.vectors(state), None, None, dict[str, Any]()
     if rows is None:
         extra = (unseen if unseen.num_rows else seen).uncertainty
     elif enough and not reader.dense:  # The uncertainty of dense outputs would change with a row's padding.
         assert unseen.uncertainty is not None
         extra, ordinary = unseen.uncertainty[:, :1], None if training is None else unseen.vectors(state)
-    state |= Familiarity().fit(rows, extra, ordinary, max_centers).state_dict()
+        if "features.scale" in state:
+            extra, options = unseen.with_weakness(), dict(nearest=True, weights=[_WEAKNESS_WEIGHT])
+    state |= Familiarity().fit(rows, extra, ordinary, method.familiarity_centers, **options).state_dict()
     state |= {"softmax": torch.ones(())} if reader.softmax else {}
     method.record.familiarity = {name: values.cpu().contiguous() for name, values in state.items()}
 
@@ -435,9 +495,9 @@ class _Reader:
             tensors = [part for _, part in _rows.items(x)]
             self.has_vectors = all(part.dim() <= 2 for part in tensors) and any(map(torch.is_floating_point, tensors))
             if run_model:
-                marginals, features = marginals_and_features(self.method, x)
-                uncertainty = self.uncertainty(marginals.scale_variance(1 / self.method.variance_scale))
-            parts.append(_Readings.of(inputs, features, uncertainty))
+                marginals, features = _with_features(self.method.marginals, x, self.method.feature_layer)
+                uncertainty = self.uncertainty(marginals)
+            parts.append(_Readings.of(x, inputs, features, uncertainty))
         return _Readings.join(parts if self.input_width else [part._replace(inputs=None) for part in parts])
 
     def uncertainty(self, marginals: Marginals) -> Tensor:
@@ -478,4 +538,6 @@ def _scales(reader: _Reader, seen: _Readings, unseen: _Readings) -> dict[str, Te
         # The range of a few rows is narrower than that of many.
         margin = (ends[1] - ends[0]) * MIN_CLUSTER_SIZE / len(lengths) + 0.01
         state["features.log_lengths"] = torch.stack([ends[0] - margin, ends[1] + margin])
+    if seen.contrast is not None:
+        state["contrasts"] = torch.tensor([seen.contrast.quantile(0.0025).item() / 2, math.inf], device="cpu")
     return state

@@ -29,8 +29,10 @@ class AdditiveMixture(Mixture):
 
     def moments(self) -> tuple[Tensor, ...]:
         loc = self.marginals.loc
-        mean, aleatoric = loc.mean(0), self._noise.variance.expand(loc.shape).mean(0).to(loc.dtype)
-        return mean, self.like + (loc - mean).square().mean(0), aleatoric
+        noise = self._noise.variance
+        if len(loc) == 1:  # An exported graph then spends nothing on the average.
+            return loc[0], self.like, noise.to(loc.dtype).expand(loc.shape)[0].clone()
+        return loc.mean(0), self.marginals.variance, noise.expand(loc.shape).mean(0).to(loc.dtype)
 
     def draw(self, values: Tensor, log_noise: Tensor | None, component: Tensor, random: np.random.Generator) -> Tensor:
         nodes, log_weights = (part.detach().cpu().numpy() for part in self._noise.mixing())

@@ -18,6 +18,7 @@ from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import ObservationModel, as_observation_model
 from ..likelihoods.packed import check_exposure_given
+from ..likelihoods.protocol import AdditiveObservations
 from ..models import Method, as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
 from .familiarity import RowScores
@@ -121,7 +122,7 @@ def from_marginals(
     if (kind := kind_of(observations, first)) != "values":
         count = num_samples or (NUM_SAMPLES if dense is None else DENSE_SAMPLES)
         step = rows_at_once(first, count)
-        parts = (m[start : start + step] for m in chunks for start in range(0, m.loc.shape[1], step))
+        parts = (part for m in chunks for part in _at_most(step, m))
         log_probs, entropy = _concatenate(integrate_classes(observations, part, count) for part in parts)
         return as_prediction(kind, log_probs, entropy, observations.ignore_index, dense)
 
@@ -131,14 +132,19 @@ def from_marginals(
     if observations.takes_known_noise and not noises:
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=3)
     noise = _known_noise(noises, marginals, dense) if noises else None
-    # Copied so that further training cannot change a prediction that has been made.
-    own = as_observation_model(copy_module(likelihood).double().requires_grad_(False))
-    return RegressionPrediction.from_mixture(mixture_of(own, marginals, noise), dense)
+    if not isinstance(observations, AdditiveObservations):
+        # The prediction goes on using the likelihood, in float64, and further training must not change it.
+        observations = as_observation_model(copy_module(likelihood).double().requires_grad_(False))
+    return RegressionPrediction.from_mixture(mixture_of(observations, marginals, noise), dense)
 
 
 def kind_of(observations: ObservationModel, marginals: Marginals) -> str:
-    row = marginals[:1]
-    return observations.kind(row.loc, row.log_noise)
+    return observations.kind(marginals.loc[:, :1], None if marginals.log_noise is None else marginals.log_noise[:, :1])
+
+
+def _at_most(size: int, marginals: Marginals) -> Iterable[Marginals]:
+    count = marginals.loc.shape[1]
+    return [marginals] if count <= size else (marginals[start : start + size] for start in range(0, count, size))
 
 
 def by_position(observations: ObservationModel, marginals: Marginals, grid: Grid) -> Marginals:
@@ -184,7 +190,9 @@ def joined(chunks: Iterator[Marginals]) -> Marginals:
         return found
 
     first = next(chunks)
-    joined = iter(_concatenate(map(fields, chain([first], chunks))))
+    if (second := next(chunks, None)) is None:
+        return first
+    joined = iter(_concatenate(map(fields, chain([first, second], chunks))))
     return first.map_rows(lambda _, dim: next(joined).movedim(0, dim))
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
 from .._internal.checks import check_fraction
 from ..data import rows as _rows
 from ..data.rows import Inputs
 from .classification import ClassificationPrediction, OrdinalPrediction
+from .simplification import simplify
 
 _OF_VALUES = ("mean", "variance", "stddev", "lower", "upper")
 _OF_CLASSES = ("probs", "mutual_information", "log_probs", "entropy", "expected_entropy")
@@ -64,19 +64,23 @@ def trace(module: nn.Module, arguments: Sequence[Inputs], names: Sequence[str]) 
         program = export(Dim.AUTO)
     except Exception:  # Some networks compute with their sizes in ways that cannot be traced.
         program = export(Dim.STATIC)
-    _precompute_factorizations(program)
-    _drop_unused(program)
-    return _NamedProgram(program, names)
+    simplify(program)
+    return _NamedProgram(program, names, tuple(_rows.apply(_two_blank_rows, argument) for argument in arguments))
+
+
+def _two_blank_rows(x: Tensor) -> Tensor:
+    return x.new_zeros(2, *x.shape[1:])
 
 
 class _NamedProgram(ExportedProgram):
     """A program whose outputs have these names, also after the ONNX exporter has traced it once more.
 
-    It has no example inputs. They would be saved with it, and would make it refuse each number of rows for which the
-    traced code has a shortcut, as `LinearKernel` has for two inputs of one size.
+    Its example inputs are zeros, as they are saved with it. Without any, each call would spend half a millisecond on
+    checking its sizes. It leaves out the tracer's guards, which would refuse each number of rows for which the code has
+    a shortcut, as `LinearKernel` has for two inputs of one size.
     """
 
-    def __init__(self, program: ExportedProgram, names: Sequence[str]) -> None:
+    def __init__(self, program: ExportedProgram, names: Sequence[str], example: tuple[Inputs, ...]) -> None:
         nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
 
         def rename(node: fx.Node, name: str) -> None:
@@ -94,67 +98,16 @@ class _NamedProgram(ExportedProgram):
             program.state_dict,
             program.range_constraints,
             program.module_call_graph,
+            example_inputs=(example, {}),
             constants=program.constants,
             verifiers=program.verifiers,
         )
+        self._guards_code = []
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
         with _recurrent_layers_of_any_length():
             program = super().run_decompositions(*args, **kwargs)
-        return _NamedProgram(program, [str(name) for name in self.graph_signature.user_outputs])
-
-
-def _stored_inputs(program: ExportedProgram) -> Iterator[tuple[fx.Node, InputSpec, dict[str, Any]]]:
-    """Each parameter, buffer and constant: its node, its entry in the signature, and the dict that holds it."""
-    nodes = program.graph.find_nodes(op="placeholder")
-    for node, spec in list(zip(nodes, program.graph_signature.input_specs, strict=True)):
-        if spec.kind != InputKind.USER_INPUT:
-            yield node, spec, program.state_dict if spec.target in program.state_dict else program.constants
-
-
-def _precompute_factorizations(program: ExportedProgram) -> None:
-    """Store the results of linear algebra that does not depend on the rows. ONNX has none."""
-    graph, values = program.graph, {node: holder[str(spec.target)] for node, spec, holder in _stored_inputs(program)}
-    fixed, factorized = set(values), set[fx.Node]()
-    for node in graph.nodes:
-        if node.op == "call_function" and fixed.issuperset(node.all_input_nodes):
-            fixed.add(node)
-            if "linalg" in str(node.target) or "cholesky" in str(node.target) or factorized & {*node.all_input_nodes}:
-                factorized.add(node)
-    if not factorized:
-        return
-    first_input = next(node for node in graph.nodes if node not in fixed)
-    for node in [node for node in graph.nodes if node.op == "call_function" and node in fixed]:
-        arguments, keywords = fx.map_arg((node.args, node.kwargs), values.get)
-        values[node] = node.target(*arguments, **keywords)
-        if node in factorized and isinstance(values[node], Tensor) and not fixed.issuperset(node.users):
-            with graph.inserting_before(first_input):
-                stored = graph.placeholder(f"c_precomputed_{node.name}")
-            stored.meta["val"], program.constants[stored.name] = node.meta["val"], values[node]
-            spec = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(stored.name), stored.name)
-            program.graph_signature.input_specs.insert(list(graph.nodes).index(stored), spec)
-            node.replace_all_uses_with(stored, lambda user: user not in fixed)
-
-
-def _drop_unused(program: ExportedProgram) -> None:
-    """Leave only what the outputs need. Anything else, such as a sampler's data, could hold training rows."""
-    graph = program.graph
-    for node in list(graph.nodes):
-        node.meta.pop("stack_trace", None)
-        if "assert_tensor_metadata" in str(node.target):
-            graph.erase_node(node)
-    graph.eliminate_dead_code()
-    for node, spec, holder in _stored_inputs(program):
-        stored = holder.pop(name := str(spec.target))
-        if not node.users:
-            graph.erase_node(node)
-            program.graph_signature.input_specs.remove(spec)
-        else:  # A view would be saved with all that it is a view of.
-            own = stored.detach().clone()
-            holder[name] = nn.Parameter(own, requires_grad=False) if isinstance(stored, nn.Parameter) else own
-    for holder in (program.state_dict, program.constants):
-        for name in holder.keys() - {spec.target for spec in program.graph_signature.input_specs}:
-            del holder[name]
+        return _NamedProgram(program, [str(name) for name in self.graph_signature.user_outputs], self.example_inputs[0])
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from . import pretrained_method  # noqa: F401  # It registers itself with as_method.
 from .build import from_networks
 from .choices import Choices
+from .distillation import distill
 from .files import load, save
+from .student import Student
 
-__all__ = ["Choices", "from_networks", "load", "save"]
+__all__ = ["Choices", "Student", "distill", "from_networks", "load", "save"]

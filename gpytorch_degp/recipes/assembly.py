@@ -29,8 +29,8 @@ Pair = tuple[NetworksGP, Likelihood]
 _PRIOR_ROWS = 320
 
 
-def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, error: Tensor | None = None) -> Pair:
-    """``error`` is the mean squared error of networks that already fit a regression."""
+def put_in_units(ensemble: BaseEnsemble, plan: Plan, sample: Sample) -> tuple[Units, Likelihood | None]:
+    """Let the members read and give the data's own units. If they give variances, returns the likelihood for those."""
     varying = None
     if plan.variance is not None:  # A learned variance is itself uncertain. Trained networks keep their own reading.
         varying = HeteroscedasticLikelihood(plan.num_outputs, heavy_tails=not plan.fitted)
@@ -38,6 +38,12 @@ def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, error: Tens
     units = Units(sample, plan, 0.0 if varying is None else varying.log_unit).to(device_of(ensemble))
     units.attach(ensemble)
     ensemble.input_dtype = plan.input_dtype
+    return units, varying
+
+
+def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, error: Tensor | None = None) -> Pair:
+    """``error`` is the mean squared error of networks that already fit a regression."""
+    units, varying = put_in_units(ensemble, plan, sample)
     reader = _reader(ensemble, plan, sample)
     sampler = priors.build_sampler(plan.kinds, plan.padding, max(4, plan.batch_size // 8))
     prior = priors.prior_for(plan, 2, _first_rows(reader, ensemble, plan, sample))

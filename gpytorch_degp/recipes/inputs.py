@@ -86,6 +86,11 @@ class Standardise(StoresSettings, Resizable):
         return (x != 0).any(self.channel_dim, keepdim=True) if self.centre.numel() > 1 else x != 0
 
     def forward(self, x: Tensor) -> Tensor:
+        if any(own > 1 and size == 1 for size, own in zip(x.shape[:0:-1], self.centre.shape[::-1], strict=False)):
+            raise ValueError(
+                f"Expected rows with {self.centre.numel()} columns or channels, as in training, got the shape "
+                f"{tuple(x.shape)}."
+            )
         scaled = (x - self.centre) / self.scale
         scaled = scaled * self.real_steps(x) if self.padded else scaled
         return scaled.to(x.dtype) if x.is_floating_point() else scaled

@@ -107,4 +107,6 @@ class Units(StoresSettings, Resizable):
             mean, spread = outputs.chunk(2, -1)
             outputs = torch.cat([mean, list(LOG_VARIANCE.values())[self.variance_form](spread)], -1)
         outputs = outputs.to(torch.promote_types(outputs.dtype, self.centre.dtype))
+        if self.variance_form < 0 and "targets" not in self.parts:
+            return outputs
         return torch.addcmul(self.centre.to(outputs), self.scale.to(outputs), outputs)

@@ -164,6 +164,7 @@ class Job:
             with seeded(state["seed"], self._device) if repeatable else nullcontext():
                 journal = Journal(self.trainer, file, self.options.checkpoint_every, state)
                 history, trained_on, held_out = self._train(journal)
+        self.method.record.steps = len(history) * trained_on.steps
         if state.get("seen_rows") is not None and (keys := trained_on.keys()) is not None:
             self.method.record.seen_rows = torch.cat([state["seen_rows"], keys]).unique()
         distributed.synchronize([*self.modules.parameters(), *self.modules.buffers()])

@@ -27,6 +27,7 @@ class TrainingRecord(StoresSettings):
         variance_scale: Multiplies the posterior's variance in predictions. `calibrate` sets it.
         trained: Whether the weights have been trained, by `fit`, in a loop of the user's, or before they were saved.
         seen_rows: A hash of each row that they were trained on, or None if that is not known.
+        steps: The length of the latest `fit` in this process, by which `distill` sizes its own, or 0.
         familiarity: What `fit` has learned for ``prediction.familiarity``. It lapses with the calibration.
     """
 
@@ -34,6 +35,7 @@ class TrainingRecord(StoresSettings):
     variance_scale: Tensor
     trained = False
     calibrated = False
+    steps = 0
     seen_rows: Tensor | None = None
     familiarity: dict[str, Tensor] | None = None
     _first_weights: _FirstWeights | None = None

@@ -12,6 +12,7 @@ from torch import nn
 
 import gpytorch_degp as degp
 from gpytorch_degp.data import rows as _rows
+from gpytorch_degp.prediction.program import trace
 from test.helpers import regression_data, small_model
 
 X, Y = regression_data(64)
@@ -187,3 +188,23 @@ def test_a_method_can_say_why_it_has_no_export():
 
     with pytest.raises(TypeError, match=r"Remote.*it reads a database"):
         degp.export(Remote(), GaussianLikelihood(), X)
+
+
+def test_a_graph_keeps_only_the_work_that_depends_on_the_rows():
+    class Wasteful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(2))
+
+        def forward(self, x):
+            total = self.weight.exp().cumsum(0)
+            total[:1].add_(x.sum())  # It must start afresh in every call.
+            return x.float().unsqueeze(0).flatten(0, 1) * self.weight.sin().square() + total
+
+    module = Wasteful().requires_grad_(False)
+    program = trace(module, [X[:5]], ["result"])
+    operations = " ".join(str(node.target) for node in program.graph.nodes)
+    assert not any(name in operations for name in ("aten.sin", "aten.square", "aten.unsqueeze", "aten.to."))
+    run = program.module()
+    for rows in (X[:3], X[:9]):
+        torch.testing.assert_close(run(rows), module(rows))

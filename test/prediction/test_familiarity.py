@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_degp as degp
+from gpytorch_degp.data.clusters import cluster_means
 from gpytorch_degp.models import as_method
 from gpytorch_degp.prediction.familiarity import Familiarity, Novelty, sketch
 
@@ -171,6 +172,28 @@ def test_a_network_is_read_by_its_features_and_a_blank_image_is_unfamiliar():
     assert not any(name.startswith("inputs") for name in as_method(fitted[0]).record.familiarity)
     assert 0.01 < (familiarity(fitted, strokes(1000)[0]) < 0.05).float().mean() < 0.11
     assert familiarity(fitted, torch.cat([0 * rows[0][:1], 0.1 * rows[0][:20]])).max() < 0.05
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_blank_or_washed_out_image_is_unfamiliar_though_its_features_look_ordinary(frozen):
+    def network():
+        """It reads one corner only, which is black in every image."""
+        return nn.Sequential(nn.ZeroPad2d((0, -7, 0, -7)), nn.Flatten(), nn.Linear(2, 4), nn.Linear(4, 2))
+
+    x = torch.rand(300, 2, 8, 8) + torch.tensor([0.0, 3.0]).view(2, 1, 1)
+    x[..., 0, 0] = torch.tensor([0.0, 3.0])
+    data = x, torch.arange(300) % 2
+    fitted = degp.from_networks(network() if frozen else network, data, num_members=2, seen=False, verbose=False)
+    degp.fit(*fitted, data, epochs=1, progress=False)
+    black = x[:1, :, :1, :1].expand(1, 2, 8, 8)
+    assert (familiarity(fitted, torch.cat([x[:1], black, black.lerp(x[:1], 0.3)])) < 0.05).tolist() == [0, 1, 1]
+
+
+def test_the_second_score_is_the_plain_distance_to_the_nearest_mean():
+    rows = torch.randn(350, 40, dtype=torch.float64) * torch.logspace(-1, 1, 40)
+    fitted = Familiarity().fit(rows[:300], None, rows[300:], nearest=True)
+    distances = torch.cdist(rows[300:], cluster_means(rows[:300], 256)).amin(1) / fitted.novelty.length
+    torch.testing.assert_close(fitted.scores[1], distances.square().sort().values)
 
 
 def test_it_follows_a_prediction_to_another_device():
