@@ -100,9 +100,7 @@ def _from_3(state: dict[str, Any]) -> None:
     predictor["model"] = predictor["model"] | {_ENSEMBLE + "correction": np.zeros((members, hidden + 1, outputs))}
     part = predictor.pop("own_part")
     predictor["prior_part"] = part and _prior_part(part, predictor["encoder"])
-    predictor["unfamiliar"] = predictor["unfamiliar"] and _unfamiliar(
-        predictor["unfamiliar"], predictor["architecture"][2]
-    )
+    predictor["unfamiliar"] = predictor["unfamiliar"] and _unfamiliar(predictor["unfamiliar"])
     state["_predictor"], state["_surprise"] = predictor, state.pop("_evidence")
     state["_kept"] = state["_kept"] or (np.zeros((0, 0)), np.zeros(0), np.zeros(0))
     state["_information"], state["_factors"], state["_novel_rows"] = None, None, 0
@@ -114,14 +112,13 @@ def _prior_part(old: dict[str, np.ndarray], encoder: dict[str, np.ndarray]) -> d
         slots = slice(*encoder["offsets"][c : c + 2])
         tables = {"mean": old["shift"][slots], "variance": old["variance"][slots], "seen": encoder["seen"][slots]}
         levels.append(tables | {"column": encoder["categories"][[c]], "shared": shared})
-    kept = {name: old[name] for name in ("projection", "root", "amplitude", "noise")}
-    return kept | {"levels": levels}
+    kept = {name: old[name] for name in ("projection", "root", "amplitude")}
+    return kept | {"rate": old["noise"], "levels": levels}
 
 
-def _unfamiliar(old: dict[str, np.ndarray], outputs: int) -> dict[str, np.ndarray]:
+def _unfamiliar(old: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     state = {f"familiarity.{name}": np.asarray(values) for name, values in from_unfamiliar(cast(Any, old)).items()}
-    widening = {"usual_variance": np.ones(outputs), "far_scale": np.ones(())}
-    return state | widening | {"weights": old["weights"], "usual": old["usual"]}
+    return state | {"weights": old["weights"], "usual": old["usual"]}
 
 
 def _last_weight(weights: dict[str, np.ndarray]) -> np.ndarray:

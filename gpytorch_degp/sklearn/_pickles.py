@@ -70,7 +70,7 @@ def _built_predictor(parts: dict[str, Any]) -> Predictor:
         levels = [LevelEffects(**_tensors(effects)) for effects in own.pop("levels")]
         predictor.prior_part = TablePriorPart(levels, **_tensors(own))
     if parts["unfamiliar"]:
-        predictor.unfamiliar = Unfamiliar(width, model.num_outputs)
+        predictor.unfamiliar = Unfamiliar(width)
         predictor.unfamiliar.load_state_dict(_tensors(parts["unfamiliar"]))
     return predictor
 

@@ -25,6 +25,7 @@ from ..prediction.calibration import (
     held_out_from,
     solve_calibration,
 )
+from ..prediction.held_out import losses_in_parts
 from ..variational import Remainder
 from .drift import with_drift
 from .linear import fit_linear
@@ -37,6 +38,10 @@ from .unfamiliar import Unfamiliar, Versions
 
 _ROUGH_STEPS, _ROUGH_ROWS = 4, 500
 _PRIOR_PART_ROWS, _CHUNK = 100_000, 1024
+_FAR_FIELD_RATES, _FAR_FIELD_COST = (16.0, 8.0, 4.0, 2.0, 0.5), 0.005  # In units of the noise, and in nats a target.
+# The share of ordinary rows that the far field spares. Held-out labels say too little to size it, unlike numbers.
+_USUAL, _USUAL_IF_SIZED = 0.95, 0.5
+_NOVELTY_ROWS = 4096
 _REMAINDER_ROWS, _KERNEL_ROWS, _KERNEL_STEPS = 4096, 256, 15
 
 
@@ -59,16 +64,16 @@ def finish(runs: Sequence[Run], sample: Sample, calibrate: bool) -> Predictor:
     options: dict[str, Any] = {"least_scale": 1.0, "later": True} if later else {}
     calibration = calibrate_on(as_method(predictor.model), predictor.likelihood, folds, seen=seen, **options)
     _share(predictor, calibration)
-    if later:
-        predictor.likelihood.families = with_drift(predictor.families, final, sample)
     dependent = sample.groups is not None or sample.times is not None
     splits = [(run.encoder, *run.fold) for run in (runs if dependent else [final])]
     x = predictor.as_tensor(sample.x)
-    predictor.unfamiliar = Unfamiliar(final.features.shape[1], final.model.num_outputs).to(x.device)
-    predictor.unfamiliar.fit(predictor.encoder, x, splits)
-    if folds and final.families:
-        variances = torch.cat([Marginals(**fold["marginals"]).component_variance for fold in folds])
-        predictor.unfamiliar.fit_widening(variances, calibration["variance_scale"])
+    predictor.unfamiliar = Unfamiliar(final.features.shape[1]).to(x.device)
+    sizes_far_field = bool(folds and final.families) and predictor.prior_part is not None
+    predictor.unfamiliar.fit(predictor.encoder, x, splits, _USUAL_IF_SIZED if sizes_far_field else _USUAL)
+    if sizes_far_field:
+        _set_far_field(predictor, scored, folds, calibration)
+    if later:
+        predictor.likelihood.families = with_drift(predictor.families, final, sample)
     return predictor
 
 
@@ -91,6 +96,35 @@ def add_remainder(predictor: Predictor, run: Run, sample: Sample) -> None:
     strategy.remainder = remainder = Remainder(kernel)
     points, weight = cluster_means(x, remainder.max_rows), x.new_tensor(sample.weight[rows])
     remainder.fit(kernel, x, mean, values, strategy.variance_scale, points=points, weight=weight)
+
+
+@torch.no_grad()
+def _set_far_field(predictor: Predictor, runs: Sequence[Run], folds: list[HeldOut], calibration: Calibration) -> None:
+    """Give it the highest rate that costs the held-out rows next to nothing.
+
+    They lie near the training rows, so they can rule out a rate, but cannot show that one is high enough.
+    """
+    part, unfamiliar = predictor.prior_part, predictor.unfamiliar
+    assert part is not None and unfamiliar is not None
+    observations, noise = as_observation_model(predictor.likelihood), part.rate
+    log_scale = noise.new_tensor(calibration["variance_scale"]).log()
+    excess = [
+        unfamiliar.excess_in_fold(run.features[run.training_rows(_NOVELTY_ROWS)], run.features[run.fold.held_out])
+        for run in runs
+    ]
+
+    def loss_at(factor: float) -> Tensor:
+        part.rate, losses = factor * noise, []
+        for fold, own in zip(folds, excess, strict=True):
+            widened = fold.copy()
+            widened["added"] = fold["added"] + part.far_field(own)
+            losses += losses_in_parts(observations, widened, log_scale, calibration.get("share"))
+        return torch.cat(losses).mean()
+
+    most = loss_at(0) + _FAR_FIELD_COST
+    for factor in _FAR_FIELD_RATES:
+        if loss_at(factor) <= most:
+            return
 
 
 def _predictor(run: Run) -> Predictor:

@@ -70,12 +70,8 @@ class Predictor(Method):
         shift = effects = far = torch.zeros_like(novel)
         if self.prior_part is not None:
             shift, effects = self.prior_part(x, versions.mean(versions.features))
-        if self.unfamiliar is not None and (self.prior_part is not None or self.model.regression):
-            assert members.root is not None and members.diag is not None
-            excess = self.unfamiliar.excess(versions)
-            factor = self.unfamiliar.widening(excess, members.component_variance)
-            members = replace(members, root=members.root * factor.sqrt().unsqueeze(-1), diag=members.diag * factor)
-            far = far if self.prior_part is None else self.prior_part.far_field(excess)
+            if self.unfamiliar is not None:
+                far = self.prior_part.far_field(self.unfamiliar.excess(versions))
         return Terms(members, novel, shift, effects, far)
 
     def _members(self, versions: Versions) -> tuple[Marginals, Tensor]:

@@ -27,13 +27,13 @@ class TablePriorPart(nn.Module):
         projection: From the features to the linear model's k inputs, d×k. Classes have only the intercept.
         root: For each output, `linear_root`.
         amplitude: Each output's variance over the training rows, which is what is not known of it far from them.
-        noise: For each output, the variance with which a typical training row measures it.
+        rate: For each output, the most variance that a unit of excess novelty adds. It starts at a typical row's noise.
     """
 
     projection: Tensor
     root: Tensor
     amplitude: Tensor
-    noise: Tensor
+    rate: Tensor
 
     def __init__(self, levels: Sequence[LevelEffects], **tensors: Tensor) -> None:
         super().__init__()
@@ -61,8 +61,8 @@ class TablePriorPart(nn.Module):
             features = torch.cat([encoder(chunk) @ projection for chunk in x.split(4096)])
             outputs = zip(sites.precision.T, (sites.gradient + sites.precision * fitted).T, strict=True)
             root = torch.stack([linear_root(features, *output) for output in outputs])
-        amplitude, noise = loc.var(0, correction=0), 1 / sites.precision.median(0).values.clamp_min(1e-12)
-        return cls(levels, projection=projection, root=root, amplitude=amplitude, noise=noise)
+        amplitude, rate = loc.var(0, correction=0), 1 / sites.precision.median(0).values.clamp_min(1e-12)
+        return cls(levels, projection=projection, root=root, amplitude=amplitude, rate=rate)
 
     def forward(self, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """What the linear model and the levels add to the mean and to the variance, each n×O."""
@@ -80,10 +80,10 @@ class TablePriorPart(nn.Module):
     def far_field(self, excess: Tensor) -> Tensor:
         """The variance, n×O, that is added where the novelty is 1 + ``excess`` times the usual.
 
-        Even if all of a usual row's error were the prior's, it would grow only in proportion. That bound keeps the
-        outermost ordinary rows of a table with little noise from being blurred.
+        It rises towards the ``amplitude``. The bound by the ``rate`` keeps the outermost ordinary rows of a table with
+        little noise from being blurred.
         """
-        return torch.minimum(self.amplitude * (excess / (1 + excess)).square(), self.noise * excess)
+        return torch.minimum(self.amplitude * (excess / (1 + excess)).square(), self.rate * excess)
 
 
 def _learned(effects: LevelEffects, x: Tensor, loc: Tensor, mean_at: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..data.sampling import sample_rows
-from ..prediction.familiarity import Familiarity
+from ..prediction.familiarity import Familiarity, Novelty
 from .features import STAND_INS, Encoder
 
 _INDICATOR_WEIGHT = 0.6  # Another level is then about as far as one standard deviation of a number.
-_USUAL = 0.9  # The share of ordinary rows that have no excess.
-# In gaps, tails and clusters that were held out of tables, errors are about twice the members' standard deviation.
-_FAR_SCALE = 4.0
 _MAX_ROWS, _MAX_HELD_OUT, _MAX_CENTERS = 4096, 1000, 256
 _WAVES = 64
 
@@ -53,29 +50,26 @@ class Unfamiliar(nn.Module):
 
     Attributes:
         weights: Of the features. Those that were learned from targets have none.
-        usual: The novelty that few ordinary rows exceed.
-        usual_variance: The members' calibrated variance that few held-out rows exceed, for each output.
-        far_scale: The factor on that variance far from the training rows.
+        usual: The novelty above which a row has an `excess`.
     """
 
     weights: Tensor
     usual: Tensor
-    usual_variance: Tensor
-    far_scale: Tensor
 
-    def __init__(self, num_features: int, num_outputs: int) -> None:
+    def __init__(self, num_features: int) -> None:
         super().__init__()
         self.familiarity = Familiarity()
         self.register_buffer("weights", torch.zeros(num_features, dtype=torch.float64))
         self.register_buffer("usual", self.weights.new_zeros(()))
-        self.register_buffer("usual_variance", self.weights.new_ones(num_outputs))
-        self.register_buffer("far_scale", self.weights.new_ones(()))
 
     @torch.no_grad()
-    def fit(self, encoder: Encoder, x: Tensor, splits: Sequence[tuple[Encoder, np.ndarray, np.ndarray]]) -> None:
+    def fit(
+        self, encoder: Encoder, x: Tensor, splits: Sequence[tuple[Encoder, np.ndarray, np.ndarray]], usual_share: float
+    ) -> None:
         """Learn the rows ``x``. The last split is the encoder's own, and each is (encoder, training, held out).
 
         The ordinary rows are the held-out ones, scored against their own split, or if there are none the training rows.
+        ``usual_share`` of them get no `excess`.
         """
         self.weights.fill_(_INDICATOR_WEIGHT)[: encoder.num_continuous] = 0
         self.weights[: len(encoder.numbers)] = 1
@@ -93,27 +87,21 @@ class Unfamiliar(nn.Module):
                 ordinary = x[held_out[sample_rows(len(held_out), _MAX_HELD_OUT).numpy()]]
                 scores += [self._scores(Versions.of(own, chunk)) for chunk in ordinary.split(256) if len(chunk)]
             self.familiarity.fit(None, torch.cat(scores))
-        self.usual.copy_(self.familiarity.scores[0].quantile(_USUAL))
-
-    def fit_widening(self, variances: Tensor, variance_scale: float) -> None:
-        """From the members' variances at held-out rows, n×O, and the scale that those rows chose for them.
-
-        Held-out rows lie near the training rows, so a scale under 1 says nothing about rows further out.
-        """
-        self.usual_variance.copy_(variance_scale * variances.quantile(_USUAL, 0).clamp_min(1e-300))
-        self.far_scale.fill_(_FAR_SCALE / min(variance_scale, 1.0))
-
-    def widening(self, excess: Tensor, variance: Tensor) -> Tensor:
-        """A factor on the members' ``variance``, n×O. It leaves 1 where that or the novelty exceeds its usual size."""
-        ratio = (variance / self.usual_variance).maximum(1 + excess)
-        return self.far_scale + (1 - self.far_scale) / ratio
+        self.usual.copy_(self.familiarity.scores[0].quantile(usual_share))
 
     def forward(self, versions: Versions) -> Tensor:
         return self.familiarity(None, self._scores(versions))
 
     def excess(self, versions: Versions) -> Tensor:
         """By how many times the usual novelty each row's exceeds it, or 0, n×1."""
-        return (self._scores(versions)[:, :1] / self.usual - 1).clamp_min(0)
+        return self._excess(self._scores(versions)[:, 0])
+
+    def excess_in_fold(self, training: Tensor, held_out: Tensor) -> Tensor:
+        """The `excess` of a fold's held-out rows beside its own training rows, from the features of both."""
+        return self._excess(Novelty().fit(training * self.weights, _MAX_CENTERS)(held_out * self.weights))
+
+    def _excess(self, novelty: Tensor) -> Tensor:
+        return (novelty.unsqueeze(1) / self.usual - 1).clamp_min(0)
 
     def waves(self, features: Tensor) -> Tensor:
         """Features of unit length, n×K. With normal weights they give functions that vary over the rows' own spread."""

@@ -11,7 +11,6 @@ from sklearn.metrics import roc_auc_score
 from gpytorch_degp.distributions import Marginals
 from gpytorch_degp.sklearn import DEGPClassifier
 from gpytorch_degp.tabular.functions import Functions
-from gpytorch_degp.tabular.unfamiliar import Versions
 from test.sklearn.helpers import quick
 
 EFFECTS = np.random.default_rng(1).normal(0, 0.7, 200)
@@ -118,18 +117,15 @@ def test_a_wide_table_is_covered():
     assert np.mean((lower <= y[40:]) & (y[40:] <= upper)) > 0.85
 
 
-@pytest.mark.parametrize("kl_weight", [0, 0.05])
-def test_a_scale_that_suits_ordinary_rows_does_not_narrow_the_members_far_from_them(kl_weight):
-    x = np.random.default_rng(0).uniform(-1, 1, (300, 2))
-    y = np.sin(3 * x[:, 0]) + 0.05 * np.random.default_rng(1).normal(size=300)
-    predictor = quick(calibrate=True, kl_weight=kl_weight, distribution="symmetric").fit(x, y)._predictor
-    strategy, ratios = predictor.model.variational_strategy, []
-    for rows in (torch.tensor(x), torch.tensor(x + np.array([9, 0]))):
-        members = predictor.terms(rows, versions := Versions.of(predictor.encoder, rows)).members
-        own = predictor.model.ensemble(versions.features)[..., :1].var(0, correction=0)
-        ratios.append((members.component_variance / own).median().item())
-    scale = strategy.variance_scale.item()
-    assert ratios == pytest.approx([scale, 4 * max(scale, 1)], rel=0.2)
+def test_intervals_hold_in_a_tail_where_the_target_turns():
+    x, noise = np.random.default_rng(0).uniform(-1, 1, (500, 2)), np.random.default_rng(1).normal(0, 0.1, 500)
+    y, tail = x[:, 1] + np.minimum(x[:, 0], 1 - x[:, 0]) + noise, x[:, 0] > 0.5
+    covered = []
+    for kl_weight in (0.05, 0):
+        regressor = quick(calibrate=True, kl_weight=kl_weight, distribution="symmetric").fit(x[~tail], y[~tail])
+        lower, upper = regressor.predict_interval(x[tail], 0.9).T
+        covered.append(np.mean((lower <= y[tail]) & (y[tail] <= upper)))
+    assert covered[0] > 0.8 and covered[1] < 0.6
 
 
 def test_it_is_pickled_updated_and_exported(regressor):
