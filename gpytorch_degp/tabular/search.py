@@ -26,7 +26,7 @@ from .finish import add_remainder, finish, held_out_of
 from .model import TabularModel
 from .predictor import Predictor
 from .sample import Sample
-from .side_by_side import Pace, Run, train
+from .side_by_side import Pace, Run, step_size, train
 from .targets import likelihood_for, num_outputs, signal_of, without_explained_modes
 
 MIN_CALIBRATED_ROWS = 3
@@ -36,6 +36,7 @@ _MIN_LABELS = 40  # With fewer, a level's own indicator lets a classifier learn 
 _FAMILY_MARGIN = 1.5  # In nats: about what calibrating on the scored rows themselves can gain a family.
 _TRIAL_MEMBERS, _PILOTED_KL_WEIGHTS = 4, 3
 _PILOT_STEPS, _PILOT_ROWS = 160, 1000  # At most. On a large table the pilots would cost as much as the rest.
+_LONG_ROWS, _LONG_BATCH = 50_000, 256  # Most of a small batch's step is overhead, which a long table need not pay.
 _WATCHED_STEPS = 80  # The most between two chances to stop. A long, noisy table is learned within its first pass.
 # A label says less than a number does, and so does a censored value or a count at a small exposure.
 _HELD_OUT_TARGETS, _HELD_OUT_LABELS = 150, 1500
@@ -97,7 +98,9 @@ class Search:
         self._families = [options[0] for options in self._choices]
         self.num_rows, self.refits = len(self._rows), validation is None
         self._has_pilots = self.num_rows >= MIN_ROWS or validation is not None
-        self.batch_size = settings.batch_size or default_batch_size(self.num_rows)
+        self.batch_size = settings.batch_size or (
+            _LONG_BATCH if self.num_rows >= _LONG_ROWS else default_batch_size(self.num_rows)
+        )
         self.steps = math.ceil(self.num_rows / self.batch_size)
 
     def run(self, seed: int) -> tuple[Predictor, History]:
@@ -106,7 +109,7 @@ class Search:
         kl_weight = default_kl_weight(self, searching=tunes) if settings.kl_weight == "auto" else settings.kl_weight
         plan, calibrate = Plan(kl_weight, settings.epochs or default_epochs(self)), settings.calibrate and bool(folds)
         if stop_early := bool(folds) and settings.epochs is None:
-            parts = math.ceil(self.steps / _WATCHED_STEPS)
+            parts = math.ceil(self.steps * step_size(self.batch_size) / _WATCHED_STEPS)
             plan, self.steps = replace(plan, epochs=plan.epochs * parts), math.ceil(self.steps / parts)
         with seeded(seed, torch.device(settings.device)):
             self._runs = runs = [self._prepare(fold) for fold in folds]
@@ -149,7 +152,8 @@ class Search:
         runs = [
             replace(base, model=deepcopy(model), families=f, kl_weight=p.kl_weight, prior_of=base) for f, p in trials
         ]
-        pace = self._pace("choosing")._replace(steps=min(self.steps, math.ceil(_PILOT_STEPS / plans[0].epochs)))
+        steps = math.ceil(_PILOT_STEPS / step_size(self.batch_size) / plans[0].epochs)
+        pace = self._pace("choosing")._replace(steps=min(self.steps, steps))
         train(runs, self._sample.y, self._sample.weight, plans[0], pace)
 
         def losses_of(run: Run) -> Tensor:

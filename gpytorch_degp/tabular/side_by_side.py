@@ -84,6 +84,11 @@ class Pace(NamedTuple):
     label: str | None
 
 
+def step_size(batch_size: int) -> float:
+    """How many steps one counts for in a budget of steps. Past 128 rows, a batch teaches as much as several."""
+    return max(1.0, batch_size / 128)
+
+
 def train(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray, plan: Plan, pace: Pace) -> int:
     """Train the runs' members in place, each at its own α, and return the epoch that their weights are from.
 
@@ -93,7 +98,11 @@ def train(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray, plan: Plan, pa
     settings = OptimizerSettings(partial(stack.optimizer, lr=pace.lr), cosine_decay)
     modules = nn.ModuleDict({"model": stack})
     trainer = Trainer(modules, stack, stack.likelihoods[0], Options(settings), progress=pace.label is not None)
-    watch = Watch(stack.held_out_losses) if plan.averaged and not plan.stop_at else None
+    watch = (
+        Watch(stack.held_out_losses, step_size=step_size(pace.batch_size))
+        if plan.averaged and not plan.stop_at
+        else None
+    )
     with alone():
         seed = int(torch.randint(2**31, ()))
         history = trainer.run(_Batches(stack, pace), plan, seed=seed, label=pace.label or "", watch=watch)

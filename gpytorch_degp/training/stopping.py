@@ -31,12 +31,14 @@ class Watch:
     Attributes:
         losses: Gives each held-out row's loss under the current weights, roughly calibrated.
         prefers_last: Whether an earlier epoch has to be clearly better than the last to be kept.
+        step_size: How many usual steps each of this run's counts for, as when its batches are large.
         state: The epoch last ``seen`` and its ``latest`` losses; the best ``epoch``, its ``losses`` and ``weights``;
             and the last epoch that was ``marked`` for a gain, with its losses as the ``mark``.
     """
 
     losses: Callable[[], Tensor]
     prefers_last: bool = False
+    step_size: float = 1.0
     state: dict[str, Any] = field(default_factory=dict)
 
     def is_due(self, epoch: int, epochs: int, steps: int) -> bool:
@@ -53,7 +55,7 @@ class Watch:
         waited = epoch >= _PATIENCE * state["epoch"] + _MIN_WAIT / steps
         if self.prefers_last:
             return waited and clearly_lower(state["losses"], losses)
-        level = epoch >= max(2 * state["marked"], _PLATEAU_STEPS / steps)
+        level = epoch >= max(2 * state["marked"], _PLATEAU_STEPS / (steps * self.step_size))
         return level or (waited and clearly_lower(state["losses"], losses, 1.0, 0.0))
 
     def finish(self, epoch: int, snapshot: Callable[[], Any]) -> tuple[Any, int]:

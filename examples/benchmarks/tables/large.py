@@ -39,6 +39,12 @@ def measure(method: str, rows: int, smoke: bool) -> dict[str, float]:
     return {"seconds": seconds, "rmse": np.sqrt(np.mean((mean - y[-8000:]) ** 2)), "crps": crps(quantiles, y[-8000:])}
 
 
+def measure_warm(method: str, rows: int, smoke: bool) -> dict[str, float]:
+    """A brief fit comes first, so that neither method is charged for the modules that it imports late."""
+    measure(method, 100, True)
+    return measure(method, rows, smoke)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = benchmark_parser(__doc__, "large_table", methods=METHODS, smoke=True)
     parser.add_argument("--rows", type=int, default=65_000, help="training rows, up to 65,421")
@@ -46,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     results, rows = start(args), []
     for method in args.methods:
         key = {"method": method, "rows": args.rows, "smoke": args.smoke}
-        found = results.get(key, partial(measure, **key))
+        found = results.get(key, partial(measure_warm, **key))
         rows.append([method, f"{found['seconds']:.1f}", f"{found['rmse']:.3f}", f"{found['crps']:.3f}"])
     print(markdown_table(["Method", "Fit (s)", "RMSE", "CRPS"], rows))
 

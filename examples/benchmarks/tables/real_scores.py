@@ -12,6 +12,7 @@ from .real_peers import LEVELS, CatBoost, Logistic, crps, text_columns
 from .unfamiliar import aurocs, detectors, epistemic_spread, spoilt, without_a_cluster
 
 OURS = ("DE-GP", "α = 0")
+_ESTIMATORS = (*OURS, "Release")
 _TOTAL_ROWS, _DRAWS, _SHUFFLES = 200, 400, 5
 
 
@@ -19,14 +20,14 @@ def fit(method: str, task: Task, rows: Split, seed: int, smoke: bool) -> Any:
     from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor  # Late: the path may lead to another release.
 
     options: dict[str, Any] = {"kl_weight": 0.0 if method == "α = 0" else "auto", "epochs": 1 if smoke else None}
-    options |= {"bounds": task.bounds} if task.bounds and method in OURS else {}
+    options |= {"bounds": task.bounds} if task.bounds and method in _ESTIMATORS else {}
     if method == "Logistic":
         estimator = Logistic()
     elif method == "CatBoost":
         estimator = CatBoost(seed, task.classes, 3 if smoke else 1500)
     else:
         estimator = (DEGPClassifier if task.classes else DEGPRegressor)(random_state=seed, **options)
-    if method in OURS:
+    if method in _ESTIMATORS:
         return estimator.fit(rows.x, rows.y, **rows.about)
     about = {name: rows.about[name] for name in ("groups", "times") if name in rows.about}
     y, weight = uncensored(rows.y, rows.about, horizon(rows))
@@ -90,7 +91,7 @@ def _classes(estimator: Any, rows: Split) -> dict[str, Any]:
 
 def _numbers(estimator: Any, method: str, task: Task, rows: Split) -> dict[str, Any]:
     def inputs(x: pd.DataFrame, about: dict[str, Any]) -> dict[str, Any]:
-        if method in OURS and task.exposure:
+        if method in _ESTIMATORS and task.exposure:
             return {"X": x, "exposure": about["exposure"]}
         return {"X": _with_exposure(x, about)}
 

@@ -2,8 +2,8 @@
 
     python -m examples.benchmarks.tables.shift --data-dir DATA/uci
 
-uci_data.py gives the layout of the folder. DE-GP has ``remainder=True``. The ablation is the same fitted estimator with
-its remainder taken off, which is the default estimator.
+uci_data.py gives the layout of the folder. One fit gives three rows: the default estimator, the same with
+``remainder=True``, and the same without its prior part, which leaves what the KL alone has done to the members.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from .uci_peers import GaussianProcess, NGBoost
 
 KINDS = ("gap", "tail", "cluster", "random")
 METHODS = ("DE-GP", "Plain ensemble", "Exact GP", "NGBoost")
-ABLATION = "DE-GP without the remainder"
+WITH_REMAINDER, KL_ALONE = "DE-GP with the remainder", "DE-GP without its prior part"
 
 
 def held_out(x: np.ndarray, kind: str, seed: int) -> np.ndarray:
@@ -53,24 +53,17 @@ def measure(method: str, rows: tuple[np.ndarray, ...], seed: int, smoke: bool) -
         estimator = (GaussianProcess if method == "Exact GP" else NGBoost)(seed, effort=0.0 if smoke else 1.0)
     else:  # All get a density: an automatic choice could give some splits probabilities of whole numbers.
         options = {"kl_weight": "auto" if method == "DE-GP" else 0.0, "epochs": 1 if smoke else None}
-        estimator = DEGPRegressor(distribution="symmetric", remainder=True, random_state=seed, **options)
+        estimator = DEGPRegressor(distribution="symmetric", remainder=method == "DE-GP", random_state=seed, **options)
     seconds = timed(lambda: estimator.fit(*rows[:2]))[1]
-    found = {method: {**scores(estimator, *rows[2:]), "seconds": seconds}}
+    found = {}
     if method == "DE-GP":
+        found[WITH_REMAINDER] = scores(estimator, *rows[2:])
         estimator.model_.variational_strategy.remainder = None
-        found[ABLATION] = scores(estimator, *rows[2:])
+    found[method] = {**scores(estimator, *rows[2:]), "seconds": seconds}
+    if method == "DE-GP":
+        estimator._predictor.prior_part = None
+        found[KL_ALONE] = scores(estimator, *rows[2:])
     return found
-
-
-def cost(x: np.ndarray, y: np.ndarray, smoke: bool) -> dict[str, float]:
-    """The time that the remainder adds to a fit and to prediction, as shares of the time without it."""
-    estimator = DEGPRegressor(distribution="symmetric", epochs=1 if smoke else None, random_state=0)
-    fit, predictor = timed(lambda: estimator.fit(x, y))[1], estimator._predictor
-    rows = np.resize(x, (10 if smoke else 20_000, x.shape[1]))
-    without = timed(lambda: estimator.predict(rows))[1]
-    added = timed(lambda: predictor.add_remainder(predictor.encoder.in_chunks(estimator.encode(x)), y[:, None]))[1]
-    slower = timed(lambda: estimator.predict(rows))[1] - without
-    return {"Added to a fit": added / max(fit, 1e-9), "Added to prediction": slower / max(without, 1e-9)}
 
 
 def report(runs: dict[tuple, dict[str, dict[str, float]]]) -> Iterator[str]:
@@ -111,10 +104,6 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     results = start(args)
     print("\n\n".join(report(run(results, args))))
-    x, y = (part[: args.rows] for part in load(args.data_dir, args.sets[0])[:2])
-    key = {"cost": args.sets[0], "rows": args.rows, "smoke": args.smoke}
-    shares = results.get(key, partial(cost, x, y, args.smoke))
-    print("\n" + markdown_table(list(shares), [[f"{share:.0%}" for share in shares.values()]]))
 
 
 if __name__ == "__main__":
