@@ -57,6 +57,7 @@ class Method(TrainingRecord):
         validates_itself: Whether training guards against overfitting without held-out rows. ``kl_weight="auto"`` then
             means one run on all rows, at α = B/N.
         takes_sample_weight: Whether `objective` honours a batch's ``weight``. If not, `fit` refuses weights.
+        steps_are_replayed: Set by `fit` if it captures the step, which must then do the same work each time.
         export_advice: If the model cannot be exported, what to do instead.
         max_grad_norm: Where the default optimiser clips the gradient, unless the caller has said.
         likelihood_schedule: A `ParameterGroup`'s ``schedule`` for the likelihood, if not the default.
@@ -82,6 +83,7 @@ class Method(TrainingRecord):
     reaches_posterior = False
     validates_itself = False
     takes_sample_weight = False
+    steps_are_replayed = False
     export_advice: str | None = None
     max_grad_norm = 1.0
     likelihood_schedule: Callable[[float], float] | None = None

@@ -27,6 +27,7 @@ from .units import Units
 
 Pair = tuple[NetworksGP, Likelihood]
 _PRIOR_ROWS = 320
+_KL_INTERVAL = 3  # For small CNNs the KL and its points are a third of a step.
 
 
 def put_in_units(ensemble: BaseEnsemble, plan: Plan, sample: Sample) -> tuple[Units, Likelihood | None]:
@@ -57,7 +58,10 @@ def around_whole(ensemble: BaseEnsemble, plan: Plan, sample: Sample, error: Tens
     likelihood = varying or _likelihood(plan, sample, noise)
     model.fit_defaults = training.fit_defaults(plan, model, members.first_network(ensemble))
     texts = members.describe(plan, units.parts), f"{prior.description} on {reader.describe()}"
-    points = f"{sampler.num_points} a step, from a {type(sampler).__name__}"
+    if plan.route == "factory" and plan.kind == "images" and plan.task != "regression":
+        model.kl_interval = _KL_INTERVAL
+    when = "a step" if model.kl_interval == 1 else f"at one step in {model.kl_interval}, with the KL"
+    points = f"{sampler.num_points} {when}, from a {type(sampler).__name__}"
     return _finished(model, likelihood, *texts, prior.scale, points)
 
 

@@ -124,7 +124,7 @@ class ClosedForm(Resizable):
     def _solve(self, model: Any, sample: Labelled, rest: Iterable[Labelled], share: float, noise_factor: float) -> None:
         plan, limit, old_noise = model.plan, max_points(model.plan), self.noise.item()
         earlier = self._posterior(model) if share < 1 else None
-        expected_before = None if earlier is None else _expected(model, earlier.points, self.sharpness)
+        expected_before = 0.0 if earlier is None else _expected(model, earlier.points, self.sharpness)
         self._set_mean(model, sample, share)
         problem = _problem(model, sample, sample.weight.mean())
         lengthscale, noise = search(problem) if earlier is None or share > 0.5 else (earlier.lengthscale, old_noise)
@@ -193,7 +193,9 @@ class ClosedForm(Resizable):
             # A left-out row's class is one label short.
             gain *= 1 + share * problem.targets.any(0).sum().item() / len(problem.targets)
         noise_variance = torch.maximum(noise * solution.scale, self.least_noise)
-        found = _Scales(*scale.new_tensor([gain, sharpness]), scale * spread * sharpness**2, noise_variance)
+        found = _Scales(
+            scale.new_tensor(gain), scale.new_tensor(sharpness), scale * spread * sharpness**2, noise_variance
+        )
         if share == 1:
             return found
         old = _Scales(self.gain, self.sharpness, model.covar_module.outputscale, self.noise_variance)

@@ -1,6 +1,7 @@
 """The model that `from_networks` returns, and how `fit` and `predict` see it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from .._internal.modes import device_of
-from ..data.rows import Inputs
+from .._internal.settings import StoresSettings
+from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
 from ..formats import networks as formats
 from ..mlls import FunctionalELBO
 from ..models import DeepEnsembleGP, FitDefaults, as_method
 from ..models.ensemble_gp import EnsembleGPMethod
-from ..models.method import TrainingSet
+from ..models.method import Objective, TrainingSet
 from ..prediction.calibration import calibrate_on, hold_out
 from . import noise
 from .choices import Choices
@@ -23,14 +25,21 @@ from .plan import Plan
 from .sample import in_random_order
 from .targets import noise_of
 
+_STEPS_WITH_EVERY_KL = 50
 
-class NetworksGP(DeepEnsembleGP):
+
+class NetworksGP(StoresSettings, DeepEnsembleGP):
     """A `DeepEnsembleGP` that knows how it was built and how it wants to be trained.
 
     Attributes:
         noise_network: If it is fitted, `predict` multiplies a Gaussian likelihood's noise by its factor.
+        kl_interval: After its first steps, `fit` takes the KL and its extra points at one step in so many, with as many
+            times the weight. The objective stays the same on average. A captured step always takes it.
+        steps: Those of the latest run.
     """
 
+    _adopted_settings = ("kl_interval", "steps")
+    kl_interval, steps = 1, 0
     has_target_units = True  # So `fit` need not supply any.
     plan: Plan
     choices: Choices
@@ -67,7 +76,24 @@ class NetworksMethod(EnsembleGPMethod):
     def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Any:
         if not self.keeps_noise_network:  # It describes the errors of the weights as they were.
             self.model.noise_network.clear()
-        return super().objective_of(elbo, data)
+        objective, self.model.steps = super().objective_of(elbo, data), 0
+        every_step = self.model.kl_interval == 1 or self.steps_are_replayed
+        return objective if every_step else partial(self._terms_with_some_kl, objective, elbo)
+
+    def _terms_with_some_kl(self, objective: Objective, elbo: FunctionalELBO, batch: Batch) -> dict[str, Tensor]:
+        model, strategy = self.model, self.model.variational_strategy
+        kl_weight, sampler, later = elbo.kl_weight, strategy.measurement_sampler, model.steps - _STEPS_WITH_EVERY_KL
+        model.steps += 1
+        if later < 0 or not kl_weight:
+            return objective(batch)
+        takes_kl = later % model.kl_interval == 0
+        elbo.kl_weight = kl_weight * model.kl_interval * takes_kl
+        strategy.measurement_sampler = sampler if takes_kl else None
+        try:
+            terms = objective(batch)
+        finally:
+            elbo.kl_weight, strategy.measurement_sampler = kl_weight, sampler
+        return terms if takes_kl else terms | {"KL": torch.zeros_like(terms["log likelihood"])}
 
     @torch.no_grad()
     def after_calibration(self, likelihood: Likelihood, training: TrainingSet, held_out: TrainingSet | None) -> None:

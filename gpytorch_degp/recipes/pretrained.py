@@ -60,6 +60,7 @@ class PretrainedGP(NetworksGP):
     """
 
     closed_form: ClosedForm | None
+    variational_strategy: Any
     _heads_count = True
 
     def __init__(self, shared: SharedEnsemble, plan: Plan) -> None:
@@ -139,7 +140,7 @@ class PretrainedGP(NetworksGP):
         self.covar_module, self.mean_module = prior.kernel, prior.mean or ZeroMean()
         self.variational_strategy = EnsembleVariationalStrategy(self, shared, prior_inputs=shared.prior_inputs)
         self.variational_strategy.row_summary, self.closed_form = shared.row_summary, None
-        self.fit_defaults.clear()
+        self.fit_defaults.clear()  # type: ignore[attr-defined]
         self.fit_defaults.update(training.fit_defaults(self.plan, self, shared.trunk.network))
         for part in (self.covar_module, self.mean_module):
             part.to(shared.dtype)

@@ -18,7 +18,7 @@ from ..likelihoods import ObservationModel, TemperedSoftmaxLikelihood, as_observ
 from ..likelihoods.protocol import AdditiveObservations
 from ..mlls import FunctionalELBO
 from ..models import as_method
-from ..models.method import Method, Objective, TrainingSet
+from ..models.method import Method, TrainingSet
 from .closed_form import ClosedForm, max_points
 from .labelled import Labelled
 from .model import NetworksMethod
@@ -91,7 +91,7 @@ class PretrainedMethod(NetworksMethod):
         if self.model.plan.task == "classes" and likelihood.num_classes > self.model.plan.num_outputs:
             self.model.add_classes(likelihood.num_classes - self.model.plan.num_outputs)
 
-    def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Objective | float:
+    def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Any:
         model, closed_form, likelihood = self.model, self._closed_form, elbo.likelihood
         model.free_posterior(not model.has_own(likelihood))
         if not model.has_own(likelihood):

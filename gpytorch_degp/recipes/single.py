@@ -49,12 +49,9 @@ def plan_for_single(
     sample = sample.by_token() if split.reads == "tokens" else sample
     if split.reads != "tokens":
         sample.check_alike()
-    own = network.get_submodule(split.name).out_features if num_outputs is None else num_outputs  # type: ignore[arg-type]
-    if (
-        split.reads != "choices"
-        and num_outputs is None
-        and gives_variances(task, sample.all_targets, torch.ones(1, 1, own))
-    ):
+    own: Any = num_outputs or network.get_submodule(split.name or "").out_features
+    keeps_layer = split.reads != "choices" and num_outputs is None
+    if keeps_layer and gives_variances(task, sample.all_targets, torch.ones(1, 1, own)):
         task, own = "regression", own // 2  # The variances are for the network's own means, which the GP will correct.
     layer_shape = first.shape[-1], 1 if split.reads == "choices" else own
     size: Any = first.shape[1] if split.reads == "choices" else own

@@ -98,6 +98,7 @@ class Trainer:
         """
         reseed(seed)
         self.modules.train()
+        self.method.steps_are_replayed = self.options.capture
         regularizers = distributed.over_all_members(self.options.regularizers)
         with frozen(self.likelihood if self.options.optimizer.likelihood_lr == 0 else None):
             objective = self.method.objective(self.likelihood, rows, plan.kl_weight, regularizers)

@@ -80,6 +80,30 @@ def test_a_factory_trains_in_one_run(kind, sampler, capsys):
     assert model.variational_strategy.record.calibrated and model.variational_strategy.variance_scale == 1
 
 
+def test_new_cnns_take_the_kl_at_some_steps_with_its_weight_kept_and_resume_so(tmp_path):
+    factory, data = classes("images", 16)
+    options = dict(epochs=56, lr=1e-9, seed=0, progress=False)
+
+    def built():
+        torch.manual_seed(0)
+        return build(factory, data, num_members=2)
+
+    def kl_terms(pair, **more):
+        return torch.tensor(degp.fit(*pair, data, **options, **more).terms["KL"])
+
+    def stop(history):
+        if len(history) == 53:
+            raise KeyboardInterrupt
+
+    terms, every = kl_terms(built()), built()
+    every[0].kl_interval = 1
+    assert terms[:50].all() and terms[50:].ne(0).tolist() == [True, False, False] * 2
+    assert terms[50:].mean().item() == pytest.approx(kl_terms(every)[50:].mean().item(), rel=0.2)
+    with pytest.raises(KeyboardInterrupt):
+        kl_terms(built(), checkpoint=tmp_path / "run.pt", checkpoint_every=26, callback=stop)
+    torch.testing.assert_close(kl_terms(built(), checkpoint=tmp_path / "run.pt"), terms)
+
+
 @pytest.mark.parametrize("outputs, unit", [(1, 1e3), (2, 1e-3)])
 def test_a_regression_in_any_unit(outputs, unit):
     x = torch.randn(1400, 4)
