@@ -193,9 +193,8 @@ class ClosedForm(Resizable):
             # A left-out row's class is one label short.
             gain *= 1 + share * problem.targets.any(0).sum().item() / len(problem.targets)
         noise_variance = torch.maximum(noise * solution.scale, self.least_noise)
-        found = _Scales(
-            scale.new_tensor(gain), scale.new_tensor(sharpness), scale * spread * sharpness**2, noise_variance
-        )
+        outputscale = scale * spread * sharpness**2
+        found = _Scales(scale.new_tensor(gain), scale.new_tensor(sharpness), outputscale, noise_variance)
         if share == 1:
             return found
         old = _Scales(self.gain, self.sharpness, model.covar_module.outputscale, self.noise_variance)

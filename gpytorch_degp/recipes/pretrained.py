@@ -162,10 +162,17 @@ class PositionsGP(PretrainedGP):
             return strategy(rows, prior=True)
         count, shape = features.shape[0], (features.shape[1], self.plan.num_outputs)
         if self.training:
-            q: Any = Marginals.from_normal(strategy.posterior(rows))
+            q: Any = Marginals.from_normal(strategy.posterior(rows, row_ids=self._position_ids(x, features)))
             mean, root, diag = q.loc[0], q.root, q.diag
         else:
             q = strategy.moments(rows)
             mean, root, diag = q.mean, q.root, q.diag.expand_as(q.mean)
         mean, root, diag = (part.unflatten(0, (count, -1)).flatten(1, 2) for part in (mean, root, diag))
         return Moments(mean, root, diag, None, shape if self.plan.reads == "tokens" else None).distribution()
+
+    def _position_ids(self, x: Any, features: Tensor) -> Tensor:
+        """From the inputs, as padding changes the last digits of the features."""
+        trunk = self.ensemble.trunk
+        real = trunk.real_positions(x)
+        real = real if real is not None and real.shape == features.shape[:2] else torch.ones_like(features[..., 0])
+        return ((trunk.keys(x) >> 40).to(features.device).unsqueeze(-1) + real.long().cumsum(1)).flatten()

@@ -28,6 +28,8 @@ from .targets import IGNORED, noise_of, set_noise
 from .training import steps_beside_closed_form
 
 _ROWS_FOR_UNITS = 1024
+_LEAST_GAIN = 0.02
+"""Heads that remove a smaller share of the squared error are left out, as they slow down every prediction."""
 
 
 @as_method.register(PretrainedGP)
@@ -106,7 +108,11 @@ class PretrainedMethod(NetworksMethod):
 
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         super().finalize(likelihood, data)
-        if self.model.plan.task == "regression" and self.model.has_own(likelihood):
+        if not self.model.has_own(likelihood):
+            return
+        if (strategy := self.model.variational_strategy).member_gain.mean() < _LEAST_GAIN:
+            strategy.inducing_part.restart()
+        if self.model.plan.task == "regression":
             # The ELBO adds f's own variance to the noise, and predictions would count it twice.
             set_noise(likelihood, noise_of(likelihood).minimum(self._closed_form.noise_variance))
 

@@ -121,6 +121,17 @@ def test_the_heads_add_to_it_once_the_rows_outnumber_the_inducing_points(monkeyp
     assert 0.02 < (prediction.familiarity < 0.05).float().mean() < 0.1
 
 
+def test_heads_that_add_nothing_are_left_out(monkeypatch):
+    monkeypatch.setattr(closed_form, "MAX_POINTS", 16)
+    x = torch.randn(200, 2)
+    data = x, x[:, 0] + torch.randn(200)
+    pair = build(nn.Identity(), data, num_outputs=1, num_members=3)
+    before = degp.predict(*pair, x).mean
+    assert len(degp.fit(*pair, data, epochs=20, seed=0, progress=False)) == 20
+    assert pair[0].prepared_marginals(x) is not None
+    torch.testing.assert_close(degp.predict(*pair, x).mean, before)
+
+
 @pytest.mark.parametrize("noise", [0.0, 0.3])
 def test_predict_gives_the_strategys_own_moments_after_any_change(noise):
     x, new = torch.randn(2, 60, 2)
