@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from unittest import mock
 
 import gpytorch
 import torch
 from gpytorch import variational
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.utils.nearest_neighbors import NNUtil
 from torch import Tensor
 
 import gpytorch_degp as degp
@@ -146,12 +148,23 @@ def plain_ensemble(loop: Loop) -> dict:
     return loop.run(loss, [torch.optim.Adam(members.parameters(), RATE)], predict)
 
 
+def _earlier_neighbours(search: NNUtil, x: Tensor) -> Tensor:
+    """Each row's nearest among the rows before it. Without faiss, GPyTorch would build a new tree for every row."""
+    found = []
+    for rows in torch.arange(search.k, len(x)).split(256):
+        distances = torch.cdist(x[rows].double(), x[: rows[-1]].double())
+        distances[:, rows[0] :].masked_fill_(rows[:-1] >= rows.unsqueeze(-1), torch.inf)
+        found.append(distances.topk(search.k, largest=False).indices)
+    return torch.cat(found)
+
+
 def vnngp(loop: Loop, neighbours: int) -> dict:
     """GPyTorch's nearest-neighbour GP, with its mean started at the targets. Finding the neighbours is not timed."""
     x, y = loop.data[:2]
     distribution = variational.MeanFieldVariationalDistribution(len(x))
     options = {"k": neighbours, "training_batch_size": loop.batch_size}
-    model = Model(x, lambda model: variational.NNVariationalStrategy(model, x, distribution, **options))
+    with mock.patch.object(NNUtil, "build_sequential_nn_idx", _earlier_neighbours):
+        model = Model(x, lambda model: variational.NNVariationalStrategy(model, x, distribution, **options))
     strategy, likelihood = model.variational_strategy, gaussian()
     strategy.variational_params_initialized.fill_(1)
     distribution.variational_mean.data.copy_(y)
