@@ -72,7 +72,8 @@ class OutputBatch:
     def split_moments(self, q: Moments, own_inputs: bool) -> Moments:
         if q.output_shape is not None:
             raise ValueError(f"Expected one output for each GP of the batch {tuple(self.shape)}, got dense outputs.")
-        mean, diag = (self.split_values(part, own_inputs) for part in (q.mean, q.diag.expand(q.mean.shape)))
+        diag = q.diag.expand(*q.mean.shape[:-2], -1, q.mean.shape[-1])  # The rows may go on sharing it.
+        mean, diag = (self.split_values(part, own_inputs) for part in (q.mean, diag))
         log_noise = None if q.log_noise is None else self.split_values(q.log_noise, own_inputs)
         return Moments(mean, self.split(q.root, own_inputs), diag, log_noise)
 

@@ -22,8 +22,9 @@ def dense_kl(model, x, prior_mean, prior_covariance):
     return torch.distributions.kl_divergence(normal(outputs.mean(0), covariance), normal(prior_mean, prior_covariance))
 
 
-def jittered(matrix):
-    return matrix + 1e-4 * matrix.diagonal().mean() * torch.eye(len(matrix)).double()
+def jittered(matrix, outputs=1):
+    """Each of the interleaved outputs by its own mean variance."""
+    return matrix + 1e-4 * matrix.diagonal().view(-1, outputs).mean(0).repeat(len(matrix) // outputs).diag()
 
 
 def assert_exact(model, x, prior):
@@ -101,7 +102,7 @@ def test_other_multi_output_priors_are_exact_and_bounded():
     kernel = kernels.LCMKernel([kernels.RBFKernel(), kernels.MaternKernel()], num_tasks=3)
     model = small_model(3, kernel=kernel, max_measurement_size=50).double()
     assert_exact(
-        model, torch.randn(10, 2).double(), lambda x: (torch.zeros(42).double(), jittered(kernel(x).to_dense()))
+        model, torch.randn(10, 2).double(), lambda x: (torch.zeros(42).double(), jittered(kernel(x).to_dense(), 3))
     )
     model(torch.randn(20, 2).double())
     with pytest.raises(ValueError, match=r"not a Kronecker product.*limit is 50"):

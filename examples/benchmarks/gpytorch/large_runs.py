@@ -19,6 +19,8 @@ import gpytorch_degp as degp
 from .tasks import Data
 
 RATE, NATURAL_RATE = 0.03, 0.1
+VNNGP_RATES = 0.1, 0.001
+"""For its hyperparameters and its values at the rows, chosen on validation rows. A high rate spoils their start."""
 TRIAL_ROWS = 60_000
 Predict = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From inputs to the mean and the variance of their targets."""
@@ -54,13 +56,17 @@ def gaussian() -> GaussianLikelihood:
     return GaussianLikelihood().initialize(noise=0.1)
 
 
+def _joined(parts: Iterator[MultivariateNormal]) -> tuple[Tensor, Tensor]:
+    means, variances = zip(*((q.mean, q.variance) for q in parts), strict=True)
+    return torch.cat(means), torch.cat(variances)
+
+
 def predictor(model: gpytorch.models.GP, likelihood: gpytorch.likelihoods.Likelihood) -> Predict:
     @torch.no_grad()
     def predict(x: Tensor) -> tuple[Tensor, Tensor]:
         if training := model.training:
             model.eval(), likelihood.eval()
-        parts = [likelihood(model(part)) for part in x.split(1024)]
-        result = torch.cat([q.mean for q in parts]), torch.cat([q.variance for q in parts])
+        result = _joined(likelihood(model(part)) for part in x.split(1024))
         if training:
             model.train(), likelihood.train()
         return result
@@ -176,11 +182,13 @@ def vnngp(loop: Loop, neighbours: int) -> dict:
 
     @torch.no_grad()
     def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
-        parts = [likelihood(strategy.eval()(part)) for part in rows.split(1024)]
+        result = _joined(likelihood(strategy.eval()(part)) for part in rows.split(1024))
         strategy.train()
-        return torch.cat([q.mean for q in parts]), torch.cat([q.variance for q in parts])
+        return result
 
-    return loop.run(loss, [torch.optim.Adam(mll.parameters(), RATE)], predict)
+    groups = [{"params": [*model.hyperparameters(), *likelihood.parameters()]}]
+    groups.append({"params": list(model.variational_parameters()), "lr": VNNGP_RATES[1]})
+    return loop.run(loss, [torch.optim.Adam(groups, VNNGP_RATES[0])], predict)
 
 
 def fitted(data: Data, seconds: float, points: int, varying: bool = False, **options) -> dict:
