@@ -13,6 +13,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.testing import assert_close
@@ -148,6 +149,14 @@ def test_a_checkpoint_in_mid_run_has_the_remainder(tmp_path):
     for epoch in (0, 1):
         model = DEGPModule.load_from_checkpoint(tmp_path / f"{epoch}.ckpt", **parts()).model
         assert model.variational_strategy.has_remainder
+
+
+def test_weights_can_be_averaged_though_each_validation_fits_a_remainder():
+    model = small_model(kernel=ScaleKernel(RBFKernel()), remainder=degp.Remainder())
+    before = [name for name, _ in model.named_parameters()]
+    averaging = trainer(epochs=3, callbacks=[StochasticWeightAveraging(0.01, 1)])
+    averaging.fit(DEGPModule(model, GaussianLikelihood()), loader(X, Y), loader(X + 0.1, Y))
+    assert model.variational_strategy.has_remainder and [name for name, _ in model.named_parameters()] == before
 
 
 def test_the_models_own_choices_are_the_defaults():

@@ -1,8 +1,9 @@
 """The prior's remainder: what the members' M − 1 directions leave out of q."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gpytorch.kernels import Kernel
@@ -31,7 +32,6 @@ class ConditionedPrior(Float64State, ABC):
         own_state: The names of the subclass's buffers.
     """
 
-    kernel: Any
     rows: Tensor
     explained: Tensor  # U of `Regression.explained`: 1×Z×Z, or C×Z×Z if the outputs were seen at different rows.
     weights: Tensor  # Z×C.
@@ -46,8 +46,29 @@ class ConditionedPrior(Float64State, ABC):
         if not isinstance(kernel, Kernel | None):
             raise TypeError(f"Expected kernel to be a GPyTorch kernel, got {type(kernel).__name__}.")
         self.max_rows = check_count("max_rows", max_rows)
-        self._given = [kernel]  # In a list, so that it is neither trained nor stored with the model.
-        self.kernel = None
+        # Neither is a submodule. Weight averaging needs the model's parameters to be the same before and after a fit.
+        self._given = [kernel]
+        self._copies: list[Kernel] = []
+
+    @property
+    def kernel(self) -> Any:
+        """The fitted copy, or None."""
+        return self._copies[0] if self._copies else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._copies = [kernel.to(self.rows.device) for kernel in self._copies]
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._copies and not keep_vars:  # Tracing and export ask for the variables, and expect only registered ones.
+            self.kernel.state_dict(destination=destination, prefix=f"{prefix}kernel.")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if keys := [key for key in state_dict if key.startswith(f"{prefix}kernel.") and self._copies]:
+            self.kernel.load_state_dict({key.removeprefix(f"{prefix}kernel."): state_dict.pop(key) for key in keys})
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
     def is_fitted(self) -> bool:
@@ -82,16 +103,17 @@ class ConditionedPrior(Float64State, ABC):
 
     def clear(self) -> None:
         """Forget the stored rows, which belong to the members' weights that they were fitted with."""
-        self.kernel = None
+        self._copies = []
         self._buffers.update(dict.fromkeys(self._buffers))
 
     def prepare_to_load(self, model: nn.Module, state_dict: dict[str, Any], prefix: str, device: torch.device) -> None:
-        self.kernel = frozen_copy(self.kernel_for(model)).to(device)
+        self._copies = [frozen_copy(self.kernel_for(model)).to(device)]
         self.make_room(state_dict, prefix, device)
 
     def _store(self, basis: Basis, variance_scale: Tensor, parts: list[dict[str, Tensor]]) -> None:
         """Keep the results for each group of outputs."""
-        self.kernel, self.rows, self.member_scale = basis.kernel, basis.rows, variance_scale.to(basis.rows, copy=True)
+        self._copies = [basis.kernel]
+        self.rows, self.member_scale = basis.rows, variance_scale.to(basis.rows, copy=True)
         for name in parts[0]:
             setattr(self, name, torch.cat([part[name] for part in parts], int(name.endswith("weights"))))
 
