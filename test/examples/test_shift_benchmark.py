@@ -20,4 +20,4 @@ def test_it_reports_each_method_and_the_ablation(tmp_path, capsys):
     size = ["--sets", "yacht", "--kinds", "tail", "--seeds", "1", "--smoke"]
     shift.main(["--data-dir", str(tmp_path), "--out", str(tmp_path), *size])
     output = capsys.readouterr().out
-    assert all(f"| {method} |" in output for method in (*shift.METHODS, shift.ABLATION))
+    assert all(f"| {method} |" in output for method in (*shift.METHODS, shift.WITH_REMAINDER, shift.KL_ALONE))
