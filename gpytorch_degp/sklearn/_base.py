@@ -108,7 +108,10 @@ class DEGPEstimator(TableLearner, BaseEstimator):
     def familiarity(self, X: Any) -> np.ndarray:
         """How ordinary each row is beside the training rows, in (0, 1]. Small means unfamiliar.
 
-        It is a conformal p-value: of rows like the training rows, about 5% get less than 0.05.
+        It is a conformal p-value: of rows like the training rows, about 5% get less than 0.05, given over 20 of those.
+        A row is unusual if it lies far from them, if its cells do not go together as theirs did, or if it has a
+        category or a gap that they lack. With ``groups`` or ``times``, rows of new groups or of a later period are the
+        ordinary ones. A changed relation to the target goes unseen, and one wrong cell among hundreds is easily missed.
         """
         x = self.encode(X)
         return self._predictor.familiarity(x)
@@ -122,7 +125,8 @@ class DEGPEstimator(TableLearner, BaseEstimator):
 
         The program takes `encode`'s matrix as a tensor. For a table of numbers that is the table itself, in float64.
         It gives (mean, variance) in the target's units, or (probabilities, mutual information). ``outputs`` and
-        ``level`` choose other results, as in `gpytorch_degp.export`.
+        ``level`` choose other results, as in `gpytorch_degp.export`. After a fit with ``exposure``, each row's is the
+        second argument.
         """
         x, predictor = torch.tensor(self.encode(X)), deepcopy(self._predictor).cpu()
         return export_method(predictor, predictor.likelihood, x, Outputs(outputs, level), Predictor.familiarity_of)

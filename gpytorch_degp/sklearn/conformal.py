@@ -40,6 +40,7 @@ class ConformalEstimator:
     def predict_set(self, X: Any, level: float = 0.95, *, by_class: bool = False) -> np.ndarray:
         """A classifier's sets, as an n×C mask in the order of ``classes_``. A set can be empty.
 
-        With ``by_class`` they cover ``level`` of the rows of each class, however rare it is.
+        With ``by_class`` they cover ``level`` of the rows of each class, however rare it is. At 0.9 that needs 9
+        calibration rows of a class, and a class with fewer is in every set.
         """
         return self._conformal.sets(self.estimator.predict_distribution(X), level, by_class=by_class).cpu().numpy()

@@ -32,7 +32,9 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
 
     Args:
         distribution: ``"auto"``, ``"symmetric"``, ``"skewed"``, ``"positive"``, ``"count"``, ``"zero_inflated"``,
-            ``"binary"`` or ``"multimodal"``, or a list with one for each target.
+            ``"binary"`` or ``"multimodal"``, or a list with one for each target. From 30 rows on, ``"auto"`` gives
+            no negative bounds to a target that is never negative, and whole quantiles to whole numbers with a
+            standard deviation of up to 1,000.
         bounds: (low, high), of which either may be None, or a list with a pair for each target. A target at a limit
             stands for one at or beyond it, and predictions are of the limited value. By default ``"auto"`` takes a
             pile of targets at either end for a limit, and (None, None) turns that off.
@@ -42,7 +44,8 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         epochs: Passes over the data in each training run. By default it is chosen from the data.
         batch_size: Rows in a step. By default it is 64 to 256, by the table's length.
         lr: Adam's first learning rate.
-        calibrate: Whether to calibrate on held-out training rows. Below 30 rows, each is held out in turn.
+        calibrate: Whether to calibrate on held-out training rows. Below 30 rows, each is held out once, in up to ten
+            folds.
         categorical_features: The names or positions of columns that are categories although their type does not
             say so, such as integer codes.
         keep_rows: Whether pickles hold the training rows, so that `partial_fit` can fit afresh after unpickling.
@@ -139,15 +142,17 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
         Args:
             X: A pandas or polars frame, an array or a sparse matrix, n×d.
             y: Targets, n or n×C.
-            sample_weight: How many rows each row counts for.
+            sample_weight: How many rows each row counts for. Only the ratios matter, and a row of weight 0 is not read.
             groups: A label for each row. Groups are held out whole, so that intervals suit new groups.
-            times: A number or date for each row. The latest are held out, so that intervals suit later rows.
+            times: A number or date for each row. The latest are held out, so that intervals suit later rows. They
+                also widen by how far the target's level moved in earlier periods, and cannot foresee a larger change.
             validation: The rows to choose and calibrate on, which are then never trained on: (X, y),
                 (X, y, sample_weight), (X, y, a dict of ``sample_weight``, ``exposure`` and ``censored``), or n
-                booleans that mark some of these rows.
+                booleans that mark some of these rows, as a `Pipeline` needs.
             exposure: The time, area or head count over which each row's count or amount arose. The mean is then
                 proportional to it, and every prediction needs it too.
-            censored: True where the real value is at least ``y``. Predictions are of the real value.
+            censored: True where the real value is at least ``y``. Predictions are of the real value. If most
+                are censored, rely on low quantiles rather than on the mean.
         """
         with self._all_or_nothing():
             about = {"exposure": exposure, "censored": censored}
@@ -223,7 +228,8 @@ class DEGPRegressor(RegressorMixin, DEGPEstimator):
     def log_predictive_density(self, X: Any, y: Any, *, exposure: Any = None, censored: Any = None) -> np.ndarray:
         """The log density of each row's targets, or the log probability of a value that has one.
 
-        Those are whole numbers, inflated zeros and limits. For a censored target it is that of at least ``y``.
+        Those are whole numbers, inflated zeros and limits. For a censored target it is that of at least ``y``. A named
+        ``"symmetric"``, ``"skewed"`` or ``"positive"`` always gives densities, so compare named families by their CRPS.
         """
         distribution = self.predict_distribution(X, exposure=exposure)
         y = self._read_targets(y, count := len(distribution.mean))

@@ -1,4 +1,8 @@
-"""Scorers of the whole predictive distribution, for `GridSearchCV` and `cross_validate`. Higher is better."""
+"""Scorers of the whole predictive distribution, for `GridSearchCV` and `cross_validate`. Higher is better.
+
+With metadata routing they request ``sample_weight``, ``exposure`` and ``censored``. Without it a search passes them
+only the weights. Only `nll_scorer` can score censored rows.
+"""
 
 from collections.abc import Callable
 from functools import partial
