@@ -87,8 +87,8 @@ def embeddings():
     return nn.Sequential(nn.Embedding(200, 1), *network(3))
 
 
-def waves(x, outputs=1):
-    return degp.FourierEnsemble(x, outputs, num_members=5, width=4)
+def waves(x, outputs=1, **options):
+    return degp.FourierEnsemble(x, outputs, num_members=5, width=4, **options)
 
 
 def softmax(_=None):
@@ -111,10 +111,11 @@ def observed(targets, likelihood, outputs=1, **options):
     return Route(build, targets=targets, options=CALIBRATED, holds_rows="remainder" in options)
 
 
-def inducing(targets="values", likelihood=gaussian, outputs=1, kind="vectors", points=8):
+def inducing(targets="values", likelihood=gaussian, outputs=1, kind="vectors", points=8, **options):
     def build(data):
         kernel = kernels.ScaleKernel(kernels.MaternKernel().initialize(lengthscale=4 * data[0].std().item()))
-        return degp.DeepEnsembleGP(waves(data[0], outputs), kernel, inducing_points=points), likelihood(data[1])
+        ensemble = waves(data[0], outputs, **options)
+        return degp.DeepEnsembleGP(ensemble, kernel, inducing_points=points), likelihood(data[1])
 
     return Route(build, kind, targets)
 
@@ -159,7 +160,7 @@ ROUTES = {
         observed("values", gaussian, measurement_sampler=degp.UniformSampler(-3.0, 3.0, num_points=4)).build
     ),
     "waves": Route(lambda data: (degp.DeepEnsembleGP(waves(data[0]), kernels.RBFKernel()), gaussian())),
-    "inducing points": inducing(kind="odd units"),
+    "inducing points": inducing(kind="odd units", depth=2),
     "inducing points for classes": inducing("classes", softmax, 3),
     "more inducing points than rows": inducing(points=200),
     "remainder": observed("values", gaussian, remainder=degp.Remainder(max_rows=16)),

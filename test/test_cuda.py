@@ -8,6 +8,7 @@ from functools import partial
 import gpytorch
 import pytest
 import torch
+from gpytorch.kernels import RBFKernel
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,7 +19,7 @@ from gpytorch_degp import FeatureKernel
 from test import routes
 from test.helpers import regression_data, small_model
 from test.pretend_cuda import pretend_cuda
-from test.routes import ROUTES
+from test.routes import ROUTES, gaussian
 
 SHAPE = (2, 6, 6)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -78,6 +79,20 @@ def test_a_student_learns_and_predicts_on_the_device(name, cuda):
     route.fit(*(teacher := route.build(data)), data, device="cuda")
     student = degp.distill(*teacher, data, epochs=1, sample_weight=torch.rand(routes.ROWS) + 0.5, progress=False)
     assert all(result.is_cuda for result in read(degp.predict(*student, x), y)) and not refused(cuda)
+
+
+@pytest.mark.parametrize("forecasts", [False, True])
+def test_grids_and_a_forecast_in_large_units_run_on_the_device(forecasts, cuda):
+    time = torch.arange(float(routes.ROWS))
+    x = time.unsqueeze(-1) if forecasts else torch.stack([time, time % 3, routes.inputs()[:, 0]], 1)
+    y = 900 * (time / 9).sin() + 50 * routes.targets()
+    cuda.by_default = not forecasts
+    model, likelihood = (
+        degp.DeepEnsembleGP(routes.waves(x, depth=2, grids=True), RBFKernel(), inducing_points=8),
+        gaussian(),
+    )
+    degp.fit(model, likelihood, (x, y), times=time if forecasts else None, epochs=2, device="cuda", progress=False)
+    assert all(result.is_cuda for result in read(degp.predict(model, likelihood, x + 9), y)) and not refused(cuda)
 
 
 def cpu(value):

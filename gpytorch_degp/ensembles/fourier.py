@@ -125,7 +125,8 @@ class FourierEnsemble(BaseEnsemble):
         highest = (distinct.clamp_max(num_rows ** (1 / max(1, len(fine)))) / 4).clamp(3.0, _MAX_FREQUENCY)
         if max_frequency is not None:
             highest.fill_(check_number("max_frequency", max_frequency, allow_zero=False))
-        frequencies = highest.unsqueeze(-1) ** torch.linspace(0, 1, check_count("num_frequencies", num_frequencies))
+        powers = torch.linspace(0, 1, check_count("num_frequencies", num_frequencies), device="cpu")
+        frequencies = highest.unsqueeze(-1) ** powers
         softness = torch.tensor(1 / _SOFT_LIMIT if depth > 1 else 0.0)
         # Float32 would round inputs that are far from 0 for their spread, such as an hour of Unix seconds.
         coarse = rows.dtype != torch.float32 and (center.abs() > _FLOAT32_REACH * scale).any()

@@ -66,14 +66,14 @@ class Grids(Resizable):
         sizes, strides, start = [], [], 0
         for count in sorted({1, len(groups)}):
             for size in _resolutions(cells / count, _CELLS_PER_ROW * distinct[fine]):
-                steps = torch.cat([torch.ones(1).long(), (size + 1).cumprod(0)])
+                steps = torch.cat([size.new_ones(1), (size + 1).cumprod(0)])
                 sizes.append(size)
-                strides.append(torch.cat([steps[:-1], steps[-1:] * (count > 1), torch.tensor([start])]))
+                strides.append(torch.cat([steps[:-1], steps[-1:] * (count > 1), size.new_tensor([start])]))
                 start += count * int(steps[-1])
         if not sizes:
             return None
         grids, (low, high) = cls(), bounds[:, fine]
-        grids.assign(placement=torch.eye(z.shape[1])[:, fine] / (high - low), origin=-low / (high - low))
+        grids.assign(placement=torch.eye(z.shape[1]).to(z)[:, fine] / (high - low), origin=-low / (high - low))
         grids.assign(sizes=torch.stack(sizes), strides=torch.stack(strides), groups=groups, grouping=grouping)
         grids.assign(values=0.05 * torch.randn(start, *shape), log_gain=torch.zeros(len(sizes), 1, shape[1]))
         return grids
