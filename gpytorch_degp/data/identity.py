@@ -10,13 +10,13 @@ from torch import Tensor
 from .._internal import processes
 from .._internal.random import seeded
 from .batches import Rows
-from .rows import Batch, row_keys
+from .rows import Batch, mostly_distinct, row_keys
 
 RowIds = Callable[[Batch], Tensor | None]
 """From a batch to a whole number for each row, on the device of its targets. None means that the values will do."""
 
 _COMPARED_BATCHES = 256
-_DISTINCT_SHARE = 0.9
+_RECURRING_SHARE = 0.9
 
 
 def row_ids(data: Iterable[Batch]) -> RowIds:
@@ -62,10 +62,10 @@ def _of_stream(data: Iterable[Batch]) -> RowIds:
     inputs_recur, targets_recur = (
         torch.isin(later, first).double().mean() for first, later in ((inputs, later_inputs), (targets, later_targets))
     )
-    if len(targets.unique()) >= _DISTINCT_SHARE * len(targets):
-        if inputs_recur < _DISTINCT_SHARE * targets_recur:
+    if mostly_distinct(targets):
+        if inputs_recur < _RECURRING_SHARE * targets_recur:
             return lambda batch: (row_keys(batch.y) >> 40).to(batch.y.device)
-    elif inputs_recur < _DISTINCT_SHARE and torch.equal(targets.sort().values, later_targets.sort().values):
+    elif inputs_recur < _RECURRING_SHARE and torch.equal(targets.sort().values, later_targets.sort().values):
         warnings.warn(
             "This stream's inputs change from one pass to the next, and nothing says which row is which. So no row can "
             "be held out from some members, and the predictions may be overconfident. Pass a Dataset that has a "

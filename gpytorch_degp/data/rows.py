@@ -173,6 +173,11 @@ def row_keys(x: Inputs) -> Tensor:
     return torch.from_numpy(np.concatenate(keys))
 
 
+def mostly_distinct(keys: Tensor) -> bool:
+    """Whether these `row_keys` tell rows apart. If values often recur, an equal key does not mean the same row."""
+    return len(keys.unique()) >= 0.9 * len(keys)
+
+
 def digest(*values: Any) -> str:
     """A hash of every value in these tensors or inputs."""
     hasher = hashlib.sha256()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from .dense import DenseEnsembleNormal, Layout
+from .normal import variance_of
 from .operators import EnsembleCovariance
 
 _ROW_DIMS = {"loc": 1, "root": 0, "diag": 0, "log_noise": 1, "epistemic_share": 0}
@@ -54,7 +55,7 @@ class Marginals:
         if isinstance(covariance := getattr(normal, "marginal_covariance", None), EnsembleCovariance):
             root, diag = covariance.factors
             return cls(loc, root.unflatten(0, loc.shape[1:]), diag.reshape(loc.shape[1:]), log_noise, shape)
-        return cls(loc, None, normal.variance.reshape(loc.shape[1:]), log_noise)
+        return cls(loc, None, variance_of(normal).reshape(loc.shape[1:]), log_noise)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Marginals"]) -> "Marginals":

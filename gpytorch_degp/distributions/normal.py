@@ -86,6 +86,18 @@ class MultitaskEnsembleNormal(EnsembleNormal, MultitaskMultivariateNormal):
     """q(f) at n inputs for C outputs, interleaved."""
 
 
+def variance_of(q: MultivariateNormal) -> Tensor:
+    """``q.variance`` of any GPyTorch normal, without the rounding up to 1e-6 that would swamp small targets."""
+    if isinstance(q, EnsembleNormal) or not q.islazy:
+        return q.variance
+    diagonal = q.lazy_covariance_matrix.diagonal().clamp_min(torch.finfo(q.loc.dtype).tiny)
+    diagonal = torch.broadcast_tensors(diagonal, q.loc)[0]
+    if not isinstance(q, MultitaskMultivariateNormal):
+        return diagonal
+    rows, tasks = q.mean.shape[-2:]
+    return diagonal.unflatten(-1, (rows, tasks)) if q._interleaved else diagonal.unflatten(-1, (tasks, rows)).mT
+
+
 def ensemble_normal(mean: Tensor, root: Tensor, diag: Tensor, log_noise: Tensor | None = None) -> EnsembleNormal:
     """Build N(mean, root·rootᵀ + diag): single-output for C = 1, multitask otherwise.
 

@@ -13,6 +13,7 @@ from torch.distributions import Distribution, Normal
 from .._internal.checks import match_targets
 from ..distributions import AdditiveNoise, Marginals
 from ..distributions.noise import noise_log_prob
+from ..distributions.normal import variance_of
 from . import targets
 from .classes import ClassObservations
 from .protocol import AdditiveObservations, ObservationModel, as_observation_model
@@ -76,7 +77,7 @@ class _Gaussian(AdditiveObservations):
         if not stock or kwargs.keys() - {"noise"}:
             return super()._expected_log_prob(y, q, **kwargs)
         rows = (*q.batch_shape, q.event_shape[0])
-        log_probs = self._log_density(y, q.mean, q.mean, q.variance, self._variance(rows[-1], **kwargs))
+        log_probs = self._log_density(y, q.mean, q.mean, variance_of(q), self._variance(rows[-1], **kwargs))
         return log_probs.sum(-1) if len(q.event_shape) > 1 else log_probs
 
     def additive_noise(self, log_noise: Tensor | None, noise: Tensor | None) -> AdditiveNoise:

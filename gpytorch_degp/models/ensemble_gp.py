@@ -19,7 +19,7 @@ from ..mlls import FunctionalELBO, Regularizer
 from ..variational import EnsembleVariationalStrategy
 from ..variational.conditioning import frozen
 from ..variational.record import TrainingRecord
-from . import inducing_schedule
+from . import convergence, inducing_schedule
 from .deep_ensemble_gp import DeepEnsembleGP
 from .held_prior import fit_and_hold_prior
 from .inducing_fit import choose_points, solve_values
@@ -37,7 +37,7 @@ class EnsembleGPMethod(Method):
     takes_sample_weight = True
     plain_calls: tuple[Callable[..., Any], ...] = (ApproximateGP.__call__, DeepEnsembleGP.__call__)
     strategy: EnsembleVariationalStrategy
-    _fits_remainder = False
+    _fits_remainder = _is_exact = False
     _tempering = _progress = 0.0
     _row_ids: RowIds | None = None
 
@@ -117,6 +117,7 @@ class EnsembleGPMethod(Method):
             self._tempering = 0.0 if elbo.regularizers else kl_weight * steps
             if not strategy.inducing_part.steps:
                 self._solve_values(likelihood, data)
+            self._is_exact = bool(held and self._tempering) and convergence.equals_exact_gp(strategy, data, noise_model)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
         free_noise = noise_model if exact and self.reaches_posterior else None
 
@@ -130,6 +131,8 @@ class EnsembleGPMethod(Method):
             # The prior's jitter is white noise in f, which such members would fit to the noise of the targets.
             limit = None if free_noise is None else free_noise.noise.detach().min() * _JITTER_SHARE * elbo.kl_weight
             resting = inducing_schedule.resting(strategy, self._progress) if strategy.has_inducing_points else []
+            if self._is_exact and convergence.members_add_nothing(strategy):  # Steps could only lead off the optimum.
+                resting = [likelihood, strategy.inducing_points, strategy._variational_distribution]
             with frozen(*held, *resting), strategy.jitter_under(limit):
                 q = self.posterior(batch.x, self._row_ids and self._row_ids(batch))
                 return elbo.terms(q, batch.y, sample_weight=batch.weight, **noise)
@@ -149,6 +152,10 @@ class EnsembleGPMethod(Method):
 
     def on_progress(self, progress: float) -> None:
         self._progress = progress
+
+    def has_converged(self) -> bool:
+        tried = self._is_exact and self.strategy.inducing_part.steps >= convergence.TRIAL_STEPS
+        return bool(tried) and convergence.members_add_nothing(self.strategy)
 
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         if self._fits_remainder:

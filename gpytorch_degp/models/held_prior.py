@@ -22,7 +22,7 @@ _PROBE_ROWS = 8
 def fit_and_hold_prior(model: Any, data: TrainingSet, noise_model: Any) -> list[nn.Module]:
     """Fit the trainable ``mean_module`` and ``covar_module`` to a sample of the rows.
 
-    A trainable noise that is still at its first value, which is most of the targets' variance, starts at the fit's.
+    A trainable noise starts at the fit's, if that is on all rows or the noise is still at its first value.
 
     Returns:
         The two modules, which the run should keep out of its gradients. Nothing if they are not the whole prior,
@@ -44,8 +44,9 @@ def fit_and_hold_prior(model: Any, data: TrainingSet, noise_model: Any) -> list[
     scaled, y = (kernel, y) if units is None else (ScaledKernel(kernel, units[1].square()), y - units[0])
     noise = fit_prior(scaled, x, y, mean_module=mean, max_rows=MAX_ROWS).noise
     raw, floor = noise_model.raw_noise, noise_model.raw_noise_constraint.lower_bound
-    if raw.requires_grad and (not raw.any() or noise_model.noise > y.var() / 2) and noise < noise_model.noise:
-        noise_model.noise = (2 * floor).clamp_min(noise).minimum(noise_model.noise.detach())
+    if raw.requires_grad and (data.num_rows <= MAX_ROWS or not raw.any() or noise_model.noise > y.var() / 2):
+        ceiling = floor.lerp(noise_model.raw_noise_constraint.upper_bound.clamp_max(1e30), 0.99)
+        noise_model.noise = (2 * floor).clamp_min(noise).minimum(ceiling)
     return [kernel, mean] if holds else []
 
 

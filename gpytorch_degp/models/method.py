@@ -125,6 +125,10 @@ class Method(TrainingRecord):
     def on_progress(self, progress: float) -> None:
         """Called before each step, with the share of the run's schedule that is done."""
 
+    def has_converged(self) -> bool:
+        """Whether more steps would gain nothing. It is asked after each epoch, if the caller has set no length."""
+        return False
+
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         """Called once after the last gradient step, in evaluation mode."""
 

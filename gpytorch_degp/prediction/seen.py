@@ -46,8 +46,7 @@ def check_unseen(method: Method, likelihood: Likelihood, rows: Batch, batch_size
     rows = rows.take(sample_rows(len(rows.y), min(_MOST_ROWS, _MOST_VALUES // _rows.first(rows.x)[0].numel())))
     if not len(rows.y):
         return
-    inputs_recur = len(_rows.row_keys(rows.x).unique()) < 0.9 * len(rows.y)
-    if not inputs_recur and (share := method.record.share_seen(rows.x)) > 0.5:
+    if _rows.mostly_distinct(_rows.row_keys(rows.x)) and (share := method.record.share_seen(rows.x)) > 0.5:
         raise SeenRowsError(f"fit has trained it on {share:.0%} of these")
     if len(rows.y) < _FEWEST_ROWS or is_packed(rows.y):
         return

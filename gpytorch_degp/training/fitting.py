@@ -62,22 +62,31 @@ def fit(
     With the defaults, a DE-GP is trained a few times from its current weights, to choose α, the length
     and the calibration on held-out rows. Give ``kl_weight`` a number for one plain run on all rows.
     A model that has been trained before is calibrated only on rows that it has not seen. If there are too few, it
-    starts again from its first weights, with a warning.
+    starts again from its first weights, with a warning. First weights of over 256 MB are not kept.
+
+    From 5,000 rows on, a tenth of them is held out, within 1,000 to 5,000. Classes are spread evenly over both sides,
+    and up to 10 exact copies of an input stay together. On small data up to three folds calibrate, so that about 150
+    rows take part. A weaker prior or an earlier epoch has to gain two standard errors and 0.01 nats a row, because
+    held-out rows lie near the training rows, where the best score would tune the prior away. Rows that come as tensors
+    are put in an order of their own, so a seeded fit does not depend on how they were sorted.
 
     Args:
-        model: A DE-GP model or any other `Method`.
+        model: A DE-GP model or any other `Method`. To compile the members, call ``model.ensemble.compile()`` first.
         likelihood: p(y | f). Its trainable parameters are learned too.
         data: ``(x, y)``, or a `Dataset` or `DataLoader` of such pairs. ``x`` is a tensor, or a dict or tuple of them.
             A third part can hold ``sample_weight``, ``noise``, ``groups`` and ``times`` in a dict.
         sample_weight: How much each row counts. Only the ratios matter.
         groups: Each row's group, such as its patient. A group's rows are held out together.
-        times: Each row's time, as a number or a date. The latest rows are held out.
-        epochs: Passes over the data in each run. By default it is chosen from the data.
+        times: Each row's time, as a number or a date. Rows that are held out are the latest. If a column of the inputs
+            follows it, the variance of a real target grows past the data, as it does for inputs of one column.
+        epochs: Passes over the data in each run. By default there are up to 40·√N steps, within 400 to 5,000, and at
+            least 10 passes, unless the model asks for another length or converges sooner.
         batch_size: The most rows in a step of each process: by default 64, 128 from 4,000 rows, and 256 from
             100,000 rows or for a `FourierEnsemble`.
         kl_weight: α, or ``"auto"`` to lower it only as far as held-out rows clearly gain.
         calibrate: Whether to finish with `calibrate`. By default it does if ``kl_weight`` is searched for, or if
-            ``validation``, ``groups`` or ``times`` is given.
+            ``validation``, ``groups`` or ``times`` is given. False, like one plain run, also keeps the variance
+            from growing past the data.
         familiarity: Whether to learn what ordinary rows look like, for a prediction's ``familiarity``. By default yes.
         validation: Data to hold out and score after each epoch, or the fraction of ``data`` to use so.
         patience: Stop after this many epochs without a better validation loss, and keep the best weights.

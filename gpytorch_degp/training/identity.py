@@ -24,7 +24,7 @@ from .._internal import processes
 from .._internal.modes import evaluating
 from .._internal.random import seeded
 from ..data.batches import Rows
-from ..data.rows import digest
+from ..data.rows import Inputs, digest
 from ..ensembles import BaseEnsemble
 from ..models import as_method
 from ..variational.diagnosis import interim
@@ -32,7 +32,7 @@ from .options import Options
 
 _PACKAGE = __name__.partition(".")[0]
 _MAX_DEPTH = 4
-_PROBED_ROWS, _PROBE_TOLERANCE = 16, 0.01
+_PROBE_TOLERANCE = 0.01
 _NOT_SETTINGS = {"model", "optimizer", "generator", "data_source", "dataset", "rank", "verbose", "last_epoch"}
 _RUNS: WeakKeyDictionary[nn.Module, tuple[Path, dict[str, str], dict[str, str]]] = WeakKeyDictionary()
 """For each model, the checkpoint of its latest run, and its parts at the end of that run and at the start."""
@@ -80,9 +80,8 @@ def of_model(model: nn.Module, likelihood: nn.Module, path: Path) -> Iterator[di
 class Probe:
     """A summary of the model's predictions on a few rows. With the same weights, other code gives another one."""
 
-    def __init__(self, model: nn.Module, rows: Rows) -> None:
-        with seeded(0):
-            self._model, self._x = model, next(iter(rows)).take(slice(_PROBED_ROWS)).x
+    def __init__(self, model: nn.Module, x: Inputs) -> None:
+        self._model, self._x = model, x
 
     @torch.no_grad()
     def __call__(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Job:
         rows: All of the data.
         validation: The caller's own validation rows, if there are any.
         units: The targets', if the model has to follow them.
-        timeline: The time among the inputs, if there is one.
+        timeline: The time among the inputs, if there is one, and this is not one plain run.
         keeps_elbo: Whether α stays the ordinary ELBO's B/N, because that takes this method to the posterior.
         tunes: Whether α is searched for.
         calibrates: Whether held-out rows calibrate the result.
@@ -68,7 +68,9 @@ class Job:
         check_against(as_observation_model(likelihood), self.rows, self.validation)
         self.sample = sample = Sample(self.rows)
         self.units = TargetUnits(model, likelihood, sample) if TargetUnits.apply_to(model, likelihood) else None
-        self.timeline = None if options.calibrate is False else Timeline.find(model, likelihood, self.rows, sample)
+        corrects = options.kl_weight == "auto" or options.validation is not None or "times" in self.rows.columns
+        corrects = corrects if options.calibrate is None else options.calibrate
+        self.timeline = Timeline.find(model, likelihood, self.rows, sample) if corrects else None
         self._decide()
         self._warn_of_unused_input()
 
@@ -85,8 +87,8 @@ class Job:
         automatic = options.kl_weight == "auto" and method.tunes_kl_weight
         self.keeps_elbo = automatic and (method.reaches_posterior or method.validates_itself)
         self.tunes = automatic and not self.keeps_elbo
-        # Members cannot overfit if the method cross-fits them, or if each step takes the KL on all rows.
-        cannot_overfit = self.keeps_elbo and (method.validates_itself or rows.num_rows <= rows.batch_size)
+        # Members cannot overfit if the method cross-fits them, or if each step takes the KL on half of the rows.
+        cannot_overfit = self.keeps_elbo and (method.validates_itself or rows.num_rows <= 2 * rows.batch_size)
         # Past the data such a method is its prior, whose forecasts are tried without holding any rows out.
         backtests = method.validates_itself and self.timeline is not None
         dependent_rows = "groups" in rows.columns or ("times" in rows.columns and not backtests)
@@ -125,7 +127,7 @@ class Job:
         with identity.of_model(self.model, self.likelihood, file.path) as model_settings:
             settings = model_settings | identity.of_call(self.model, self.options, self.rows, self.validation)
             open_to_change = self._given.left_open() & ({"batch_size"} | fit_defaults_of(self.model).keys())
-            file.probe = probe = identity.Probe(self.model, self.rows)
+            file.probe = probe = identity.Probe(self.model, self.sample.x)
             if (saved := file.load(settings, open_to_change)) is not None:
                 self._load(saved, probe, file)
             return self._run(file, saved, callback, progress)

@@ -1,5 +1,6 @@
 """The one training loop. A run has fixed rows, a fixed α and a fixed schedule."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
@@ -31,6 +32,7 @@ from .stopping import Watch
 from .units import Scaled
 
 State = dict[str, Any]
+_STEPS_A_SNAPSHOT = 32
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,11 @@ class _Run:
         """One epoch. Returns the mean of each term."""
         number = len(self.history)
         reseed(derive_seed(seed, number, processes.row_share(), 1))
-        monitor, start = LossMonitor(number), self.trainer.snapshot()
+        # A copy of the weights costs about as much as a step, so short epochs soon share one.
+        interval = min(1 + number // 4, math.ceil(_STEPS_A_SNAPSHOT / self.rows.steps))
+        fresh = self._last_good is None or number % interval == 0
+        monitor, start = LossMonitor(number), self.trainer.snapshot() if fresh else self._last_good
+        assert start is not None
         try:
             with self._autocast(), _blame_divergence(monitor):
                 for values, size in self._epoch(distributed.agreeing(self.rows.epoch(seed, number))):
@@ -228,6 +234,8 @@ class _Run:
 
     def _has_stopped_improving(self) -> bool:
         history, watch, average = self.history, self.watch, self.optimization.average
+        if self.trainer.options.epochs is None and processes.agree(self.trainer.method.has_converged()):
+            return True
         if (patience := self.trainer.options.patience) is not None:
             if history.best_epoch == len(history) - 1:
                 self._best = self.trainer.snapshot()

@@ -13,12 +13,13 @@ from torch import Tensor
 from .._internal.random import seeded
 from ..data.batches import Rows
 from ..data.folds import MIN_ROWS
+from ..data.rows import mostly_distinct
 from ..data.splits import unseen
 from ..models import Method
 from ..prediction.seen import SeenRowsError, check_unseen
 from ..variational.diagnosis import interim
 
-_DISTINCT_SHARE, _CHECKED_ROWS = 0.9, 128
+_CHECKED_ROWS = 128
 _REMEDY = "pass validation rows that are new, or for one run without calibration, kl_weight and calibrate=False"
 
 
@@ -56,7 +57,7 @@ def restart(method: Method, *, warn: bool) -> None:
 def check_validation_rows(method: Method, rows: Rows, validation: Rows) -> None:
     """Refuse to calibrate on rows that are trained on, now or earlier, unless inputs often recur in these data."""
     keys, given = rows.keys(), validation.keys()
-    if keys is None or given is None or len(keys.unique()) < _DISTINCT_SHARE * len(keys):
+    if keys is None or given is None or not mostly_distinct(keys):
         return
     seen = keys if method.record.seen_rows is None else torch.cat([keys, method.record.seen_rows])
     if (share := torch.isin(given, seen).double().mean().item()) > 0.5:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gpytorch import kernels, means
+from gpytorch import kernels, means, variational
 from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ExactGP
 from gpytorch.utils.transforms import inv_softplus
@@ -24,6 +24,7 @@ from .._internal.random import seeded
 from .._internal.scaling import Scaling
 from ..data.rows import Inputs
 from ..data.sampling import sample_rows
+from ..distributions.normal import variance_of
 from ..likelihoods import as_observation_model
 from ..likelihoods.protocol import AdditiveObservations
 from ..likelihoods.stock import DEFAULT_NOISE_FLOOR
@@ -159,7 +160,7 @@ class TargetUnits:
         """The parameters that an optimiser should step in standard units."""
         if self.is_standard:
             return []
-        prior = [*self._means(), *self._variances()[0]] if self._prior_inputs() is not None else []
+        prior = [*self._means(), *self._variances()[0]] if self._prior_inputs() is not None else self._mixing()
         return list({part.parameter: part for part in (*self._noises(), *prior) if part.is_plain}.values())
 
     @torch.no_grad()
@@ -173,7 +174,18 @@ class TargetUnits:
                 noise.parameter.zero_()
             if not self.is_standard and noise.is_plain:
                 _start_noise(noise, self.spread.min().item() ** 2)
-        if self.is_standard or (x := self._prior_inputs()) is None:
+        if self.is_standard:
+            return
+        for part in self._mixing():
+            if (self.center.abs() > _IMPLAUSIBLE * self.spread).any() or self.spread.min() < 1 / _IMPLAUSIBLE:
+                raise ValueError(
+                    "Expected targets with means near 0 and spreads over 0.1, as an LMCVariationalStrategy has no mean "
+                    f"for each task and adds a fixed jitter, got the means {self.center.tolist()} and the spreads "
+                    f"{self.spread.tolist()}. Standardise the targets."
+                )
+            if part.is_unset:
+                part.start()
+        if (x := self._prior_inputs()) is None:
             return
         variances, covers = self._variances()
         is_set = not all(part.is_unset for part in variances)
@@ -199,13 +211,21 @@ class TargetUnits:
         if not isinstance(self._method, EnsembleGPMethod):
             return self._sample.x
         strategy = self._method.strategy
-        if not self._method.has_own_call:
+        outer = self._method.model.variational_strategy
+        plain = type(self._model).__call__ in self._method.plain_calls
+        if plain and (outer is strategy or isinstance(outer, variational.IndependentMultitaskVariationalStrategy)):
             return strategy.ensemble.cast(self._sample.x)
         with seeded(0), interim(), evaluating(self._model):
-            outer = self._model(self._sample.x)
-            inner = strategy(x := strategy.measurement_points)
-        same = outer.mean.shape == inner.mean.shape and torch.allclose(outer.mean, inner.mean)
-        return x if same and torch.allclose(outer.variance, inner.variance) else None
+            q = self._model(self._sample.x)
+            inner: Any = strategy(x := strategy.measurement_points) if outer is strategy else None
+        same = inner is not None and q.mean.shape == inner.mean.shape and torch.allclose(q.mean, inner.mean)
+        return x if same and torch.allclose(q.variance, inner.variance) else None
+
+    def _mixing(self) -> list[Scaled]:
+        """Under a linear model of coregionalisation, the latent functions keep their unit size."""
+        outer = getattr(self._model, "variational_strategy", None)
+        mixes = isinstance(outer, variational.LMCVariationalStrategy)
+        return [Scaled(outer, "lmc_coefficients", self.spread, random=True)] if mixes else []
 
     def _per_output(self, values: Tensor, parameter: Tensor, shared: Tensor) -> Tensor:
         """``values`` along the parameter's first dimension if that counts the outputs, and otherwise ``shared``."""
@@ -260,20 +280,16 @@ class TargetUnits:
 
     def _units_of_prior(self, prior: Any, offsets: bool, scale: Tensor | None) -> Tensor | None:
         """What is left to do when the mean and the kernel have been started. A ``scale`` of None is to be measured."""
-        variance = prior.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)  # GPyTorch rounds ``variance`` up to 1e-6.
-        mean, variance = (self._by_output(prior, values) for values in (prior.loc, variance))
+        rows = 0 if len(prior.event_shape) > 1 else -1
+        mean, variance = (self._by_output(values.double().mean(rows)) for values in (prior.mean, variance_of(prior)))
         scale = self.spread / variance.sqrt() if scale is None else scale
         scale = torch.ones_like(scale) if _within(scale, _IMPLAUSIBLE) else scale
         offset = self.center - mean
         offset = offset * (offsets and bool((offset.abs() > _STANDARD * self.spread).any()))
         return torch.stack([offset, scale]).to(prior.mean) if offset.any() or (scale != 1).any() else None
 
-    def _by_output(self, prior: Any, values: Tensor) -> Tensor:
-        """The mean over the rows, of values that are laid out as the prior's ``loc``."""
-        if len(shape := prior.event_shape) > 1:
-            values = values.view(shape).T if prior._interleaved else values.view(shape[::-1])
-        each = values.double().mean(-1).flatten()
-        return each if len(each) == len(self.spread) else each.mean()
+    def _by_output(self, values: Tensor) -> Tensor:
+        return values.flatten() if values.numel() == len(self.spread) else values.mean()
 
     def _units_of_members(self, values: Tensor) -> Tensor:
         """Members that were built or trained for these targets keep their outputs."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._internal.modes import in_eval_mode, submodules
+from .._internal.settings import StoresSettings
 from ..distributions.moments import Moments
 from ..ensembles import BaseEnsemble
 from ..gp.reader import Forward
@@ -16,9 +17,11 @@ from .feedback import Feedback, Observed
 from .structure import MAX_COLUMNS, lost_structure
 
 _FORGETTING = 0.2
+_WARM_UP, _TRACKING_INTERVAL = 48, 4
+"""After so many steps a CPU tracks the missing variance at one step in so many, as that doubles a step's cost."""
 
 
-class Guidance(nn.Module):
+class Guidance(StoresSettings):
     """Steers the prior's hyperparameters, completes q's variance and watches for failure.
 
     Where the prior is frozen and the variance is left as it is, a training step does none of this work.
@@ -26,8 +29,10 @@ class Guidance(nn.Module):
     Attributes:
         missing_variance: One value for each output, or one for all if the ensemble does not say how many it has.
             None if the variance is not completed.
+        tracked_steps: If it is, the training steps so far.
     """
 
+    _adopted_settings = ("tracked_steps",)
     missing_variance: Tensor | None
 
     def __init__(
@@ -39,6 +44,8 @@ class Guidance(nn.Module):
         fourier = ensemble.follows_the_kernel
         completes = fourier if complete_variance is None else complete_variance
         self.register_buffer("missing_variance", torch.zeros(ensemble.out_features or 1) if completes else None)
+        if completes:
+            self.tracked_steps = 0
         self.prior_gradient = prior_gradient
         self._advice = (
             "Pass inducing_points=, lower the learning rate, standardise the targets, or give the FourierEnsemble a "
@@ -82,7 +89,11 @@ class Guidance(nn.Module):
         self._steps += 1
         if self._steps % INTERVAL == 0:
             self._diagnosis.look(sites, condition)
-        if (kept := self.missing_variance) is None or (posterior := condition()) is None:
+        if (kept := self.missing_variance) is None:
+            return
+        self.tracked_steps += 1
+        skips = kept.is_cpu and self.tracked_steps > _WARM_UP and self.tracked_steps % _TRACKING_INTERVAL
+        if skips or (posterior := condition()) is None:
             return
         missing = posterior.missing_variance().flatten() * ~sites.noisy.any()
         missing = missing.mean() if len(missing) % len(kept) else missing.view(-1, len(kept)).mean(0)

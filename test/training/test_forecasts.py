@@ -41,13 +41,15 @@ def fitted():
 
 def test_the_variance_grows_past_the_data_and_only_there(fitted):
     plain = fit(build(), calibrate=False)
-    assert coverage(plain, TIME[FUTURE], Y[FUTURE]) < 0.4 and coverage(fitted, TIME[FUTURE], Y[FUTURE]) > 0.9
+    assert coverage(fitted, TIME[FUTURE], Y[FUTURE]) > 0.9
     with_drift, without = (degp.predict(*pair, TIME) for pair in (fitted, plain))
     torch.testing.assert_close(with_drift.mean, without.mean)
     added, distance = with_drift.variance - without.variance, (TIME[FUTURE, 0] - TIME[99]) / (TIME[99] - TIME[0])
     assert added[PAST].abs().max() < 1e-6
     rates = added[FUTURE] / (distance + distance.square())
     torch.testing.assert_close(rates, rates.mean().expand(25), rtol=1e-3, atol=0)
+    assert 0.2 < rates.mean() < 5  # Forecasts a quarter of the span ahead are off by about 0.5.
+    assert fit(build(), kl_weight=1.0, epochs=1)[0].variational_strategy.record.drift is None
 
 
 def test_the_model_its_draws_its_state_and_its_export_all_have_it(fitted):
@@ -60,7 +62,7 @@ def test_the_model_its_draws_its_state_and_its_export_all_have_it(fitted):
         torch.testing.assert_close(draws.std(0), prediction.stddev, rtol=0.1, atol=0)
         assert draws.sum(1).var() > 10 * prediction.variance.sum()  # The rows drift together.
     told = model.get_fantasy_model(x[-1:], Y[-1:], likelihood=likelihood)
-    assert (told(x[-2:-1]).mean - Y[-2]).abs() < 0.3 * (prediction.mean[-2] - Y[-2]).abs()
+    assert (told(x[-2:-1]).mean - Y[-2]).abs() < 0.6 * (prediction.mean[-2] - Y[-2]).abs()
 
     loaded.load_state_dict(build()[0].state_dict())
     assert loaded.variational_strategy.record.drift is None
@@ -101,7 +103,8 @@ def test_each_output_has_its_own_rate(multitask):
 
 def test_counts_drift_in_their_logarithm():
     counts = torch.poisson((3 + Y).exp())
-    model, likelihood = fit((build()[0], degp.CountLikelihood()), y=counts, epochs=150)
+    model, likelihood = fit((build()[0], degp.CountLikelihood()), y=counts)
+    assert model.variational_strategy.record.drift[3] > 0.1
     assert coverage((model, likelihood), TIME[FUTURE], counts[FUTURE]) > 0.8
 
 

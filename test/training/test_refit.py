@@ -104,6 +104,13 @@ def test_seen_rows_are_noticed_among_validation_and_calibration_rows():
     fit(build(), (X.sign(), Y), validation=(X[:9].sign(), -Y[:9]))  # Such inputs recur in use too.
 
 
+def test_old_rows_are_noticed_after_a_new_standardisation():
+    (x, y), (new_x, new_y) = (regression_data(count, features=8, noise=1.0, seed=count) for count in (60, 500))
+    fit(pair := build(features=8, width=64), (x, y), kl_weight=0, epochs=300)
+    fit(pair, (1.01 * x + 0.01, y), kl_weight=0.1, calibrate=True, epochs=10)
+    assert degp.metrics.coverage(degp.predict(*pair, 1.01 * new_x + 0.01), new_y, 0.9) > 0.75
+
+
 def test_members_that_have_memorised_the_rows_elsewhere_are_refused():
     x, y = regression_data(60, features=8, noise=1.0)
     fit(elsewhere := build(features=8, width=64), (x, y), kl_weight=0, epochs=300)

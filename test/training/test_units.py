@@ -91,6 +91,30 @@ def test_each_output_has_a_unit_of_its_own(kind, points):
     torch.testing.assert_close(ratio.mean(0), torch.ones(2), rtol=0, atol=0.05)
 
 
+@pytest.mark.parametrize("mixes", [False, True])
+def test_the_multitask_wrappers(mixes):
+    class Model(gpytorch.models.ApproximateGP):
+        def __init__(self):
+            base = degp.EnsembleVariationalStrategy(self, degp.FourierEnsemble(X, 2, width=8), inducing_points=12)
+            wrappers = (
+                gpytorch.variational.IndependentMultitaskVariationalStrategy,
+                gpytorch.variational.LMCVariationalStrategy,
+            )
+            super().__init__(wrappers[mixes](base, *[2] * (1 + mixes)))
+            self.covar_module = kernels.ScaleKernel(kernels.RBFKernel(batch_shape=TWO), batch_shape=TWO)
+
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(0 * x[..., 0], self.covar_module(x))
+
+    scale, likelihood = torch.tensor([1e-3, 1e4]), MultitaskGaussianLikelihood(2)
+    y = scale * (Y + 50)
+    if mixes:
+        with pytest.raises(ValueError, match="Standardise the targets"):
+            fit(Model(), likelihood, y)
+        y = (scale := torch.tensor([1.0, 1e4])) * Y
+    assert_learned(fit(Model(), likelihood, y, epochs=100), y, scale)
+
+
 def test_what_the_user_has_set_is_kept():
     model, likelihood, y = model_of(), GaussianLikelihood(), 1e-3 * (40 + Y[:, 0])
     model.mean_module.constant, model.covar_module.outputscale, likelihood.noise = 0.03, 5e-6, 2e-4

@@ -9,11 +9,9 @@ import numpy as np
 
 from ..packed import Observed, refuse
 from .family import Family
-from .histogram import MIN_ROWS
 
 NAMES = ("auto", "symmetric", "skewed", "positive", "count", "zero_inflated", "binary", "multimodal")
 Bounds = tuple[float, float]
-_STRAY_GAP = 50.0
 
 
 def described(count: int, distribution: Any, bounds: Any) -> list[tuple[str, str, Bounds | None]]:
@@ -90,13 +88,3 @@ def check_learnable(observed: Observed, name: str, label: Any) -> None:
             f"distribution='binary' needs a target with two values, none censored, but {label} has "
             f"{len(values)} values. Use 'auto'."
         )
-
-
-def strays(y: np.ndarray) -> np.ndarray:
-    """The positions of a target or two that lie many times further out than all others, as a slip of the hand does."""
-    distances = np.abs(y - np.median(y))
-    order = np.argsort(-distances)[: 2 + len(y) // 1000]
-    if np.count_nonzero(distances) < MIN_ROWS:
-        return order[:0]
-    gaps = np.flatnonzero(distances[order[:-1]] > _STRAY_GAP * distances[order[1:]])
-    return order[: gaps.max(initial=-1) + 1]

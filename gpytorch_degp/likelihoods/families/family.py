@@ -92,10 +92,6 @@ class Family(NamedTuple):
         return 2 * self.num_modes - 1 + (self.nonzero_logit is not None)
 
     @property
-    def slots(self) -> int:
-        return self.num_outputs
-
-    @property
     def each_mode(self) -> list[list[float]]:
         return self.modes or [[0.0, 0.0, 0.0]]
 
