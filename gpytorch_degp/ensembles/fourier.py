@@ -80,6 +80,7 @@ class FourierEnsemble(BaseEnsemble):
     scale: Tensor
     bounds: Tensor
     frequencies: Tensor
+    wave_columns: Tensor
     softness: Tensor
     grids: Grids | None
 
@@ -123,6 +124,9 @@ class FourierEnsemble(BaseEnsemble):
             num_frequencies = max(2 if depth > 1 else 4, 12 // self.in_features)
         # A grid of n rows has n^(1/d) values a column, and the highest frequency has about seven of them a cycle.
         highest = (distinct.clamp_max(num_rows ** (1 / max(1, len(fine)))) / 4).clamp(3.0, _MAX_FREQUENCY)
+        # Sines add nothing to a column with two values, and a wide table has many of those.
+        waves = (distinct > 2 * many).nonzero()[:, 0]
+        highest = highest[waves]
         if max_frequency is not None:
             highest.fill_(check_number("max_frequency", max_frequency, allow_zero=False))
         powers = torch.linspace(0, 1, check_count("num_frequencies", num_frequencies), device="cpu")
@@ -134,8 +138,9 @@ class FourierEnsemble(BaseEnsemble):
         buffers = dict(center=center, scale=scale, bounds=bounds, frequencies=frequencies, softness=softness)
         for name, value in buffers.items():
             self.register_buffer(name, value.to(dtype))
+        self.register_buffer("wave_columns", waves)
 
-        members, features = self.num_members, self.in_features * (1 + 2 * num_frequencies)
+        members, features = self.num_members, self.in_features + 2 * frequencies.numel()
         self.log_feature_gain = nn.Parameter(torch.zeros(features))
         self.hidden_weight = nn.Parameter(torch.randn(members, features, width) / _first_gain(depth))
         self.hidden_bias = nn.Parameter(torch.randn(members, 1, width))
@@ -174,7 +179,7 @@ class FourierEnsemble(BaseEnsemble):
     def _features(self, z: Tensor) -> Tensor:
         """n×F."""
         z = z * (1 + (z * self.softness).square()).rsqrt()
-        phases = (z.unsqueeze(-1) * self.frequencies).flatten(-2)
+        phases = (z.index_select(-1, self.wave_columns).unsqueeze(-1) * self.frequencies).flatten(-2)
         return torch.cat([z, phases.sin(), phases.cos()], -1)
 
     def _networks(self, features: Tensor, log_gain: Tensor, read: Callable[[Tensor], Tensor] = lambda p: p) -> Tensor:

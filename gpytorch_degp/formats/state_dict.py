@@ -89,4 +89,5 @@ def upgrade_fourier_ensemble(state: dict[str, Any], prefix: str) -> None:
     """All columns had the same frequencies, and were not clipped."""
     if (frequencies := state.get(f"{prefix}frequencies")) is not None and frequencies.dim() == 1:
         state[f"{prefix}frequencies"] = frequencies.expand(len(state[f"{prefix}center"]), -1)
+        state[f"{prefix}wave_columns"] = torch.arange(len(state[f"{prefix}center"]))
         state[f"{prefix}softness"] = frequencies.new_zeros(())

@@ -18,8 +18,10 @@ _TINY = 1e-200
 _PATTERNS = 1021
 _CELLS = 2**14
 """Along one standard deviation. Rows in one cell have one key, so rounding and a change of units leave it alone."""
-_MEMORY = 20
-"""The steps that a running mean spans."""
+_MEMORY = 4, 20
+"""The steps that a running mean spans: if they all have the same rows, and if they add new ones."""
+_CAUTION = 2.0, 0.5
+"""In the same two cases, the multiple of one batch's gain by chance that the members have to exceed."""
 _LEAST_PRECISION = 0.01
 """Relative to a batch's mean. A site with almost no precision would observe a value that is almost infinite."""
 _LEAST_GAIN = 0.01
@@ -134,9 +136,10 @@ class CrossFit(Resizable):
             self._folds = table.to(keys.device)
         return self._folds[keys % _PATTERNS]
 
-    def note(self, means: Tensor, interval: int) -> Tensor:
+    def note(self, means: Tensor, interval: int, same_rows: Tensor) -> Tensor:
         """Take in the `batch_means` of one step in ``interval``, once ``steps`` has counted it. Returns its weight."""
-        means, rate = means.reshape(self.means.shape).to(self.means), interval**0.5 / self.steps.clamp(1, _MEMORY)
+        memory = self.steps.clamp_min(1).minimum(torch.where(same_rows, *_MEMORY))
+        means, rate = means.reshape(self.means.shape).to(self.means), interval**0.5 / memory
         # A loss scaler lets some steps overflow, and an output can be missing from a whole batch.
         means = means.where(means.sum(-1, keepdim=True).isfinite(), self.means)
         # A step counts by its precision, so the large errors of early steps do not outweigh the small ones of late.
@@ -147,13 +150,13 @@ class CrossFit(Resizable):
         (rr, ra, _, rs), (_, aa, _, sa), _, (*_, ss) = means[:16].unflatten(0, (4, 4))
         missed = (rs - sa) / ((rr - 2 * ra + aa).clamp_min(0) * ss + _TINY).sqrt()
         self.raw_takeover.add_(_TAKEOVER_RATE * interval * (_TOLERATED * before.gain - missed)).clamp_(0, _SLACK)
-        summary = self._summarize(means, self.raw_takeover.double().clamp_max(1))
+        summary = self._summarize(means, self.raw_takeover.double().clamp_max(1), torch.where(same_rows, *_CAUTION))
         unit = before.unit.clamp(summary.unit / _SLACK, summary.unit * _SLACK).where(self.steps > 3, summary.unit)
         unit = before.unit.lerp(unit, (3 * interval / self.steps.double()).clamp_max(1))  # Ever more slowly.
         self.summary.copy_(torch.stack(summary._replace(unit=unit)))
         return rate
 
-    def _summarize(self, means: Tensor, takeover: Tensor) -> Summary:
+    def _summarize(self, means: Tensor, takeover: Tensor, caution: Tensor) -> Summary:
         """``ra`` is the mean of r·a, and so on, for the four columns of `batch_means`."""
         (rr, ra, rd, _), (_, aa, ad, _), (_, _, dd, _), (*_, ss) = means[:16].unflatten(0, (4, 4))
         deviations, freedom, chance, _ = means[16:]
@@ -161,7 +164,7 @@ class CrossFit(Resizable):
         square = (aa - self._excess * variance).maximum(ra).clamp_min(_TINY)  # Of the mean of all, on a new row.
         # The weight is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance.
         signal = ra.clamp_min(0).square()
-        least = 2 * chance + _LEAST_GAIN * (square * rr - signal).clamp_min(0)
+        least = caution * chance + _LEAST_GAIN * (square * rr - signal).clamp_min(0)
         weight = (signal - least).clamp_min(0) / (ra.abs() * square + _TINY)
         explained = (weight * (2 * ra - weight * square)).minimum(rr)
         error, variance = rr - explained, weight.square() * variance

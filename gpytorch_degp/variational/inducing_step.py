@@ -94,9 +94,8 @@ class InducingStep:
     def _gradients(self, by_mean: Tensor | None, by_variance: Tensor | None) -> tuple[Tensor | None, ...]:
         """Those of two surrogate losses, which are squared distances from the sites.
 
-        Each member has its own, on the rows that are not held out from it. The inducing-point term has an SVGP's, with
-        its own residuals for noise, in the measure that the members count. Without that it would stop describing f,
-        which it has to do where they fade. The share of it that they have not replaced also gets the loss's gradient.
+        Each member has its own, on the rows that are not held out from it. The inducing-point term has that of an SVGP
+        without members, whose noise is its own residuals. So it goes on describing f, as it has to where they fade.
         """
         if by_mean is None:
             return None, None, None
@@ -111,9 +110,10 @@ class InducingStep:
         by_outputs = each * self._folds[..., 1:, :]
         if self._outputs.shape[-1] > values.shape[-1]:
             by_outputs = torch.cat([by_outputs, each * self._folds[..., :1, :]], -1)
-        alone = summary.gain * (1 - summary.gain)
-        by_term = by_mean * (1 - summary.weight * summary.takeover) - alone * natural
-        return by_outputs, by_term, (alone * precision / 2).sum_to_size(self._residual.shape)
+        left = (
+            1 - summary.gain
+        )  # The likelihood's noise over the SVGP's. The loss itself gives r(x) a gradient of left².
+        return by_outputs, -left * natural, (summary.gain * left * precision / 2).sum_to_size(self._residual.shape)
 
     def kl(self) -> Tensor:
         """An SVGP's, plus the members' on a few of the rows. Between the steps that take the latter, its last value."""
@@ -146,7 +146,7 @@ class InducingStep:
         if self._means is None:
             return
         part.learn_rows(data, last=False)
-        rate = part.cross_fit.note(self._means, self._interval)
+        rate = part.cross_fit.note(self._means, self._interval, self._same_rows >= 0)
         part.region.note(data, data[..., :: 1 + data.shape[-2] // 512, :], part.landmarks, rate)
         share = (split.residual / split.variance).mean(-1).min().nan_to_num()
         part.residual_share.lerp_(share.to(part.residual_share), rate)
