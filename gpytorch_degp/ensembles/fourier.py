@@ -57,7 +57,7 @@ class FourierEnsemble(BaseEnsemble):
         num_frequencies: The sines of each column.
         max_frequency: The highest ω, in radians a standard deviation. By default each column has its own, from the
             number of its distinct values and of the rows.
-        grids: Whether each member adds multilinear grids of learned values, from coarse to about one cell a row, for
+        grids: Whether each member adds splines on grids of learned values, from coarse to about one cell a row, for
             fine detail in time or space. They span the columns of over 32 distinct values, with a grid for each
             combination of the others, such as each station.
 

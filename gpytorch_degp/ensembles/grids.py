@@ -13,11 +13,12 @@ _COARSEST, _RATIO = 12, 1.7
 _CELLS_PER_ROW = 1.5
 _FIRST_GAIN = 0.03
 _MAX_CELLS = 2**16
-_MAX_GROUPS = 64
+_MAX_GROUPS, _LEAST_ROWS = 64, 10
+"""A smaller group joins the nearest, as storing it would give away a part of its rows."""
 
 
 class Grids(Resizable):
-    """For each member, a sum of multilinear grids over a few columns, each with a learned gain.
+    """For each member, a sum of quadratic B-splines on grids over a few columns, each with a learned gain.
 
     Columns with few distinct values, such as a station's coordinates, divide the rows into groups. Each resolution then
     has one grid for all groups and one for each. No cell is tied to a row, and no row is stored.
@@ -60,13 +61,14 @@ class Grids(Resizable):
         """
         grouping = distinct > 1
         grouping[fine] = False
-        groups = (z * grouping).unique(dim=0)
-        groups = groups if len(groups) <= _MAX_GROUPS else groups[:1]
+        groups, counts = (z * grouping).unique(dim=0, return_counts=True)
+        groups = groups[counts >= _LEAST_ROWS]
+        groups = groups if 1 < len(groups) <= _MAX_GROUPS else torch.zeros_like(z[:1])
         cells = min(_CELLS_PER_ROW * num_rows, _MAX_CELLS / shape[1])
         sizes, strides, start = [], [], 0
         for count in sorted({1, len(groups)}):
             for size in _resolutions(cells / count, _CELLS_PER_ROW * distinct[fine]):
-                steps = torch.cat([size.new_ones(1), (size + 1).cumprod(0)])
+                steps = torch.cat([size.new_ones(1), (size + 2).cumprod(0)])
                 sizes.append(size)
                 strides.append(torch.cat([steps[:-1], steps[-1:] * (count > 1), size.new_tensor([start])]))
                 start += count * int(steps[-1])
@@ -87,9 +89,10 @@ class Grids(Resizable):
             nearest = (self.groups.square().sum(-1) - 2 * z.detach() @ self.groups.T).argmin(-1, keepdim=True)
             index = index + nearest * self.strides[:, -2]
         index, weights = index.unsqueeze(0), torch.ones_like(share[None, ..., 0])
-        for column in range(self.sizes.shape[1]):  # Each column doubles the corners.
-            index, upper = torch.cat([index, index + self.strides[:, column]]), weights * share[..., column]
-            weights = torch.cat([weights - upper, upper])
+        splines = torch.stack([(1 - share).square() / 2, 0.5 + share * (1 - share), share.square() / 2])
+        for column, stride in enumerate(self.strides[:, :-2].T):  # Each column triples the knots.
+            index = torch.cat([index, index + stride, index + 2 * stride])
+            weights = (splines[:, None, ..., column] * weights).flatten(0, 1)
         corners = self.values.flatten(1).index_select(0, index.flatten()).unflatten(0, index.shape)
         return (corners * weights.unsqueeze(-1)).sum(0).unflatten(-1, self.values.shape[1:])
 

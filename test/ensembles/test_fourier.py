@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.interpolate import interpn
+from scipy.ndimage import map_coordinates
 
 import gpytorch_degp as degp
 
@@ -70,16 +70,23 @@ def test_columns_with_few_values_do_not_coarsen_the_others():
     assert joined.grids.sizes.max() == alone.grids.sizes.max() and len(joined.grids.groups) == 3
 
 
-def test_each_grid_interpolates_its_values_as_scipy_does():
+def test_each_grid_is_scipys_quadratic_spline_of_its_values():
     x = torch.rand(2000, 2).double()
     grids = (ensemble := members(x)).grids
     z = (x[:50] - ensemble.center) / ensemble.scale
     found, position = grids.levels(z).detach(), (z @ grids.placement + grids.origin).clamp(0, 1)
     for level, (size, start) in enumerate(zip(grids.sizes, grids.strides[:, -1], strict=True)):
-        values = grids.values.detach()[start:][: (size + 1).prod()].unflatten(0, (size + 1).tolist()[::-1])
-        axes = [torch.linspace(0, 1, cells + 1).double().numpy() for cells in size]
-        expected = interpn(axes, values.transpose(0, 1).numpy(), position.numpy())
-        torch.testing.assert_close(found[:, level], torch.from_numpy(expected), atol=1e-5, rtol=0)
+        values = grids.values.detach()[start:, 3, 0][: (size + 2).prod()].view((size + 2).tolist()[::-1]).T
+        expected = map_coordinates(values.numpy(), (position * size + 0.5).T.numpy(), order=2, prefilter=False)
+        torch.testing.assert_close(found[:, level, 3, 0], torch.from_numpy(expected), atol=1e-5, rtol=0)
+
+
+def test_a_small_group_of_rows_is_not_stored():
+    x = torch.stack([torch.rand(2000), torch.arange(2000) % 3.0], -1)
+    x[:4, 1] = 7
+    ensemble = degp.FourierEnsemble(x)
+    stored = ensemble.grids.groups[:, 1] * ensemble.scale[1] + ensemble.center[1]
+    assert stored.tolist() == pytest.approx([0, 1, 2], abs=1e-5)
 
 
 @pytest.mark.parametrize("width", [2, 300])
