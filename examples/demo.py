@@ -36,7 +36,7 @@ class Model(gpytorch.models.ApproximateGP):
 
 def train(model, x, y, seconds):
     """The loop of a GPyTorch tutorial, for this much processor time. The rate falls to 0 over its last 40%."""
-    likelihood = gpytorch.likelihoods.GaussianLikelihood().initialize(noise=0.1)
+    likelihood = gpytorch.likelihoods.GaussianLikelihood()
     mll = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=len(y))
     optimizer, start = torch.optim.Adam(mll.parameters()), time.process_time()
     while (done := (time.process_time() - start) / seconds) < 1:

@@ -130,7 +130,8 @@ class EnsembleGPMethod(Method):
             noise: dict[str, Any] = {} if batch.noise is None else {"noise": batch.noise}
             # The prior's jitter is white noise in f, which such members would fit to the noise of the targets.
             limit = None if free_noise is None else free_noise.noise.detach().min() * _JITTER_SHARE * elbo.kl_weight
-            resting = inducing_schedule.resting(strategy, self._progress) if strategy.has_inducing_points else []
+            can_rest = strategy.has_inducing_points and not self.steps_are_replayed
+            resting = inducing_schedule.resting(strategy, self._progress) if can_rest else []
             if self._is_exact and convergence.members_add_nothing(strategy):  # Steps could only lead off the optimum.
                 resting = [likelihood, strategy.inducing_points, strategy._variational_distribution]
             with frozen(*held, *resting), strategy.jitter_under(limit):

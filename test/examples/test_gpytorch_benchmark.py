@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples.benchmarks.gpytorch import beyond_tables, default_fit, equal_time, inducing_points, large_runs, stock_loop
+from examples.benchmarks.gpytorch import beyond_tables, default_fit, equal_time, inducing_points, stock_loop
 from examples.benchmarks.gpytorch.problems import PROBLEMS
 from examples.benchmarks.gpytorch.tasks import TASKS
 
@@ -44,7 +44,6 @@ def test_the_benchmark_in_equal_time_scores_every_method_on_a_table(tmp_path, ca
     x = np.random.default_rng(0).normal(size=(1500, 2))
     np.savez(tmp_path / "large/pol.npz", x=x, y=np.sin(x[:, 0]), fold=np.arange(1500) % 10)
     monkeypatch.setitem(equal_time.SIZES, equal_time.NATURAL, (8, 16))
-    monkeypatch.setattr(large_runs, "TRIAL_ROWS", 1)
     methods = [method for method in equal_time.METHODS if method not in (equal_time.EXACT, equal_time.VNNGP)]
     options = ["--tasks", "pol", "--seconds", "0.001", "--seeds", "1", "--methods", *methods]
     equal_time.main(["--out", str(tmp_path), "--data-dir", str(tmp_path), *options])

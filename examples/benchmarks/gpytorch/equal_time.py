@@ -11,6 +11,7 @@ from functools import partial
 
 import gpytorch
 import torch
+from gpytorch.likelihoods import GaussianLikelihood
 
 import gpytorch_degp as degp
 
@@ -47,7 +48,7 @@ def measure(method: str, data: runs.Data, seconds: float, size: int | None) -> d
     if method == VARYING:
         return loop(BATCH).train(swap(x, POINTS, varying=True), degp.HeteroscedasticLikelihood())
     objective = runs.without_kl if method == NO_KL else gpytorch.mlls.VariationalELBO
-    return loop(BATCH, constant=method == CONSTANT).train(swap(x, POINTS), gaussian(), objective)
+    return loop(BATCH, constant=method == CONSTANT).train(swap(x, POINTS), GaussianLikelihood(), objective)
 
 
 class Benchmark:

@@ -21,7 +21,6 @@ from .tasks import Data
 RATE, NATURAL_RATE = 0.03, 0.1
 VNNGP_RATES = 0.1, 0.001
 """For its hyperparameters and its values at the rows, chosen on validation rows. A high rate spoils their start."""
-TRIAL_ROWS = 60_000
 Predict = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From inputs to the mean and the variance of their targets."""
 
@@ -53,6 +52,7 @@ def swap(x: Tensor, points: int, outputs: int = 1, varying: bool = False) -> Mod
 
 
 def gaussian() -> GaussianLikelihood:
+    """For the peers, which take too few steps to bring the noise down from GPyTorch's start."""
     return GaussianLikelihood().initialize(noise=0.1)
 
 
@@ -191,19 +191,18 @@ def vnngp(loop: Loop, neighbours: int) -> dict:
     return loop.run(loss, [torch.optim.Adam(groups, VNNGP_RATES[0])], predict)
 
 
-def fitted(data: Data, seconds: float, points: int, varying: bool = False, **options) -> dict:
-    """`fit`, for as many epochs as a short trial says will fill the time."""
+def fitted(data: Data, seconds: float, points: int) -> dict:
+    """`fit`, for as many epochs as will fill the time. A trial of two epochs says how long one takes."""
 
-    def run(epochs: int) -> tuple[Predict, float]:
-        model = swap(data.x, points, varying=varying)
-        likelihood, start = degp.HeteroscedasticLikelihood() if varying else gaussian(), time.process_time()
-        degp.fit(model, likelihood, data[:2], epochs=epochs, familiarity=False, progress=False, **options)
-        return predictor(model, likelihood), time.process_time() - start
+    def run(epochs: int) -> tuple[Predict, float, list[float]]:
+        model, likelihood, ends, start = swap(data.x, points), GaussianLikelihood(), [], time.process_time()
+        options = {"familiarity": False, "progress": False, "callback": lambda _: ends.append(time.process_time())}
+        degp.fit(model, likelihood, data[:2], epochs=epochs, **options)
+        return predictor(model, likelihood), time.process_time() - start, ends
 
-    trial = math.ceil(TRIAL_ROWS / len(data.y))
-    first, second = run(1)[1], run(1 + trial)[1]
-    epochs = max(1, 1 + round(trial * (seconds - first) / max(second - first, 0.1 * second)))
-    predict, used = run(epochs)
+    _, used, (first, second) = run(2)
+    epochs = max(1, 2 + round((seconds - used) / (second - first)))
+    predict, used, _ = run(epochs)
     return {**scores(predict, data.test_x, data.test_y), "seconds": used, "epochs": epochs}
 
 
