@@ -97,7 +97,8 @@ def _from_3(state: dict[str, Any]) -> None:
     """Format 3 kept rows where format 4 keeps their summary, and had one table of effects for all columns."""
     predictor = dict(state["_predictor"])
     members, hidden, outputs = _last_weight(predictor["model"]).shape
-    predictor["model"] = predictor["model"] | {_ENSEMBLE + "correction": np.zeros((members, hidden + 1, outputs))}
+    added = {"correction": np.zeros((members, hidden + 1, outputs)), "noise_limit": np.full(outputs, np.inf)}
+    predictor["model"] = predictor["model"] | {_ENSEMBLE + name: values for name, values in added.items()}
     part = predictor.pop("own_part")
     predictor["prior_part"] = part and _prior_part(part, predictor["encoder"])
     predictor["unfamiliar"] = predictor["unfamiliar"] and _unfamiliar(predictor["unfamiliar"])

@@ -1,5 +1,6 @@
 """The linear model that an estimator can fall back on, where the members add nothing to it."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -11,9 +12,12 @@ from sklearn.metrics import log_loss
 
 from .glm import fit_glm
 from .side_by_side import Run
+from .targets import working_values
 
 _INVERSE_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 30.0)
 _MAX_ROWS = 10_000
+# Three standard deviations of all targets. Members explain a few far targets by their noise, not by their mean.
+_NOISE_LIMIT = math.log(3.0**2)
 
 
 def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
@@ -22,6 +26,9 @@ def fit_linear(runs: Sequence[Run], y: np.ndarray, weight: np.ndarray) -> None:
     weights = [_ridge(run, y, weight) for run in runs] if runs[0].families else _logistic(runs, y, weight)
     for run, values in zip(runs, weights, strict=True):
         run.model.ensemble.linear[:, : values.shape[1]] = torch.tensor(values)
+        if run.families:
+            direct = ~np.isnan(working_values(run.families, y)).all(0)
+            run.model.ensemble.noise_limit[np.flatnonzero(direct)] = _NOISE_LIMIT
 
 
 def _ridge(run: Run, y: np.ndarray, weight: np.ndarray) -> np.ndarray:

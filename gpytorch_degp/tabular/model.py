@@ -31,11 +31,14 @@ class PeriodicMLPEnsemble(MLPEnsemble):
     Attributes:
         linear: The weights of a linear model, with its intercepts in the last row.
         linear_share: How far each output's mean is moved to the linear model's. The members' spread stays.
+        noise_limit: For each output, the log noise past which the members have given up on a row, and its mean moves
+            further to the linear model's.
         correction: What `partial_fit` has added to the mean, as weights on `last_hidden`, M×k×C.
     """
 
     linear: Tensor
     linear_share: Tensor
+    noise_limit: Tensor
     correction: Tensor
 
     def __init__(
@@ -53,6 +56,7 @@ class PeriodicMLPEnsemble(MLPEnsemble):
         self.layers[0] = BatchedLinear(num_features + len(scales) * num_continuous, width, num_members)
         self.register_buffer("linear", torch.zeros(num_features + 1, num_outputs))
         self.register_buffer("linear_share", torch.zeros(num_outputs))
+        self.register_buffer("noise_limit", torch.full((num_outputs,), torch.inf))
         self.register_buffer("correction", torch.zeros(num_members, self.columns()[-2].shape[-1] + 1, num_outputs))
 
     def columns(self) -> list[Tensor]:
@@ -64,7 +68,10 @@ class PeriodicMLPEnsemble(MLPEnsemble):
         rows = x.flatten(0, -2)
         hidden, (*_, weight, bias) = self.last_hidden(rows), self.columns()
         outputs = hidden.mT @ torch.cat([weight, bias], -1).mT
-        outputs = outputs + self.linear_share * (self.linear_outputs(rows) - outputs.mean(0))
+        mean = outputs.mean(0)
+        log_noise = mean.roll(mean.shape[-1] // 2, -1)  # A regressor's noise outputs follow its others.
+        share = 1 - (1 - self.linear_share) * (self.noise_limit - log_noise).clamp_max(0).exp()
+        outputs = outputs + share * (self.linear_outputs(rows) - mean)
         outputs = outputs + (hidden.mT @ self.correction).mean(0)
         return outputs if x.dim() == 2 else outputs.unflatten(1, x.shape[:-1])
 

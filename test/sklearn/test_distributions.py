@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from gpytorch_degp import SplitConformal, metrics
@@ -32,6 +33,15 @@ def test_a_rare_large_target_is_learned():
     x = np.column_stack([generator.normal(size=400), np.arange(400) % 25 == 0])
     estimator = quick(epochs=80, kl_weight=0.01).fit(x, x[:, 0] + 0.1 * generator.normal(size=400) + 1000 * x[:, 1])
     assert estimator.predict(x[::25]).mean() == pytest.approx(1000, rel=0.1)
+
+
+@pytest.mark.parametrize("plans", [("retail", "enterprise"), (1, 900)])
+def test_three_far_targets_that_a_column_explains_are_not_taken_for_noise(plans):
+    size, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    table, large = pd.DataFrame({"size": size, "plan": np.repeat(plans, [997, 3])}), np.arange(1000) >= 997
+    estimator = quick(epochs=8, calibrate=True).fit(table, np.where(large, 50_000, 100) + 10 * size + 5 * noise)
+    medians = estimator.predict_quantiles(table, [0.5])[:, 0]
+    assert medians[large] == pytest.approx(50_000, rel=0.7) and np.abs(medians - 100 - 10 * size)[~large].mean() < 3
 
 
 def test_a_stray_target_does_not_move_the_others():
