@@ -45,6 +45,7 @@ nav:
       - kernels.md
       - methods.md
   - Ship and maintain:
+      - distillation.md
       - integrations.md
       - scaling.md
       - formats.md
@@ -60,6 +61,8 @@ nav:
       - benchmarks/shift.md
       - benchmarks/methods.md
       - benchmarks/networks.md
+      - benchmarks/distillation.md
+      - benchmarks/familiarity.md
       - benchmarks/images.md
       - benchmarks/speed.md
       - benchmarks/targets.md

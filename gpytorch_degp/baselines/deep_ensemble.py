@@ -26,6 +26,10 @@ class DeepEnsemble(NetworkMethod):
     ) -> None:
         super().__init__(ensemble, prior, noise_outputs)
 
+    @property
+    def feature_layer(self) -> nn.Module | None:
+        return self.ensemble.feature_layer
+
 
 class MAP(NetworkMethod):
     """The single most probable network. Its epistemic uncertainty is zero.

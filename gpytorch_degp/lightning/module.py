@@ -25,7 +25,7 @@ from ..mlls import FunctionalELBO, Regularizer
 from ..models import Objective, as_method, fit_defaults_of
 from ..prediction import predict
 from ..prediction.calibration import calibrate_on, held_out_losses, hold_out
-from ..prediction.familiarity import MAX_ROWS, learn_familiarity
+from ..prediction.readings import MAX_ROWS, learn_familiarity
 from ..training.optimization import default_lr
 from ..training.search import default_kl_weight
 from ..training.targets import Sample

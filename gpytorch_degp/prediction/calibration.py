@@ -20,8 +20,8 @@ from ..data.rows import Batch, Inputs
 from ..data.sampling import sample_rows
 from ..likelihoods import as_observation_model
 from ..models import Method, as_method
-from .familiarity import MAX_ROWS, learn_familiarity
 from .held_out import HeldOut, held_out_from, held_out_losses, hold_out, kind_held_out, losses_in_parts, posterior_of
+from .readings import MAX_ROWS, learn_familiarity
 from .regression import mixture_of
 from .seen import check_unseen
 

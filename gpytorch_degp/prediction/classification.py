@@ -11,8 +11,8 @@ from .._internal.checks import as_tensor, check_fraction, match_targets
 from ..distributions import Marginals
 from ..distributions.outcomes import Support
 from ..likelihoods import ObservationModel, targets
-from .familiarity import HasFamiliarity
 from .grid import Grid
+from .readings import HasFamiliarity
 
 _CHUNK_ELEMENTS = 2**20
 
@@ -53,7 +53,7 @@ class ClassificationPrediction(HasFamiliarity):
     @property
     def outcome_log_probs(self) -> Tensor:
         """The log probability of each value that a target can take, along the last dimension."""
-        return self.log_probs.movedim(self.class_dim, -1)
+        return self.log_probs if self.class_dim == -1 else self.log_probs.movedim(self.class_dim, -1)
 
     @property
     def entropy(self) -> Tensor:

@@ -10,7 +10,7 @@ from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..gp.process import Process
 from ..models import Method
-from .familiarity import row_vectors, sketch
+from .readings import row_vectors, sketch
 
 
 def covariance_between_rows(method: Method, chunks: Iterable[Inputs], logits: bool) -> Tensor:

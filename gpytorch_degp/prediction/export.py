@@ -14,15 +14,12 @@ from ..data import rows as _rows
 from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..likelihoods import as_observation_model
-from ..likelihoods.protocol import AdditiveObservations
 from ..models import as_method
-from .classification import as_prediction, integrate_classes
-from .familiarity import RowScores
-from .grid import Grid
 from .portable import PortableOperations
-from .predict import DENSE_SAMPLES, NUM_SAMPLES, by_position, from_marginals, kind_of
+from .predict import from_marginals, is_kept
 from .program import Outputs, trace
-from .regression import RegressionPrediction, mixture_of
+from .readings import RowScores
+from .regression import RegressionPrediction
 
 OwnFamiliarity = Callable[[Any, Any], Tensor]
 """From a method and its inputs to their familiarity, for a method that keeps none in its record."""
@@ -53,15 +50,13 @@ class Summary(nn.Module):
         # An eager pass raises the usual errors, and fills the model's caches with real tensors.
         marginals, scores = self._posterior(example)
         self.expected = from_marginals(self.likelihood, [marginals], None).with_familiarity(scores)
-        observations = as_observation_model(self.likelihood)
-        self._kind = kind_of(observations, by_position(observations, marginals, Grid()))
-        if self._kind == "values" and not isinstance(observations, AdditiveObservations):
+        if isinstance(self.expected, RegressionPrediction) and is_kept(as_observation_model(self.likelihood)):
             self.likelihood.double()
 
     def forward(self, x: Inputs, exposure: Tensor | None = None) -> Any:
         with PortableOperations():
             marginals, scores = self._posterior(x)
-            prediction = self._prediction(marginals).with_familiarity(scores)
+            prediction = from_marginals(self.likelihood, [marginals], None).with_familiarity(scores)
             return self.outputs.read(prediction if exposure is None else prediction.with_exposure(exposure))
 
     def _posterior(self, x: Inputs) -> tuple[Marginals, Tensor | RowScores | None]:
@@ -72,15 +67,6 @@ class Summary(nn.Module):
             scores = RowScores(method.record.familiarity)
             return scores.scaled_marginals(method, x), scores
         return method.scaled_marginals(x), None
-
-    def _prediction(self, marginals: Marginals) -> Any:
-        observations, grid = as_observation_model(self.likelihood), Grid()
-        marginals = by_position(observations, marginals, grid)
-        dense = grid if grid.batches else None
-        if self._kind == "values":
-            return RegressionPrediction.from_mixture(mixture_of(observations, marginals, None), dense)
-        classes = integrate_classes(observations, marginals, NUM_SAMPLES if dense is None else DENSE_SAMPLES)
-        return as_prediction(self._kind, *classes, None, dense)
 
 
 def export(

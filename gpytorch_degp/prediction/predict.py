@@ -21,10 +21,10 @@ from ..likelihoods.packed import check_exposure_given
 from ..likelihoods.protocol import AdditiveObservations
 from ..models import Method, as_method
 from .classification import ClassificationPrediction, as_prediction, integrate_classes, rows_at_once
-from .familiarity import RowScores
 from .functions import PriorPartFunctions
 from .grid import Grid
 from .inputs import input_chunks
+from .readings import RowScores
 from .regression import RegressionPrediction, mixture_of
 
 Prediction = RegressionPrediction | ClassificationPrediction
@@ -117,7 +117,8 @@ def from_marginals(
     """
     observations, grid = as_observation_model(likelihood), Grid()
     chunks = _checked(observations, chunks, grid)
-    first = next(chunks)
+    if (first := next(chunks, None)) is None:
+        raise ValueError("Expected at least one row of inputs, got an empty data set.")
     chunks, dense = chain([first], chunks), grid if grid.batches else None
     if (kind := kind_of(observations, first)) != "values":
         count = num_samples or (NUM_SAMPLES if dense is None else DENSE_SAMPLES)
@@ -132,10 +133,14 @@ def from_marginals(
     if observations.takes_known_noise and not noises:
         warnings.warn("No noise= was given for these rows; using the mean training noise.", stacklevel=3)
     noise = _known_noise(noises, marginals, dense) if noises else None
-    if not isinstance(observations, AdditiveObservations):
-        # The prediction goes on using the likelihood, in float64, and further training must not change it.
+    if is_kept(observations) and not torch.compiler.is_exporting():  # Further training must not change the prediction.
         observations = as_observation_model(copy_module(likelihood).double().requires_grad_(False))
     return RegressionPrediction.from_mixture(mixture_of(observations, marginals, noise), dense)
+
+
+def is_kept(observations: ObservationModel) -> bool:
+    """Whether a prediction of values goes on using the likelihood, in float64. Additive noise is read only once."""
+    return not isinstance(observations, AdditiveObservations)
 
 
 def kind_of(observations: ObservationModel, marginals: Marginals) -> str:
@@ -144,7 +149,9 @@ def kind_of(observations: ObservationModel, marginals: Marginals) -> str:
 
 def _at_most(size: int, marginals: Marginals) -> Iterable[Marginals]:
     count = marginals.loc.shape[1]
-    return [marginals] if count <= size else (marginals[start : start + size] for start in range(0, count, size))
+    if torch.compiler.is_exporting() or count <= size:  # A graph takes all rows at once.
+        return [marginals]
+    return (marginals[start : start + size] for start in range(0, count, size))
 
 
 def by_position(observations: ObservationModel, marginals: Marginals, grid: Grid) -> Marginals:
@@ -177,8 +184,6 @@ def _checked(observations: ObservationModel, chunks: Iterable[Marginals], grid: 
         observations.check_outputs(marginals.loc.shape[-1])
         first_row += given.loc.shape[1]
         yield marginals
-    if first_row == 0:
-        raise ValueError("Expected at least one row of inputs, got an empty data set.")
 
 
 def joined(chunks: Iterator[Marginals]) -> Marginals:
@@ -196,21 +201,16 @@ def joined(chunks: Iterator[Marginals]) -> Marginals:
     return first.map_rows(lambda _, dim: next(joined).movedim(0, dim))
 
 
-def _concatenate(chunks: Iterable[Any]) -> list[Tensor]:
+def _concatenate(chunks: Iterator[Any]) -> list[Tensor]:
     """Join each field's rows in buffers that double in size.
 
     Keeping every small chunk until the end would fragment the heap between the networks' large temporaries.
     """
-    buffers: list[Tensor] = []
-    used = 0
+    buffers, used = list(next(chunks)), None
     for fields in chunks:
-        end = used + len(fields[0])
-        if not buffers:
-            buffers = list(fields)
-        else:
-            if end > len(buffers[0]):
-                buffers = [torch.cat([b[:used], b.new_empty(end, *b.shape[1:])]) for b in buffers]
-            for buffer, field in zip(buffers, fields, strict=True):
-                buffer[used:end] = field
-        used = end
-    return [buffer[:used] for buffer in buffers]
+        start = len(buffers[0]) if used is None else used
+        if (used := start + len(fields[0])) > len(buffers[0]):
+            buffers = [torch.cat([buffer[:start], buffer.new_empty(used, *buffer.shape[1:])]) for buffer in buffers]
+        for buffer, field in zip(buffers, fields, strict=True):
+            buffer[start:used] = field
+    return buffers if used is None else [buffer[:used] for buffer in buffers]

@@ -53,7 +53,7 @@ def trace(module: nn.Module, arguments: Sequence[Inputs], names: Sequence[str]) 
 
     def export(other_sizes: Any) -> ExportedProgram:
         def sizes(x: Tensor) -> Any:
-            return {0: Dim.DYNAMIC} | dict.fromkeys(range(1, x.dim()), other_sizes)
+            return {0: Dim.DYNAMIC} | {dim: other_sizes for dim in range(1, x.dim()) if x.shape[dim] > 1}
 
         shapes = tuple(_rows.apply(sizes, argument) for argument in arguments)
         with torch.no_grad(), _recurrent_layers_of_any_length(), warnings.catch_warnings():

@@ -15,11 +15,11 @@ from ..distributions.outcomes import Support
 from ..likelihoods import ObservationModel, as_observation_model
 from ..likelihoods.packed import is_packed
 from .conditional import ConditionalMixture
-from .familiarity import HasFamiliarity
 from .families import FamilyMixture
 from .grid import Grid
 from .mixtures import CHUNK_ELEMENTS, Mixture
 from .noise import AdditiveMixture
+from .readings import HasFamiliarity
 
 Functions = Callable[[int, np.random.Generator], Tensor]
 """Draws that many functions from the posterior, each at all rows: D×n×C."""

@@ -11,7 +11,7 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .._internal.modes import copy_module, device_of, evaluating, uncompiled
+from .._internal.modes import copy_module, device_of, evaluating, reads_integers, uncompiled
 from .._internal.random import seeded
 from .._internal.recording import recording_inputs
 from .._internal.scaling import Scaling
@@ -234,7 +234,10 @@ def _schedule(model: nn.Module, rows: Rows, starts_near: bool, frozen: bool) -> 
         steps = max(round(_SHARE_OF_STEPS * steps), _FEWEST_STEPS) if starts_near else max(steps, _STEPS_FROM_SCRATCH)
     defaults = FitDefaults(epochs=math.ceil(steps / rows.steps), batch_size=rows.batch_size, likelihood_lr=0.0)
     defaults |= FitDefaults(spread=False)  # The epistemic part stays the teacher's.
-    return defaults | FitDefaults(lr=own["lr"]) if "lr" in own and (starts_near or frozen) else defaults
+    if "lr" in own and (starts_near or frozen):
+        # At the teacher's rate, a network on tokens would memorise the few rows that hold each rare one.
+        defaults["lr"] = own["lr"] / (3 if reads_integers(model) and not frozen else 1)
+    return defaults
 
 
 def _held_out(

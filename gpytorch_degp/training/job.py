@@ -18,7 +18,7 @@ from ..data.sources import as_rows
 from ..data.splits import make_folds, split
 from ..likelihoods import as_observation_model
 from ..models import as_method, fit_defaults_of
-from ..prediction.familiarity import MAX_ROWS, learn_familiarity
+from ..prediction.readings import MAX_ROWS, learn_familiarity
 from . import distributed, identity, retraining
 from .checkpoint import Checkpoint
 from .forecasts import Timeline

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import gpytorch_degp as degp
 from gpytorch_degp.data.clusters import cluster_means
 from gpytorch_degp.models import as_method
-from gpytorch_degp.prediction.familiarity import Familiarity, Novelty, sketch
+from gpytorch_degp.prediction.familiarity import Familiarity, Novelty, _search_by_blocks
+from gpytorch_degp.prediction.readings import sketch
 
 SCORES = st.lists(st.integers(-20, 20), max_size=30)
 
@@ -56,6 +57,13 @@ def test_one_score_gives_the_textbook_p_value(ordinary, new):
     expected = [(1 + sum(score >= value for score in ordinary)) / (1 + len(ordinary)) for value in new]
     found = Familiarity().fit(None, torch.tensor(ordinary))(None, torch.tensor(new))
     assert found.tolist() == pytest.approx(expected)
+
+
+@given(SCORES, SCORES)
+def test_the_search_of_an_exported_graph_is_a_sorted_search(ordinary, new):
+    ascending, values = (torch.tensor([part, [-value for value in part]]).double() for part in (ordinary, new))
+    ascending = ascending.sort().values
+    assert torch.equal(_search_by_blocks(ascending, values), torch.searchsorted(ascending, values))
 
 
 def test_joined_scores_flag_one_ordinary_row_in_twenty_and_a_row_that_is_odd_in_any_one():
@@ -187,6 +195,18 @@ def test_a_blank_or_washed_out_image_is_unfamiliar_though_its_features_look_ordi
     degp.fit(*fitted, data, epochs=1, progress=False)
     black = x[:1, :, :1, :1].expand(1, 2, 8, 8)
     assert (familiarity(fitted, torch.cat([x[:1], black, black.lerp(x[:1], 0.3)])) < 0.05).tolist() == [0, 1, 1]
+
+
+def test_a_sequence_is_as_familiar_without_its_padding():
+    class Strongest(nn.Linear):
+        def forward(self, steps):
+            return super().forward(steps.amax(1) - 100)
+
+    steps = 100 + torch.randn(300, 6, 2)
+    data = nn.functional.pad(steps, (0, 0, 0, 2)), steps[:, 0, 0]
+    fitted = degp.from_networks(lambda: Strongest(2, 1), data, num_members=2, verbose=False)
+    degp.fit(*fitted, data, epochs=1, progress=False)
+    torch.testing.assert_close(familiarity(fitted, steps), familiarity(fitted, data[0]), atol=0.02, rtol=0)
 
 
 def test_the_second_score_is_the_plain_distance_to_the_nearest_mean():
