@@ -48,7 +48,10 @@ def evaluating(*roots: nn.Module) -> Iterator[None]:
 
     If the blocks of several threads overlap, the last one to end does that.
     """
-    modules = {id(module): module for root in roots for module in submodules(root)}
+    modules: dict[int, nn.Module] = {}
+    for root in roots:
+        if id(root) not in modules:  # A method holds its model.
+            modules |= {id(module): module for module in submodules(root)}
     loans: dict[int, _Loan] = {}
     try:
         with _LOANS_LOCK:
