@@ -271,7 +271,7 @@ def digest_of(read: Callable[[], Iterable[Any]]) -> str:
         with seeded(0):
             for item in read():
                 x, y, columns = _rows.split_item(item)
-                numbers = {name: columns[name] for name in ("sample_weight", "noise") if name in columns}
+                numbers = {name: part for name, part in columns.items() if name in ("sample_weight", "noise")}
                 parts: dict[str, Any] = {"rows": {**dict(_rows.items(x)), "": y}, "targets": y, **numbers}
                 for name, part in parts.items():
                     sums[name] += sum(_rows.row_keys(part).tolist())

@@ -215,9 +215,9 @@ class FourierEnsemble(BaseEnsemble):
         second_pass = for_features and torch.is_grad_enabled()
         again = self._networks(features, gain, Tensor.detach) if second_pass else usual.detach()
         if self.grids is not None:
-            levels, gain = self.grids.levels(z), self.grids.gain
-            usual = usual + (levels * gain.detach()).sum(1).transpose(0, 1)
-            again = again + (levels.detach() * gain).sum(1).transpose(0, 1)
+            levels, level_gain = self.grids.levels(z), self.grids.gain
+            usual = usual + (levels * level_gain.detach()).sum(1).transpose(0, 1)
+            again = again + (levels.detach() * level_gain).sum(1).transpose(0, 1)
         return torch.cat([usual, again]).unflatten(1, rows.shape[:-1])
 
     def deep_matrices(self) -> list[nn.Parameter]:

@@ -80,7 +80,7 @@ class _DeferredCovariance(EnsembleCovariance):
     def _compute(self) -> None:
         if (pending := self._pending) is not None:
             with torch.set_grad_enabled(pending[2]):
-                vars(self).update(vars(pending[1]()), _pending=None)
+                self.__dict__.update(vars(pending[1]()), _pending=None)
 
     def __getattr__(self, name: str) -> Any:
         """Called only for what is missing: the attributes that the constructor sets."""
@@ -90,4 +90,4 @@ class _DeferredCovariance(EnsembleCovariance):
 
     def __getstate__(self) -> dict[str, Any]:
         self._compute()
-        return vars(self)
+        return self.__dict__

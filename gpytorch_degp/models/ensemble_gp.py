@@ -115,7 +115,7 @@ class EnsembleGPMethod(Method):
             # The weight of the KL against all rows. A penalty would move q from the optimum that has a closed form.
             steps = max(1.0, data.num_rows / getattr(data, "batch_size", data.num_rows))
             self._tempering = 0.0 if elbo.regularizers else kl_weight * steps
-            if not strategy.inducing_part.steps:
+            if not self._steps_with_points():
                 self._solve_values(likelihood, data)
             self._is_exact = bool(held and self._tempering) and convergence.equals_exact_gp(strategy, data, noise_model)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
@@ -123,7 +123,8 @@ class EnsembleGPMethod(Method):
 
         def terms(batch: Batch) -> dict[str, Tensor]:
             nonlocal unchecked
-            if unchecked:  # Whatever the remainder cannot do should be refused before the run, not after it.
+            # Whatever the remainder cannot do should be refused before the run, not after it.
+            if unchecked and strategy.remainder is not None:
                 unchecked = False
                 self._fit_remainder(likelihood, [batch.take(slice(2))], weighted=False)
                 strategy.remainder.clear()
@@ -131,7 +132,7 @@ class EnsembleGPMethod(Method):
             # The prior's jitter is white noise in f, which such members would fit to the noise of the targets.
             limit = None if free_noise is None else free_noise.noise.detach().min() * _JITTER_SHARE * elbo.kl_weight
             can_rest = strategy.has_inducing_points and not self.steps_are_replayed
-            resting = inducing_schedule.resting(strategy, self._progress) if can_rest else []
+            resting: list[Any] = inducing_schedule.resting(strategy, self._progress) if can_rest else []
             if self._is_exact and convergence.members_add_nothing(strategy):  # Steps could only lead off the optimum.
                 resting = [likelihood, strategy.inducing_points, strategy._variational_distribution]
             with frozen(*held, *resting), strategy.jitter_under(limit):
@@ -155,8 +156,12 @@ class EnsembleGPMethod(Method):
         self._progress = progress
 
     def has_converged(self) -> bool:
-        tried = self._is_exact and self.strategy.inducing_part.steps >= convergence.TRIAL_STEPS
-        return bool(tried) and convergence.members_add_nothing(self.strategy)
+        tried = self._is_exact and self._steps_with_points() >= convergence.TRIAL_STEPS
+        return tried and convergence.members_add_nothing(self.strategy)
+
+    def _steps_with_points(self) -> int:
+        part = self.strategy.inducing_part
+        return 0 if part is None else int(part.steps)
 
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         if self._fits_remainder:

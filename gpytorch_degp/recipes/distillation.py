@@ -215,7 +215,7 @@ def _forget_own_embeddings(student: Student, model: nn.Module) -> None:
 
     The rest is one member's random start and what it has memorised, which the ensemble averages out.
     """
-    networks = next((module.members for module in model.modules() if isinstance(module, Ensemble)), ())
+    networks = next((list(module.members) for module in model.modules() if isinstance(module, Ensemble)), [])
     for name, table in student.ensemble.named_modules():
         if isinstance(table, nn.Embedding | nn.EmbeddingBag) and name.startswith("members.0.") and len(networks) > 1:
             other = dict(networks[1].named_parameters()).get(name.removeprefix("members.0.") + ".weight")

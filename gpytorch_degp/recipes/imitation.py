@@ -51,8 +51,8 @@ class Imitation:
         self._teacher, self._student, ensemble = teacher, student, student.ensemble
         self._observations = as_observation_model(copy_module(likelihood).requires_grad_(False))
         # The teacher's answers are exact and never run out, so dropout would only blur them.
-        self._fixed_layers = [layer for layer in ensemble.modules() if isinstance(layer, nn.modules.dropout._DropoutNd)]
-        self._fixed_layers += batch_norm_layers(ensemble) if trained else []
+        dropout = (layer for layer in ensemble.modules() if isinstance(layer, nn.modules.dropout._DropoutNd))
+        self._fixed_layers = [*dropout, *(batch_norm_layers(ensemble) if trained else [])]
         # A frozen network runs once for both, and its features are cheaper to vary than its inputs.
         self.on_features = isinstance(ensemble, SharedEnsemble) and not any(
             parameter.requires_grad for parameter in ensemble.trunk.parameters()

@@ -41,6 +41,7 @@ class NetworksGP(StoresSettings, DeepEnsembleGP):
     _adopted_settings = ("kl_interval", "steps")
     kl_interval, steps = 1, 0
     has_target_units = True  # So `fit` need not supply any.
+    variational_strategy: Any
     plan: Plan
     choices: Choices
     fit_defaults: FitDefaults

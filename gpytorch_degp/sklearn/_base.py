@@ -114,7 +114,7 @@ class DEGPEstimator(TableLearner, BaseEstimator):
         ordinary ones. A changed relation to the target goes unseen, and one wrong cell among hundreds is easily missed.
         """
         x = self.encode(X)
-        return self._predictor.familiarity(x)
+        return self._predictor.familiarities(x)
 
     def export(
         self, X: Any, *, outputs: Sequence[str] | None = None, level: float = 0.95
@@ -196,12 +196,12 @@ class DEGPEstimator(TableLearner, BaseEstimator):
     def __copy__(self) -> Self:
         """Unlike a pickle, a copy has the rows and stays on its device."""
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
+        copy.__dict__.update(vars(self))
         return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copy = memo[id(self)] = self.__copy__()
-        vars(copy).update(deepcopy(vars(self), memo))
+        copy.__dict__.update(deepcopy(vars(self), memo))
         return copy
 
 

@@ -46,16 +46,20 @@ def from_stored(stored: dict[str, Any], *, regression: bool) -> dict[str, Any]:
 
 def _stored_predictor(predictor: Predictor) -> dict[str, Any]:
     part = predictor.prior_part
-    own = part and {name: values.cpu().numpy() for name, values in part.named_buffers(recurse=False)}
     return {
         "architecture": predictor.model.architecture,
         "encoder": predictor.encoder.arrays(),
         "families": [family._asdict() for family in predictor.families],
         "model": _arrays(predictor.model),
         "likelihood": _arrays(predictor.likelihood),
-        "prior_part": part and own | {"levels": [_arrays(effects) for effects in part.levels]},
+        "prior_part": part and _stored_prior_part(part),
         "unfamiliar": predictor.unfamiliar and _arrays(predictor.unfamiliar),
     }
+
+
+def _stored_prior_part(part: TablePriorPart) -> dict[str, Any]:
+    own = {name: values.cpu().numpy() for name, values in part.named_buffers(recurse=False)}
+    return {**own, "levels": [_arrays(effects) for effects in part.levels]}
 
 
 def _built_predictor(parts: dict[str, Any]) -> Predictor:

@@ -114,7 +114,8 @@ def _set_far_field(predictor: Predictor, runs: Sequence[Run], folds: list[HeldOu
     ]
 
     def loss_at(factor: float) -> Tensor:
-        part.rate, losses = factor * noise, []
+        part.rate = factor * noise
+        losses: list[Tensor] = []
         for fold, own in zip(folds, excess, strict=True):
             widened = fold.copy()
             widened["added"] = fold["added"] + part.far_field(own)

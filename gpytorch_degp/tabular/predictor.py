@@ -112,7 +112,7 @@ class Predictor(Method):
         return self.unfamiliar(Versions.of(self.encoder, x))
 
     @torch.no_grad()
-    def familiarity(self, x: np.ndarray) -> np.ndarray:
+    def familiarities(self, x: np.ndarray) -> np.ndarray:
         return torch.cat([self.familiarity_of(chunk) for chunk in self.as_tensor(x).split(CHUNK)]).cpu().numpy()
 
     def classes(self, marginals: Marginals) -> ClassificationPrediction:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ class TablePriorPart(nn.Module):
         rate: For each output, the most variance that a unit of excess novelty adds. It starts at a typical row's noise.
     """
 
+    levels: Any
     projection: Tensor
     root: Tensor
     amplitude: Tensor

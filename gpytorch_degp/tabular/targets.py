@@ -93,7 +93,7 @@ def without_explained_modes(choices: list[list[Family]], x: np.ndarray, y: np.nd
 
     def is_explained(family: Family, column: int) -> bool:
         z = Encoded.of(family, observed.column(column)).value.numpy()
-        groups = np.abs(z[:, None] - [center for _, center, _ in family.modes]).argmin(1)
+        groups = np.abs(z[:, None] - np.array(family.modes)[:, 1]).argmin(1)
         held_out = np.arange(len(z)) % 4 == 0
         forest = ExtraTreesClassifier(10, max_features=0.5, random_state=0).fit(x[~held_out], groups[~held_out])
         return 1 - forest.score(x[held_out], groups[held_out]) <= _EXPLAINED * (1 - np.bincount(groups).max() / len(z))

@@ -81,9 +81,9 @@ class Unfamiliar(nn.Module):
             self.familiarity.fit(encoder(rows) * self.weights, novel_if_left_out, max_centers=_MAX_CENTERS)
         else:
             scores = []
-            for own, training, held_out in splits:
-                rows = x[training[sample_rows(len(training), _MAX_ROWS).numpy()]]
-                self.familiarity.novelty.fit(own(rows) * self.weights, _MAX_CENTERS)
+            for own, trained, held_out in splits:
+                sampled = x[trained[sample_rows(len(trained), _MAX_ROWS).numpy()]]
+                self.familiarity.novelty.fit(own(sampled) * self.weights, _MAX_CENTERS)
                 ordinary = x[held_out[sample_rows(len(held_out), _MAX_HELD_OUT).numpy()]]
                 scores += [self._scores(Versions.of(own, chunk)) for chunk in ordinary.split(256) if len(chunk)]
             self.familiarity.fit(None, torch.cat(scores))
