@@ -36,16 +36,29 @@ def from_networks(
     What it chose is printed and kept in ``model.choices``. The options for `fit` are in ``model.fit_defaults``, and
     any that you pass to `fit` take their place. Trained networks are copied, so yours never change.
 
+    A single network gets a GP on its features, which is solved in closed form. Sample weights, class weights and a
+    weighted sampler all count. A ``kl_weight`` of your own multiplies the noise by its ratio to the chosen one, so at 0
+    the GP interpolates the labels. Under 4,096 rows, ``epochs`` and ``lr`` have nothing to act on. On a CPU the network
+    runs once for each distinct row, until the features fill 512 MB.
+
+    New networks get standardised inputs and targets. Images that are near standard stay as they are, and so do steps of
+    zeros that pad a sequence, and the targets of a network with a bounded output. A final sigmoid is undone, as the
+    likelihood applies its own. Weights in half precision become float32. New image classifiers take the KL at one step
+    in three, with three times its weight, unless you set ``model.kl_interval = 1``.
+
     Args:
         networks: A function that builds a new network, a list of trained ones, a `MultiHeadEnsemble`, or a single
             trained network, which is frozen and shared by the members. Each maps n inputs to n×C logits or values.
             For a regression, each of several may give C means followed by C variances, as one tensor or as two.
         data: The training data, in any form that `fit` takes.
         num_members: M. It is 10 by default, and the length of a list.
-        task: ``"classes"``, ``"labels"`` (any number of them a row) or ``"regression"``. By default the targets say.
+        task: ``"classes"``, ``"labels"`` (any number of them a row) or ``"regression"``. By default whole numbers and
+            rows that sum to 1 are classes, and a 0 or 1 for each output are labels.
         num_outputs: Gives a single network, which was trained for something else or is a bare encoder, a new last
             layer of this size.
         adapter_rank: Gives each head on a single network low-rank adapters inside it. A step then runs it M + 1 times.
+            Such members are trained against a fixed prior, and their disagreement is scaled up with the distance from
+            the training features.
         variance: What several networks give after their means: ``"variance"`` or ``"standard deviation"``, either of
             them after ``"log "`` or followed by ``" before a softplus"``. By default, the errors of trained networks
             show which. For new ones it is a variance if it is always positive, and otherwise its logarithm.

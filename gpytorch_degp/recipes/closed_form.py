@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from .targets import build_likelihood
 MAX_POINTS = 2048
 _CHEAP_POINTS, _POINTS_PER_ROW = 1024, 3
 """While they cost little, there are more points than rows, which brings the result closer to the exact GP's."""
+_PROBES = 32
 _LEAST_SPREAD, _MAX_LEFT_OUT = 1e-3, 1024
 _MAX_COPIES = 10  # A more common input is likely to come again in use.
 
@@ -132,9 +134,8 @@ class ClosedForm(Resizable):
         old_weight, noise = old_noise / noise, noise * max(noise_factor, 1e-6)
 
         covariance = rbf_covariance(problem.points, problem.points, lengthscale)
-        weights = DenseSolver(covariance, problem.residuals().nan_to_num(), problem.noise_of_rows(noise)).weights
-        points = _points(problem.points, weights, None if earlier is None else earlier.points, limit)
-        basis = Basis(rbf_kernel(lengthscale), problem.points, limit, points=points.to(sample.features), jitter=JITTER)
+        kept = None if earlier is None else earlier.points
+        basis, lost = _basis(problem, covariance, noise, lengthscale, kept, limit, sample.features.dtype)
         others = None
         if earlier is not None:  # Those rows' residuals were from the prior's mean as it was then.
             others = earlier.statistics(basis, expected_before - _expected(model, earlier.points, 1.0), old_weight)
@@ -149,7 +150,7 @@ class ClosedForm(Resizable):
         self._write(model, update.posterior(), scales)
         self.assign(loss=torch.tensor(solution.loss / len(problem.points)))
         if plan.reads != "tokens":
-            self._note_left_out(problem, solution, share)
+            self._note_left_out(problem, replace(solution, variance=solution.variance + lost), share)
         if plan.task == "regression" and share > 0.5:
             _fit_noise(model, sample, problem, solution, scales)
 
@@ -256,6 +257,32 @@ def _problem(model: Any, rows: Labelled, mean_weight: Tensor) -> Problem:
     offset, weight = model.mean_module(points).double(), (rows.weight / mean_weight).double()
     groups = groups.unique(return_inverse=True)[1]
     return Problem(plan.task, points.double(), offset, rows.targets(plan), weight, groups, plan.num_outputs)
+
+
+def _basis(
+    problem: Problem,
+    covariance: Tensor,
+    noise: float,
+    lengthscale: float,
+    kept: Tensor | None,
+    limit: int,
+    dtype: torch.dtype,
+) -> tuple[Basis, Tensor]:
+    """The inducing points, and n draws of the variance that predicting through them adds at a new row (n×1).
+
+    That matters once there are under two points for each row. A few rows then have no part in the points, and show it.
+    """
+    probes = torch.zeros_like(problem.groups, dtype=torch.bool)
+    probes[problem.spread_out(_PROBES)] = 2 * len(probes) > min(limit, _CHEAP_POINTS)
+    probes &= 4 * probes.sum() < len(probes)  # They come in whole groups.
+    rows = problem.take(~probes)
+    solver = DenseSolver(covariance[~probes][:, ~probes], rows.residuals().nan_to_num(), rows.noise_of_rows(noise))
+    points = _points(rows.points, solver.weights, kept, limit).to(dtype)
+    basis = Basis(rbf_kernel(lengthscale), problem.points, limit, points=points, jitter=JITTER)
+    exact, through_points = covariance[:, probes], basis.features @ basis.features[probes].T
+    explained, less = (solver.whiten(cross[~probes]).square().sum(0) for cross in (exact, through_points))
+    lost = (explained - less).clamp_min(0) if probes.any() else covariance.new_zeros(1)
+    return basis, lost.repeat(math.ceil(len(probes) / len(lost)))[: len(probes), None]
 
 
 def _points(rows: Tensor, weights: Tensor, kept: Tensor | None, limit: int) -> Tensor:

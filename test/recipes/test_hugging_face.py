@@ -74,6 +74,20 @@ def test_the_network_runs_once_for_each_row_however_a_loader_pads_it(name, left)
     torch.testing.assert_close(together.probs, apart.probs)
 
 
+def test_a_token_is_held_out_from_the_same_heads_however_its_row_is_padded(monkeypatch):
+    x, _ = texts(30)
+    y = (x["input_ids"] % 3).where(x["attention_mask"] == 1, -100)
+    model, _ = build(network("bert", "ForTokenClassification", num_labels=3).bfloat16(), (x, y), seen=False)
+    strategy, found = model.train().variational_strategy, []
+    posterior = strategy.posterior
+    monkeypatch.setattr(strategy, "posterior", lambda rows, row_ids: found.append(row_ids) or posterior(rows))
+    longer = {key: torch.nn.functional.pad(part, (0, 5)) for key, part in x.items()}
+    for rows in (x, longer):
+        model(rows)
+    first, second = (ids[rows["attention_mask"].flatten() == 1] for ids, rows in zip(found, (x, longer), strict=True))
+    assert torch.equal(first, second) and len(first.unique()) > 0.9 * len(first)
+
+
 def test_padding_that_changes_a_row_is_not_ignored():
     (x, y), own = texts(left=True), network("gpt2").eval()  # Its positions count the padding.
     model, _ = build(own, (x, y))

@@ -56,6 +56,13 @@ def test_few_labels_are_calibrated_and_copies_add_no_confidence(separation, widt
     assert 0.01 < (known.familiarity < 0.05).float().mean() < 0.1
 
 
+def test_ordinary_rows_stay_familiar_with_fewer_points_than_rows(monkeypatch):
+    monkeypatch.setattr(closed_form, "MAX_POINTS", 150)
+    y = torch.arange(300) % 5
+    known = degp.predict(*probe((clusters(y, 0.4, 256), y)), clusters(y.repeat(2), 0.4, 256), num_samples=8)
+    assert 0.01 < (known.familiarity < 0.05).float().mean() < 0.12
+
+
 def test_new_classes_are_unfamiliar_and_the_prior_returns_far_away():
     y = torch.arange(100) % 5
     model, _ = pair = probe((clusters(y, 1.0), y))
