@@ -20,8 +20,8 @@ from ._trial_members import cross_fitted
 CHECKED_ROWS = 4000
 """The most rows that are held out in turn."""
 _FOLDS, _LEAST_ROWS = 8, 12
-_FEW_ROWS = 50
-"""With fewer rows than this, members improve on the exact GP of a smooth function too little to pay for their trial."""
+_FEW_ROWS, _ROUGH, _SMOOTH = 50, 2.0, -5.0
+"""Members do not improve on the exact GP of clearly smooth rows, nor on that of few rows unless those are rough."""
 _AMPLITUDES = (1.0, 0.1, 0.01, 1e-3)
 _GOOD_ENOUGH = 1e-4
 """A mean squared error, in standardised units, on which members could not improve."""
@@ -34,13 +34,14 @@ _LEAST_RARE_ROWS = 3
 class ExactGP(NamedTuple):
     """A fitted kernel on the training rows, with the constant mean and each row's noise variance.
 
-    It is ``smooth`` if the rows give no sign of a jump or a kink.
+    Attributes:
+        roughness: The nats by which the rows favour the Matérn kernel over the RBF. It is infinite if that is unknown.
     """
 
     basis: Basis
     offset: float
     noise: Tensor
-    smooth: bool
+    roughness: float
 
 
 class Choice(NamedTuple):
@@ -58,7 +59,8 @@ def choose(gp: ExactGP, untrained: BaseEnsemble, X: Tensor, y: Tensor, steps: in
     rows, centred = sample_rows(len(y), CHECKED_ROWS).to(y.device), y - gp.offset
     errors, variances = Regression(gp.basis, centred.unsqueeze(-1), gp.noise, rows).leave_one_out()
     exact = Choice(0.0, 1.0, rows, errors[:, 0], variances)
-    if len(y) < (_FEW_ROWS if gp.smooth else _LEAST_ROWS) or errors.square().mean() < _GOOD_ENOUGH:
+    too_smooth = gp.roughness < (_ROUGH if len(y) < _FEW_ROWS else _SMOOTH)
+    if too_smooth or len(y) < _LEAST_ROWS or errors.square().mean() < _GOOD_ENOUGH:
         return exact
     splits = Splitter(np.arange(len(rows))).partition(int(torch.randint(2**31, ())), min(_FOLDS, untrained.num_members))
     count, folds = len(splits), torch.empty_like(rows)

@@ -27,8 +27,6 @@ _PRIOR_ROWS = 300
 """The prior's few hyperparameters are fitted exactly, at a cubic cost, on at most this many rows."""
 _NOISE_PRIOR = (-4.0, 1.0)
 """BoTorch's log-normal prior on the noise variance."""
-_ROUGH_EVIDENCE = 2.0
-"""Rows count as rough if they favour the Matérn kernel over the RBF by more than this many nats."""
 _MIN_TRAINING_NOISE = 1e-2
 """Against less noise than this the KL is so small a part of the gradient that training would not reach it."""
 _TRIAL_STEPS = 300
@@ -60,36 +58,39 @@ def fit_surrogate(output: OutputGP, X: Tensor, y: Tensor, noise: Tensor | None, 
     trial_steps = round(_TRIAL_STEPS * min(growth, 2.0)) if training.steps is None else math.ceil(training.steps / 2)
     training = training._replace(steps=training.steps or round((200 if warm else 600) * growth))
     output.forget_posterior()
-    level, smooth = _fit_prior(output, X, y, noise)
+    level, roughness = _fit_prior(output, X, y, noise)
     level = level if noise is None else noise.mean().item()
     output.noise.fill_(level)
     if output.wants_remainder and training.kl_weight > 0:
-        _fit_with_remainder(output, _exact_gp(output, X, y, noise, level, smooth), X, y, noise, training, trial_steps)
+        _fit_with_remainder(
+            output, _exact_gp(output, X, y, noise, level, roughness), X, y, noise, training, trial_steps
+        )
     else:
         _fit_members(output, X, y, noise, level, training)
         output.correction.set(noise=output.noise.item(), active=False, member_weight=1.0, inflation=1.0)
 
 
-def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, noise: Tensor | None) -> tuple[float, bool]:
-    """Fit the kernel and the mean. Returns the noise, and whether the rows are known to look smooth.
+def _fit_prior(output: OutputGP, X: Tensor, y: Tensor, noise: Tensor | None) -> tuple[float, float]:
+    """Fit the kernel and the mean. Returns the noise, and the rows' `ExactGP.roughness`.
 
     An `AdaptiveKernel` takes the smoothness that has the higher marginal likelihood.
     """
-    if len(y) > _PRIOR_ROWS:
+    if is_sample := len(y) > _PRIOR_ROWS:
         rows = sample_rows(len(y), _PRIOR_ROWS, importance(y))
         X, y, noise = X[rows], y[rows], None if noise is None else noise[rows]
     kernel, mean, noise_prior = output.covar_module, output.mean_module, LogNormalPrior(*_NOISE_PRIOR).to(X.device)
     maximize = partial(fit_prior, kernel, X, y, mean_module=mean, noise=noise, noise_prior=noise_prior)
     if not isinstance(kernel, AdaptiveKernel):
-        return maximize().noise, False
+        return maximize().noise, math.inf
     kernel.smooth.fill_(False)
     matern, states = maximize(), deepcopy((kernel.state_dict(), mean.state_dict()))
     kernel.smooth.fill_(True)
-    if (rbf := maximize(initial_noise=matern.noise)).log_evidence > matern.log_evidence:
-        return rbf.noise, True
-    kernel.load_state_dict(states[0])
-    mean.load_state_dict(states[1])
-    return matern.noise, matern.log_evidence - rbf.log_evidence < _ROUGH_EVIDENCE
+    best = maximize(initial_noise=matern.noise)
+    if (roughness := matern.log_evidence - best.log_evidence) >= 0:
+        best = matern
+        kernel.load_state_dict(states[0])
+        mean.load_state_dict(states[1])
+    return best.noise, math.inf if is_sample else roughness
 
 
 def _noise_of_all_rows(basis: Basis, y: Tensor, guess: float) -> float:
@@ -108,12 +109,12 @@ def _noise_of_all_rows(basis: Basis, y: Tensor, guess: float) -> float:
 
 
 def _exact_gp(
-    output: OutputGP, X: Tensor, y: Tensor, known: Tensor | None, level: float, smooth: bool
+    output: OutputGP, X: Tensor, y: Tensor, known: Tensor | None, level: float, roughness: float
 ) -> correction.ExactGP:
     basis, offset, y = output.basis(X, y), output.mean_module.constant.item(), y.double()
     if known is None and len(y) > _PRIOR_ROWS:
         level = _noise_of_all_rows(basis, y - offset, level)
-    return correction.ExactGP(basis, offset, torch.full_like(y, level) if known is None else known.double(), smooth)
+    return correction.ExactGP(basis, offset, torch.full_like(y, level) if known is None else known.double(), roughness)
 
 
 def _fit_with_remainder(

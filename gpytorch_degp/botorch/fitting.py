@@ -34,8 +34,9 @@ def fit_degp_model(
     1. The kernel, the mean and the noise maximise the exact marginal likelihood of at most 300 rows. The GP
        conditions on all rows through at most 512. Both samples favour extreme outcomes, since an even sample of many
        rows holds next to none from where an optimiser looks.
-    2. Copies of the members are trained on 8 folds, and their held-out errors choose w from 0, ¼, ½, ¾ and 1. With
-       fewer than 12 rows, or fewer than 50 that look smooth under the default kernel, w is 0 without a trial.
+    2. Copies of the members are trained on 8 folds, and their held-out errors choose w from 0, ¼, ½, ¾ and 1. There
+       is no trial, and w is 0, with fewer than 12 rows. Nor is there one, under the default kernel, with fewer than 50
+       that show no roughness, or up to 300 that are clearly smooth.
     3. Unless w is 0, the members maximise the functional ELBO on all rows, with the KL at 32 more points in the
        bounds. Above 1,000 rows, those in peaks and troughs are drawn more often.
     4. The covariance is calibrated on the held-out rows. The factor is at least 1.6, except with many more than 512

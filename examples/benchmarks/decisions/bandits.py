@@ -38,7 +38,11 @@ CANDIDATES = {
     "Linear Thompson sampling": [{"precision": value} for value in (0.25, 2.5, 7.5, 25.0, 75.0)],
     "Uniform": [{}],
 }
-ABLATIONS = {"DE-GP with inducing points": [{"inducing_points": 50}], "α = 0": [{"kl_weight": 0.0}]}
+ABLATIONS = {
+    "DE-GP with inducing points": [{"inducing_points": 50}],
+    "α = 0": [{"kl_weight": 0.0}],
+    "Plain ensemble, lower rate": [{"lr": 0.001}],
+}
 """Run only when named with --methods."""
 NO_RATE_TO_CHOOSE = ("DE-GP, defaults", "Linear Thompson sampling", "Uniform")
 OTHER_RATES = (0.0003, 0.001, 0.003, 0.03)
@@ -94,7 +98,7 @@ def make_agent(method: str, task: Task, seed: int, options: dict, *, width: int,
     if method == "DE-GP with inducing points":
         kernel = NNGPKernel(2, weight_variance=1.5, bias_variance=0.05)
         model = DeepEnsembleGP(members, kernel, inducing_points=options.pop("inducing_points"))
-    elif method == "Plain ensemble":
+    elif method.startswith("Plain ensemble"):
         model = DeepEnsemble(members)
     elif method == "Regularised ensemble":
         model = DeepEnsemble(members, prior=WeightPrior())

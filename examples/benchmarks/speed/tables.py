@@ -23,7 +23,7 @@ def table(rows: int) -> tuple[pd.DataFrame, np.ndarray]:
     frame, y = pd.DataFrame(x.numpy()).add_prefix("x"), y.double().numpy()
     for name, count in _CATEGORIES.items():
         codes = (count * torch.rand(rows) ** 3).long().numpy()
-        frame[name], y = [f"{name} {code}" for code in codes], y + 0.3 * np.sin(codes**2)
+        frame[name], y = [f"{name}{code}" for code in codes], y + 0.3 * np.sin(codes**2)
     return frame, y
 
 
