@@ -1,7 +1,6 @@
 """The linearised Laplace approximation, through laplace-torch."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -46,7 +45,8 @@ class Laplace(PostHocMethod):
         last_layer: Whether only the last `Linear` layer is uncertain.
         tune_prior: Whether to finish by maximising the marginal likelihood over the prior's two variances
             and a `GaussianLikelihood`'s trainable noise, with the weights fixed.
-        pretrained: Whether `fit` leaves the weights as they are. One epoch is then enough.
+        pretrained: Whether `fit` leaves the weights as they are. One epoch is then enough. The network may have
+            seen the training rows, so calibrating it takes ``validation=(x, y)`` with new ones.
         max_curvature_size: The most numbers that the curvature, or one row's Jacobian, may hold.
     """
 
@@ -121,19 +121,6 @@ class Laplace(PostHocMethod):
         self._check_size(f"the Jacobian of {num_outputs} outputs", num_outputs * self._size)
         terms = super().objective(likelihood, data, kl_weight, regularizers)
         return self._pretrained_objective(observations) if self.pretrained else terms
-
-    @property
-    def has_first_weights(self) -> bool:
-        return self.pretrained or super().has_first_weights
-
-    def restart(self) -> None:
-        if not self.pretrained:
-            return super().restart()
-        warnings.warn(
-            "A pretrained network's first weights are its trained ones. If it has seen these rows, calibrating on "
-            "some of them makes its intervals too narrow. Pass validation=(x, y) with rows that it has not seen.",
-            stacklevel=2,
-        )
 
     def _pretrained_objective(self, observations: ObservationModel) -> Objective:
         def terms(batch: Batch) -> dict[str, Tensor]:

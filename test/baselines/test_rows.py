@@ -126,11 +126,13 @@ def test_laplaces_evidence_does_not_depend_on_how_the_noise_is_spelt():
     assert evidence[0] == pytest.approx(evidence[1], abs=1e-3)
 
 
-def test_a_pretrained_network_is_not_calibrated_on_its_own_rows_without_a_word():
+def test_a_pretrained_network_is_not_calibrated_on_rows_that_it_may_have_seen():
     model = baselines.Laplace(nn.Linear(2, 1), pretrained=True)
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(ValueError, match="pass validation rows that are new"):
         fit(model, likelihoods.GaussianLikelihood(), X[:, 0], epochs=1, validation=0.25)
-    assert any("pretrained network" in str(warning.message) for warning in caught)
+    new = torch.randn(20, 2)
+    fit(model, likelihoods.GaussianLikelihood(), X[:, 0], epochs=1, validation=(new, new[:, 0]))
+    assert model.record.calibrated
 
 
 @pytest.mark.parametrize("name", ["dropout", "mean field", "deep GP"])
