@@ -37,7 +37,7 @@ def _fit(bench: Bench, data: tuple[Tensor, Tensor], count: int) -> SVGP:
     from ..decisions.bayesian_optimization import fit_exact_gp
 
     (x, y), test_x = data, torch.rand(1000, data[0].shape[1])
-    options = bench.size({"epochs": bench.epochs()}, {"epochs": bench.epochs(5), "batch_size": 256})
+    options = bench.size({"epochs": bench.epochs()}, {"epochs": bench.epochs(3), "batch_size": 256})
 
     def ours() -> SVGP:
         model = swapped(x, count)
@@ -48,7 +48,7 @@ def _fit(bench: Bench, data: tuple[Tensor, Tensor], count: int) -> SVGP:
         return rmse(model.predict(test_x)[0] if isinstance(model, SVGP) else model.posterior(test_x).mean, test_x)
 
     if bench.large:
-        given, peer, theirs = ", 5 epochs", "SVGP", partial(SVGP(x[:count]).fit, data, **options)
+        given, peer, theirs = ", 3 epochs", "SVGP", partial(SVGP(x[:count]).fit, data, **options)
     else:
         given, peer, theirs = "", "`SingleTaskGP`", partial(fit_exact_gp, x.double(), y.double()[:, None], None, None)
     return bench.build("`fit`", count_of(len(x)) + given, peer, ours, theirs, error)[0]
@@ -91,8 +91,9 @@ def measure(bench: Bench) -> None:
 
     compare("Load a state dict, and predict", count_of(count, "point"), load)
 
-    if bench.wants("`export`"):
+    if bench.large and bench.wants("`export`"):
         jobs = partial(degp.export, model, model.likelihood, x[:8]), partial(exported, _Arithmetic(x[:count]), x[:8])
         programs = bench.build("`export`", count_of(count, "point"), "SVGP's arithmetic", *jobs)
-        runs = (torch.no_grad()(partial(program.module(), new[:10_000])) for program in programs)
-        bench.compare("Run the `export`", count_of(len(new[:10_000])), "SVGP's arithmetic", *runs)
+        for part in new[:1], new[:10_000]:
+            runs = (torch.no_grad()(partial(program.module(), part)) for program in programs)
+            bench.compare("Run the `export`", count_of(len(part)), "SVGP's arithmetic", *runs)

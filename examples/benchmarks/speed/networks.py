@@ -53,7 +53,7 @@ def _serve(bench: Bench, whose: str, fitted: Any, networks: Any, peer: str, plai
 
 def measure(bench: Bench) -> None:
     data, (test_x, test_y) = images(bench.size(200, 2000)), images(500)
-    given, quick = count_of(len(data[0]), "image"), {"progress": False, "epochs": bench.epochs(bench.size(20, 8))}
+    given, quick = count_of(len(data[0]), "image"), {"progress": False, "epochs": bench.epochs(bench.size(20, 6))}
     recipe = partial(degp.from_networks, cnn, data, num_members=_MEMBERS, verbose=False)
 
     def ours() -> tuple[Any, Any]:
@@ -73,16 +73,15 @@ def measure(bench: Bench) -> None:
     given = f"{given}, {quick['epochs']} epochs"
     teacher, _ = bench.build("`fit` of five CNNs", given, "A plain ensemble", ours, theirs, nll)
     _serve(bench, "", teacher, cnn, "A loop", lambda: Loop(cnn() for _ in range(_MEMBERS)))
-    if hasattr(degp, "distill"):
-        distill = partial(degp.distill, *teacher, data, progress=False, epochs=bench.epochs())
-        student, _ = bench.build("`distill`", given, "The teacher's fit", distill, ours, nll)
-        _serve(bench, " of the student", student, cnn, "One network", cnn)
+    distill = partial(degp.distill, *teacher, data, progress=False, epochs=bench.epochs())
+    student, _ = bench.build("`distill`", given, "The teacher's fit", distill, ours, nll)
+    _serve(bench, " of the student", student, cnn, "One network", cnn)
 
 
 def measure_pretrained(bench: Bench) -> None:
     """A wide network with random weights stands for a pretrained one."""
     build, (test_x, test_y) = partial(cnn, 32, 100), images(500)
-    network, (x, y) = build().eval(), images(bench.size(60, 2000))
+    network, (x, y) = build().eval(), images(bench.size(60, 1000))
 
     def ours() -> Callable[[Tensor], Tensor]:
         fitted[:] = degp.from_networks(network, (x, y), num_outputs=_CLASSES, verbose=False)

@@ -66,15 +66,15 @@ class Work:
 
 
 SMALL = [
-    Work("50 MLPs of 2×64, 20 rows", 50, (20, 1), width=64, classes=0),
-    Work("10 MLPs of 2×64, 128 rows, 10 classes", 10, (128, 16), width=64),
+    Work("50 MLPs of 2×64", 50, (20, 1), width=64, classes=0),
+    Work("10 MLPs of 2×64, 10 classes", 10, (128, 16), width=64),
 ]
 LARGE = [
-    Work("10 MLPs of 2×256, 256 rows", 10, (256, 8), width=256, classes=0),
-    Work("10 MLPs of 2×64, 128 rows, 1,000 classes", 10, (128, 16), width=64, classes=1000),
-    Work("10 LeNets, 64 images", 10, (64, 1, 28, 28), networks.lenet),
+    Work("10 MLPs of 2×256", 10, (256, 8), width=256, classes=0),
+    Work("10 MLPs of 2×64, 1,000 classes", 10, (128, 16), width=64, classes=1000),
+    Work("10 LeNets", 10, (64, 1, 28, 28), networks.lenet),
 ]
-ON_A_GPU = [Work("10 ResNet-20s, 128 images", 10, (128, 3, 32, 32), partial(networks.resnet, 20, _CLASSES))]
+ON_A_GPU = [Work("10 ResNet-20s", 10, (128, 3, 32, 32), partial(networks.resnet, 20, _CLASSES))]
 
 
 def _adam(parameters: Iterable[nn.Parameter]) -> torch.optim.Adam:
@@ -124,9 +124,11 @@ def _kernels(bench: Bench) -> None:
 def measure(bench: Bench) -> None:
     on_gpu = bench.device.type == "cuda"
     for work in bench.size(SMALL, LARGE + ON_A_GPU * on_gpu):
-        batch = work.batch(bench.device)
+        if not bench.wants(call := f"A step of {work.title}"):
+            continue
+        batch, given = work.batch(bench.device), count_of(work.batch_shape[0], "image" if work.network else "row")
         loop = eager(work.looped, *batch)
-        bench.compare("A step", work.title, "A loop", eager(work.ours, *batch), loop)
+        bench.compare(call, given, "A loop", eager(work.ours, *batch), loop)
         if on_gpu:
-            bench.compare("A captured step", work.title, "A loop", captured(work.ours, *batch), loop)
+            bench.compare(f"{call}, captured", given, "A loop", captured(work.ours, *batch), loop)
     _kernels(bench)

@@ -44,7 +44,7 @@ def measure(bench: Bench) -> None:
         partial(_boost, "CatBoostRegressor", x, y, epochs),
         lambda model: root_mean_squared_error(test_y, model.predict(test_x)),
     )
-    new = table(bench.size(1, 50_000))[0]
+    new = table(bench.size(1, 20_000))[0]
     given, predict = count_of(len(new)), partial(trees.predict, new, thread_count=1)
     bench.compare("`predict`", given, _PEER, partial(regressor.predict, new), predict)
     for name in ("predict_interval", "familiarity"):
@@ -64,7 +64,7 @@ def measure(bench: Bench) -> None:
         update = partial(_boost, "CatBoostRegressor", *more, 20, init_model=trees)
         bench.build(call, count_of(len(more[0])), "20 more trees", partial(regressor.partial_fit, *more), update)
     if bench.wants(call := "`DEGPClassifier.fit`") or bench.wants("`predict_proba`"):
-        x, labels = x[:10_000], y[:10_000] > 0
+        x, labels = x[:5000], y[:5000] > 0
         classifier, trees = bench.build(
             *(call, count_of(len(x)), _PEER),
             partial(DEGPClassifier(epochs=epochs, random_state=0).fit, x, labels),

@@ -2,7 +2,6 @@
 
 import cProfile
 import ctypes
-import math
 import platform
 import pstats
 import re
@@ -26,7 +25,7 @@ class Bench:
     """Collects the comparisons of one subject, on its small input or its large one.
 
     Attributes:
-        seconds: About how long to repeat the slower side of a comparison for.
+        seconds: About how long to repeat the two sides of a comparison for.
         calls: A pattern for the calls to time. Those whose results later calls need run regardless.
         profile: Whether to print where the package's side of each spends its time.
         smoke: Whether the fits are to be cut short.
@@ -53,8 +52,8 @@ class Bench:
         """Time ``ours``, which is ``call`` on the input ``given``, beside ``theirs``. Both can be repeated."""
         if self.wants(call):
             row = self._first_calls(call, given, peer, ours, theirs)[0]
-            if (slowest := max(row["seconds"])) < 3 * self.seconds:
-                row["seconds"] = self._take_turns(ours, theirs) if slowest < self.seconds else self._again(ours, theirs)
+            if max(row["seconds"]) < 3 * self.seconds:
+                row["seconds"] = self._take_turns(ours, theirs)
             self._keep(row, ours)
 
     def build(
@@ -84,14 +83,12 @@ class Bench:
         outcome, memory = added_memory(run)
         return *outcome, memory
 
-    def _again(self, *jobs: Job) -> list[float]:
-        return [self._mean_seconds(job, 0.0) for job in jobs]
-
     def _take_turns(self, *jobs: Job) -> list[float]:
         """Median seconds. Taking turns lets a busy spell slow both sides alike."""
-        turns = min(_TURNS, math.ceil(self.seconds / max(self._again(*jobs))))
-        times = [[self._mean_seconds(job, self.seconds / _TURNS / 2) for job in jobs] for _ in range(turns)]
-        return [statistics.median(own) for own in zip(*times, strict=True)]
+        turns, began = list[list[float]](), self._clock()
+        while self._clock() - began < self.seconds:
+            turns.append([self._mean_seconds(job, self.seconds / _TURNS / 2) for job in jobs])
+        return [statistics.median(own) for own in zip(*turns, strict=True)]
 
     def _mean_seconds(self, job: Job, least: float) -> float:
         began, calls = self._clock(), 0
