@@ -22,6 +22,9 @@ class ShardedEnsemble(Ensemble):
     weights and the dropout of member i do not depend on the number of processes, so neither does the result.
     Outside ``torchrun`` the one process holds all members.
 
+    In a loop of your own, seed all processes alike and leave out `DistributedDataParallel`. PyTorch's clipping would
+    see only one process's members, and that of `CapturedStep` sees all.
+
     Args:
         factory: Builds one freshly initialised network.
         num_members: M, at least the number of processes.

@@ -28,7 +28,8 @@ class EmpiricalNTKKernel(NetworkKernel):
         scale_by_fan_in: Whether a weight's variance is σw²/fan-in. With weights drawn likewise, the wide
             limit is then `NeuralTangentKernel`.
         learn_variances: Whether the variances get gradients.
-        max_jacobian_size: The most numbers, rows × outputs × parameters, that a Jacobian may hold.
+        max_jacobian_size: The most numbers, rows × outputs × parameters, that a Jacobian may hold. To shrink it,
+            freeze layers before you build the kernel.
         **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
 
     Example:

@@ -16,16 +16,25 @@ _BLOCK_ENTRIES, _LEAST_ROWS = 2**17, 64
 class NNGPKernel(NetworkKernel):
     """The covariance of an infinitely wide MLP with random weights (the NN-GP).
 
-    K⁰ = σw²·x·x′/d + σb², then ``depth`` times K ← σw²·E[φ(u)φ(v)] + σb², with (u, v) ~ N(0, K).
+    K⁰ = σw²·x·x′/d + σb², then ``depth`` times K ← σw²·E[φ(u)φ(v)] + σb², with (u, v) ~ N(0, K). The default
+    variances are the paper's.
+
+    | ``activation`` | Far from the data | E[φ(u)φ(v)] |
+    | --- | --- | --- |
+    | ``"relu"`` | Functions and their standard deviation grow linearly | Exact: the arc-cosine kernel |
+    | ``"erf"`` | Functions level off | Exact |
+    | ``"tanh"`` | Functions level off | That of a sum of four erfs, within 4e-5 of tanh in value and slope |
+    | ``"cos"`` | Predictions return to the prior | Exact. At depth 1, an RBF kernel plus its mirror image. |
 
     Args:
-        depth: The number of hidden layers.
-        activation: φ: ``"relu"``, ``"erf"``, ``"tanh"`` or ``"cos"``.
+        depth: The number of hidden layers. 0 gives a linear model.
+        activation: φ.
         weight_variance: σw².
         bias_variance: σb².
         input_bias_variance: A σb² of its own for K⁰. A larger one spreads the first layer's kinks
-            over the inputs rather than keeping them near the origin.
-        learn_variances: Whether the variances get gradients.
+            over the inputs rather than keeping them near the origin. With ``"cos"``, about 2 damps the mirror image.
+        learn_variances: Whether the variances get gradients. The functional ELBO can then lower its KL by moving the
+            prior onto the posterior.
         **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
 
     Example:

@@ -57,8 +57,14 @@ class CapturedStep:
 
     It has not been run on a GPU yet.
 
-    A step that cannot be captured, and any step on a CPU, runs eagerly with one `CaptureWarning`. Under ``torchrun``
-    the gradients are averaged over the processes, so do not wrap the model in `DistributedDataParallel`.
+    A step that cannot be captured, and any step on a CPU, runs eagerly with one `CaptureWarning`. That happens if it
+    reads a number back, has shapes that depend on the data, counts in Python, accumulates gradients, or has a schedule
+    that changes the momentum, as `OneCycleLR` does. It also happens if it draws random numbers on the CPU, as
+    `DatasetSampler`, `PosteriorConstraint`, dense outputs and `ShardedEnsemble` do. An ``if`` on a tensor is a check.
+
+    A new value of a plain attribute, such as ``mll.kl_weight``, leads to a new recording: at once for ``modules``, and
+    after the next reading for their submodules. One more copy of the weights and the optimisers' state is kept. Under
+    ``torchrun`` the graph averages the gradients, so do not wrap the model in `DistributedDataParallel`.
 
     Args:
         loss: From a batch to a scalar to minimise, or to a dict of named scalars whose sum is minimised. Its Python
