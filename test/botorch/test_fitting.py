@@ -161,8 +161,8 @@ def test_members_are_not_tried_on_rows_that_look_smooth(monkeypatch):
         return y.new_zeros(int(folds.max()) + 1, len(y))
 
     monkeypatch.setattr("gpytorch_degp.botorch._correction.cross_fitted", trial)
-    for rows, jumps, noise in (30, False, 0.3), (31, True, 0.0), (60, False, 0.3), (151, False, 0.02):
+    for rows, jumps, noise in (30, False, 0.3), (47, True, 0.0), (60, False, 0.3), (151, False, 0.02):
         X = torch.linspace(0, 1, rows, dtype=torch.float64)[:, None]
         Y = ((X > 0.4) if jumps else (9 * X).sin()) + noise * torch.randn_like(X)
         fit_degp_model(DEGPModel(X, Y), steps=1)
-    assert trials == [31, 60]  # In the noise of those 60 rows, a rough function could hide.
+    assert trials == [47, 60]  # In the noise of those 60 rows, a rough function could hide.
