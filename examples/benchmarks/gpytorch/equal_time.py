@@ -8,10 +8,13 @@ import math
 import statistics
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import gpytorch
 import torch
 from gpytorch.likelihoods import GaussianLikelihood
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 import gpytorch_degp as degp
 
@@ -29,6 +32,13 @@ ON_ALL_SPLITS = (NATURAL, VNNGP, STOCK, FIT)
 METHODS = (*ON_ALL_SPLITS, ADAM, CONSTANT, NO_KL, PLAIN, VARYING, PREDICTIVE, EXACT)
 SIZES = {NATURAL: (128, 256, 512), VNNGP: (16, 32)}
 """Points or neighbours, of which validation rows choose one. All SVGPs have the same number."""
+PLOTTED = "kin40k", "pol", "bike"
+STYLES = {
+    NATURAL: ("SVGP", "C1o-"),
+    EXACT: ("Exact GP", "ks"),
+    STOCK: ("DE-GP, in the same loop", "C0o-"),
+    FIT: ("DE-GP, under fit", "C0*"),
+}
 
 
 def measure(method: str, data: runs.Data, seconds: float, size: int | None) -> dict:
@@ -109,6 +119,21 @@ class Benchmark:
         header = ["RMSE over the best peer's", STOCK, FIT, "Time to SVGP's NLL"]
         return markdown_table(header, ([row[0], *(_cell(value, ".3f") for value in row[1:])] for row in rows))
 
+    def plot(self, path: Path) -> None:
+        """Error against time on the first split of a few tables."""
+        names = [name for name in self.args.tasks if name in PLOTTED]
+        figure = Figure((3.2 * len(names), 2.9), layout="constrained")
+        for name, ax in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+            for method, (label, style) in STYLES.items():
+                for run in self.runs(name, method)[:1]:
+                    points = [(point["seconds"], point["rmse"]) for point in (*run.get("trace", ()), run)]
+                    ax.loglog(*zip(*points, strict=True), style, label=label, markersize=4 if len(points) > 1 else 8)
+            ax.set(title=name, xlabel="seconds on one core", ylabel="test RMSE" * (name == names[0]))
+            ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
+            ax.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
+        figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+        figure.savefig(path, dpi=110)
+
     def report(self) -> Iterator[str]:
         for name in self.args.tasks:  # A task's methods take turns, so that they meet the same load on the machine.
             for method in self.args.methods:
@@ -135,8 +160,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tasks", nargs="+", choices=[*TABLES, *FIELDS], default=[*TABLES, *FIELDS])
     parser.add_argument("--seconds", type=float, default=15.0, help="of processor time, for each run")
     args = parser.parse_args(argv)
-    for table in Benchmark(args, start(args)).report():
+    benchmark = Benchmark(args, start(args))
+    for table in benchmark.report():
         print(table, end="\n\n", flush=True)
+    if set(args.tasks) & set(PLOTTED):
+        benchmark.plot(args.out / "equal_time.png")
 
 
 if __name__ == "__main__":
