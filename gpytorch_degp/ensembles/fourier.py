@@ -20,7 +20,7 @@ from .grids import MAX_COLUMNS, Grids
 
 _MANY_ROWS = 1500
 """With fewer rows, a deep network or a grid would only memorise them."""
-_MEMORIZED_ROWS = 10_000
+_MEMORIZED_ROWS = 20_000
 """With fewer rows, the features' gains are learned on held-out ones. With more, that does not repay its second pass."""
 _FEW_VALUES = 32
 _SAMPLE_ROWS = 2**16

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..data.identity import RowIds, row_ids
 from ..data.rows import Batch, Inputs
+from ..data.sampling import sample_batches
 from ..distributions import Marginals
 from ..gp.process import Process
 from ..likelihoods.protocol import AdditiveObservations, as_observation_model
@@ -26,6 +27,7 @@ from .inducing_fit import choose_points, solve_values
 from .method import Method, Objective, ParameterGroup, TrainingSet, as_method
 
 _JITTER_SHARE = 0.03
+_SOLVED_ROWS = 4096
 _MULTITASK_WRAPPERS = IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 
 
@@ -116,7 +118,7 @@ class EnsembleGPMethod(Method):
             steps = max(1.0, data.num_rows / getattr(data, "batch_size", data.num_rows))
             self._tempering = 0.0 if elbo.regularizers else kl_weight * steps
             if not self._steps_with_points():
-                self._solve_values(likelihood, data)
+                self._solve_values(likelihood, data, roughly=True)
             self._is_exact = bool(held and self._tempering) and convergence.equals_exact_gp(strategy, data, noise_model)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
         free_noise = noise_model if exact and self.reaches_posterior else None
@@ -166,12 +168,16 @@ class EnsembleGPMethod(Method):
     def finalize(self, likelihood: Likelihood, data: TrainingSet) -> None:
         if self._fits_remainder:
             self._fit_remainder(likelihood, data)
-        self._solve_values(likelihood, data)
+        part = self.strategy.inducing_part
+        self._solve_values(likelihood, data, roughly=part is not None and part.cross_fit.has_taken_over)
 
-    def _solve_values(self, likelihood: Likelihood, data: TrainingSet) -> None:
+    def _solve_values(self, likelihood: Likelihood, data: TrainingSet, *, roughly: bool) -> None:
+        """``roughly`` lets a sample stand for many rows: at the start, or if the members have replaced the mean."""
         if self._tempering and self._row_ids:
             strategy, observations = self.strategy, as_observation_model(likelihood)
-            solve_values(strategy, observations, data, self._tempering, self._row_ids)
+            share = min(1.0, _SOLVED_ROWS / data.num_rows) if roughly else 1.0
+            batches = data if share == 1 else sample_batches(data, _SOLVED_ROWS)
+            solve_values(strategy, observations, batches, self._tempering * share, self._row_ids)
 
     def _fit_remainder(self, likelihood: Likelihood, batches: Iterable[Batch], *, weighted: bool = True) -> None:
         strategy = self.strategy

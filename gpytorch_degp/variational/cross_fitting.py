@@ -28,7 +28,7 @@ _LEAST_GAIN = 0.01
 """Members that remove less than this share of the squared error get no weight, as their roughness has a cost too."""
 _SPREAD_SHARE = 0.2
 """The members' spread accounts for at most this share of a prediction's squared error. The noise takes the rest."""
-_TAKEOVER_RATE, _TOLERATED = 0.04, 0.1
+_TAKEOVER_RATE, _TOLERATED = 0.08, 0.1
 """γ grows while the members' errors correlate with the term by less than ``_TOLERATED`` times their gain."""
 _SLACK = 1.5
 """γ is capped only when it is read, and the unit changes only when it is off by this factor. A change of either

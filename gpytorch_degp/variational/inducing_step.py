@@ -110,10 +110,10 @@ class InducingStep:
         by_outputs = each * self._folds[..., 1:, :]
         if self._outputs.shape[-1] > values.shape[-1]:
             by_outputs = torch.cat([by_outputs, each * self._folds[..., :1, :]], -1)
-        left = (
-            1 - summary.gain
-        )  # The likelihood's noise over the SVGP's. The loss itself gives r(x) a gradient of left².
-        return by_outputs, -left * natural, (summary.gain * left * precision / 2).sum_to_size(self._residual.shape)
+        # To that SVGP, what the members explain is noise. The floor serves a loss that is not a mean over the rows.
+        factor = (1 + self._data.shape[-2] * precision * summary.explained).reciprocal().maximum(1 - summary.gain)
+        by_residual = (factor - summary.share).clamp_min(0) * precision / 2  # The loss itself gives the share c.
+        return by_outputs, -factor * natural, by_residual.sum_to_size(self._residual.shape)
 
     def kl(self) -> Tensor:
         """An SVGP's, plus the members' on a few of the rows. Between the steps that take the latter, its last value."""
