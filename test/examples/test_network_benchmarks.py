@@ -1,12 +1,14 @@
 """The code paths of the benchmarks of `from_networks`, on tiny generated problems."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 pytest.importorskip("torchvision")
 
-from examples.benchmarks.networks import active, compare, features, few_labels, peers, tasks, text
+from examples.benchmarks.networks import active, compare, features, few_labels, noise, peers, tasks, text
+from gpytorch_degp.recipes import sample
 
 
 def tiny_network():
@@ -70,3 +72,13 @@ def test_definitions_are_read_without_their_examples(tmp_path):
         "a small pet": "animal",
         "a dish": "food",
     }
+
+
+def test_the_benchmark_of_varying_noise_scores_each_method_on_other_rows(tmp_path, capsys, monkeypatch):
+    np.savez(tmp_path / "table.npz", x=np.arange(50.0)[:, None], y=np.sin(np.arange(50.0)))
+    (train, _), (test, _) = noise.load(tmp_path / "table.npz", 100, 0, False)
+    assert len(torch.cat([train, test]).unique()) == 50 and len(test) == 10
+    monkeypatch.setattr(sample, "default_epochs", lambda rows: 1)
+    noise.main(["--data-dir", str(tmp_path), "--tables", "table", "--members", "2", "--out", str(tmp_path)])
+    shown = capsys.readouterr().out
+    assert shown.count("| table |") == 4 and "nan" not in shown

@@ -143,6 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sizes = arguments.train_size, arguments.test_size
         problem = tasks.load(name, arguments.data_dir, *sizes, arguments.tune)
         runs: dict[str, list[Scores]] = {method: [] for method in arguments.methods}
+        torch.optim.Adam(problem.factory().parameters())  # The first one imports much, which is not a fit's time.
         for seed in range(arguments.seeds):
             folder = arguments.out / "checkpoints" / "-".join(map(str, (name, *settings.values(), seed)))
             trial = Trial(problem, seed, folder, arguments)
