@@ -39,8 +39,8 @@ from .unfamiliar import Unfamiliar, Versions
 _ROUGH_STEPS, _ROUGH_ROWS = 4, 500
 _PRIOR_PART_ROWS, _CHUNK = 100_000, 1024
 _FAR_FIELD_RATES, _FAR_FIELD_COST = (16.0, 8.0, 4.0, 2.0, 0.5), 0.005  # In units of the noise, and in nats a target.
-# The share of ordinary rows that the far field spares. Held-out labels say too little to size it, unlike numbers.
-_USUAL, _USUAL_IF_SIZED = 0.95, 0.5
+# The share of ordinary rows that the far field spares. Unless the noise is additive, its variance moves their means.
+_USUAL, _USUAL_IF_ADDITIVE = 0.95, 0.5
 _NOVELTY_ROWS = 4096
 _REMAINDER_ROWS, _KERNEL_ROWS, _KERNEL_STEPS = 4096, 256, 15
 
@@ -69,7 +69,8 @@ def finish(runs: Sequence[Run], sample: Sample, calibrate: bool) -> Predictor:
     x = predictor.as_tensor(sample.x)
     predictor.unfamiliar = Unfamiliar(final.features.shape[1]).to(x.device)
     sizes_far_field = bool(folds and final.families) and predictor.prior_part is not None
-    predictor.unfamiliar.fit(predictor.encoder, x, splits, _USUAL_IF_SIZED if sizes_far_field else _USUAL)
+    additive = sizes_far_field and all(f.base == "symmetric" and f.num_outputs == 1 for f in final.families)
+    predictor.unfamiliar.fit(predictor.encoder, x, splits, _USUAL_IF_ADDITIVE if additive else _USUAL)
     if sizes_far_field:
         _set_far_field(predictor, scored, folds, calibration)
     if later:

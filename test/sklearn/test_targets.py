@@ -20,14 +20,17 @@ COUNTS = RANDOM.poisson(EXPOSURE * np.exp(F))
 OLD, NEW = slice(400), slice(400, None)
 
 
-def fitted(y, distribution="auto", bounds=None, epochs=12, **about):
-    estimator = quick(calibrate=True, epochs=epochs, distribution=distribution, bounds=bounds)
+def fitted(y, distribution="auto", bounds=None, **about):
+    estimator = quick(calibrate=True, epochs=12, distribution=distribution, bounds=bounds)
     return estimator.fit(X[OLD], y[OLD], **{name: values[OLD] for name, values in about.items()})
 
 
 @pytest.fixture(scope="module")
 def claims():
-    return fitted(COUNTS, epochs=5, exposure=EXPOSURE)
+    random = np.random.default_rng(1)
+    x, exposure = random.normal(size=(1500, 2)), random.lognormal(size=1500)
+    counts = random.poisson(exposure * np.exp(0.7 * x[:, 0]))
+    return quick(calibrate=True, epochs=5).fit(x, counts, exposure=exposure)
 
 
 def test_a_count_s_rate_is_learned_and_its_mean_has_no_cap(claims):
