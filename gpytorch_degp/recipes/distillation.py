@@ -125,8 +125,8 @@ def _check_arguments(model: nn.Module, student: Any, options: dict[str, Any]) ->
 
 
 def _first_rows(rows: Rows) -> Inputs:
-    """A few hundred random rows, as far as their shapes agree."""
-    batches = [batch.x for batch in islice(rows.sample(_SAMPLE_ROWS), math.ceil(_SAMPLE_ROWS / rows.batch_size))]
+    """Up to eight batches of random rows, as far as their shapes agree."""
+    batches = [batch.x for batch in islice(rows.sample(_SAMPLE_ROWS), min(8, math.ceil(_SAMPLE_ROWS / rows.batch_size)))]
     return _rows.join([x for x in batches if _rows.row_shapes(x) == _rows.row_shapes(batches[0])])
 
 
@@ -219,10 +219,9 @@ def _forget_own_embeddings(student: Student, model: nn.Module) -> None:
     for name, table in student.ensemble.named_modules():
         if isinstance(table, nn.Embedding | nn.EmbeddingBag) and name.startswith("members.0.") and len(networks) > 1:
             other = dict(networks[1].named_parameters()).get(name.removeprefix("members.0.") + ".weight")
-            if other is not None and other.shape == table.weight.shape:
-                table.weight *= torch.cosine_similarity(table.weight.flatten(), other.flatten(), 0).clamp_min(
-                    _LEAST_EMBEDDING
-                )
+            if other is not None and other.shape == table.weight.shape and table.weight.requires_grad:
+                shared = torch.cosine_similarity(table.weight.flatten(), other.flatten(), 0)
+                table.weight *= shared.clamp_min(_LEAST_EMBEDDING)
 
 
 def _schedule(model: nn.Module, rows: Rows, starts_near: bool, frozen: bool) -> FitDefaults:
