@@ -18,7 +18,7 @@ from ..data.sampling import sample_rows
 from ..gp.solver import DenseSolver
 
 _MAX_ORDINARY = 1000  # Enough to place the 5% threshold within a point.
-_FOLDS = 5
+_FOLDS = 10  # Fewer would leave each fold's clusters sparser than the final ones, and new rows too familiar.
 _TIE = 1e-6  # Scores this close are ties, so that a row's result does not depend on the batch that it came in.
 _NOISE, _DIRECTIONS, _SHRINKAGE = 0.003, 32, 0.2
 
@@ -65,11 +65,16 @@ class Novelty(Float64State):
 
     def forward(self, rows: Tensor) -> Tensor:
         """The variance at each of …×d rows."""
-        return self.variance(_squared_distances(self.scaled(rows), self.centers))
+        return self.scores(rows)[0]
 
-    def variance(self, squared_distances: Tensor) -> Tensor:
-        """The same, from the squared distances between `scaled` rows and the centres."""
-        return 1 - ((1 + squared_distances).reciprocal() @ self.explained).square().sum(-1)
+    def scores(self, rows: Tensor, undamping: Tensor | None = None) -> list[Tensor]:
+        """The variance, and with the `undamping` also the plain squared distance to the nearest cluster's mean."""
+        scaled = self.scaled(rows)
+        squares = _squared_distances(scaled, self.centers)
+        found = [1 - ((1 + squares).reciprocal() @ self.explained).square().sum(-1)]
+        if undamping is not None:
+            found.append((squares + _squared_distances(scaled @ undamping, self.centers @ undamping)).amin(-1))
+        return found
 
     def undamping(self) -> Tensor:
         """W, such that a difference z of `scaled` rows had the squared length ‖z‖² + ‖zW‖² before it was shrunk."""
@@ -144,17 +149,17 @@ class Familiarity(Float64State):
             held_out: The ordinary rows, in a form that `forward` takes. By default they are the training rows, each
                 scored against the clusters of other rows.
             max_centers: The most cluster means to keep. The time to score a row grows with its square.
-            nearest: Whether, with ``held_out`` rows, the distance to the nearest of those means is a score too. It
-                finds what lies between a classifier's clusters of features, where the novelty is low.
+            nearest: Whether the distance to the nearest of those means is a score too. It finds what lies between
+                clusters, where the novelty is low.
             weights: Of the last scores, if not 1.
         """
         if rows is not None:
             self.novelty.fit(rows, max_centers)
-        self.undamping = self.novelty.undamping() if nearest and held_out is not None else None
+        self.undamping = self.novelty.undamping() if nearest and rows is not None else None
         if rows is None or held_out is not None:
             scores = self._scores(held_out, extra)
         else:
-            scored, novelty = _cross_fitted_novelty(rows, max_centers)
+            scored, novelty = _cross_fitted_novelty(rows, max_centers, nearest)
             scores = torch.column_stack([novelty, *([] if extra is None else [extra[scored].double()])]).T
         if scores.isnan().any():
             raise ValueError("Expected the ordinary rows and their scores to have no NaN.")
@@ -181,11 +186,7 @@ class Familiarity(Float64State):
         """K×n."""
         columns = [] if extra is None else [extra.double()]
         if rows is not None:
-            scaled, centers = self.novelty.scaled(rows), self.novelty.centers
-            squares = _squared_distances(scaled, centers)
-            own = [self.novelty.variance(squares)]
-            if self.undamping is not None:
-                own.append((squares + _squared_distances(scaled @ self.undamping, centers @ self.undamping)).amin(-1))
+            own = self.novelty.scores(rows, self.undamping)
             columns[:0] = [score if score.dim() == 1 else score.amin(1) for score in own]
         return torch.column_stack(columns).T
 
@@ -202,14 +203,15 @@ class Familiarity(Float64State):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def _cross_fitted_novelty(rows: Tensor, max_centers: int) -> tuple[Tensor, Tensor]:
-    """Some rows' positions, and each one's novelty without its fold. A row's own cluster would look too near."""
+def _cross_fitted_novelty(rows: Tensor, max_centers: int, nearest: bool) -> tuple[Tensor, Tensor]:
+    """Some rows' positions, and each one's scores without its fold. A row's own cluster would look too near."""
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
     size, scored, novelty = min(math.ceil(len(rows) / _FOLDS), _MAX_ORDINARY), [], []
     for start in range(0, min(len(rows), _MAX_ORDINARY), size):
         fold, others = order[start : start + size], torch.cat([order[:start], order[start + size :]])
         scored.append(fold)
-        novelty.append(Novelty().fit(rows[others if len(others) else fold], max_centers)(rows[fold]))
+        own = Novelty().fit(rows[others if len(others) else fold], max_centers)
+        novelty.append(torch.stack(own.scores(rows[fold], own.undamping() if nearest else None), 1))
     return torch.cat(scored), torch.cat(novelty)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -258,15 +258,16 @@ def learn_familiarity(
         return
 
     state = _scales(reader, seen, unseen if enough else _Readings())
-    rows, extra, ordinary, options = seen.vectors(state), None, None, dict[str, Any]()
+    rows, extra, ordinary, weights = seen.vectors(state), None, None, list[float]()
     if rows is None:
         extra = (unseen if unseen.num_rows else seen).uncertainty
     elif enough and not reader.dense:  # The uncertainty of dense outputs would change with a row's padding.
         assert unseen.uncertainty is not None
         extra, ordinary = unseen.uncertainty[:, :1], None if training is None else unseen.vectors(state)
         if "features.scale" in state:
-            extra, options = unseen.with_weakness(), dict(nearest=True, weights=[_WEAKNESS_WEIGHT])
-    state |= Familiarity().fit(rows, extra, ordinary, method.familiarity_centers, **options).state_dict()
+            extra, weights = unseen.with_weakness(), [_WEAKNESS_WEIGHT]
+    fitted = Familiarity().fit(rows, extra, ordinary, method.familiarity_centers, nearest=True, weights=weights)
+    state |= fitted.state_dict()
     state |= {"softmax": torch.ones(())} if reader.softmax else {}
     method.record.familiarity = {name: values.cpu().contiguous() for name, values in state.items()}
 

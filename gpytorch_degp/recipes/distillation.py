@@ -126,7 +126,9 @@ def _check_arguments(model: nn.Module, student: Any, options: dict[str, Any]) ->
 
 def _first_rows(rows: Rows) -> Inputs:
     """Up to eight batches of random rows, as far as their shapes agree."""
-    batches = [batch.x for batch in islice(rows.sample(_SAMPLE_ROWS), min(8, math.ceil(_SAMPLE_ROWS / rows.batch_size)))]
+    batches = [
+        batch.x for batch in islice(rows.sample(_SAMPLE_ROWS), min(8, math.ceil(_SAMPLE_ROWS / rows.batch_size)))
+    ]
     return _rows.join([x for x in batches if _rows.row_shapes(x) == _rows.row_shapes(batches[0])])
 
 

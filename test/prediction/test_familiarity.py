@@ -113,7 +113,7 @@ def familiarity(pair, x, **options):
 @pytest.mark.parametrize("validation", [None, 0.5], ids=["left out", "held out"])
 def test_it_rejects_the_stated_share_of_ordinary_rows_and_all_far_ones(task, validation):
     fitted = pair(task)
-    degp.fit(*fitted, data(task), validation=validation, **QUICK)
+    degp.fit(*fitted, data(task, 1200 if validation else 600), validation=validation, **QUICK)
     ordinary = familiarity(fitted, torch.randn(2000, 3))
     assert ordinary.shape == (2000,) and 0 < ordinary.min() <= ordinary.max() <= 1
     assert 0.025 < (ordinary < 0.05).float().mean() < 0.08 and 0.4 < (ordinary < 0.5).float().mean() < 0.6
