@@ -53,7 +53,7 @@ def from_factory():
     torch.manual_seed(0)
     data = torch.randn(40, 4), torch.arange(40) % 3
     model, likelihood = degp.from_networks(lambda: nn.Linear(4, 3), data, num_members=3, sharded=True, verbose=False)
-    degp.fit(model, likelihood, data, epochs=2, progress=False)
+    degp.fit(model, likelihood, data, epochs=2, progress=False, seed=0)
     return degp.predict(model, likelihood, data[0]).probs, model.fit_defaults["epochs"]
 
 
