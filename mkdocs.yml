@@ -66,6 +66,7 @@ nav:
       - benchmarks/images.md
       - benchmarks/speed.md
       - benchmarks/targets.md
+      - benchmarks/forecasts.md
       - benchmarks/decisions.md
   - API reference:
       - reference/core.md
