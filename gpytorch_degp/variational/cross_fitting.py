@@ -26,6 +26,9 @@ _LEAST_PRECISION = 0.01
 """Relative to a batch's mean. A site with almost no precision would observe a value that is almost infinite."""
 _LEAST_GAIN = 0.01
 """Members that remove less than this share of the squared error get no weight, as their roughness has a cost too."""
+_DOUBTED_STEPS = 48
+"""In so many first steps on the same rows, only a large gain counts. A line search leaves the members as they began,
+and a small gain of theirs by chance would change the loss under its feet."""
 _SPREAD_SHARE = 0.2
 """The members' spread accounts for at most this share of a prediction's squared error. The noise takes the rest."""
 _TAKEOVER_RATE, _TOLERATED = 0.08, 0.1
@@ -136,8 +139,11 @@ class CrossFit(Resizable):
             self._folds = table.to(keys.device)
         return self._folds[keys % _PATTERNS]
 
-    def note(self, means: Tensor, interval: int, same_rows: Tensor) -> Tensor:
-        """Take in the `batch_means` of one step in ``interval``, once ``steps`` has counted it. Returns its weight."""
+    def note(self, means: Tensor, residual: Tensor, interval: int, same_rows: Tensor) -> Tensor:
+        """Take in the `batch_means` of one step in ``interval``, once ``steps`` has counted it. Returns its weight.
+
+        ``residual`` is the batch's mean of the prior's residual variance, for each output.
+        """
         memory = self.steps.clamp_min(1).minimum(torch.where(same_rows, *_MEMORY))
         means, rate = means.reshape(self.means.shape).to(self.means), interval**0.5 / memory
         # A loss scaler lets some steps overflow, and an output can be missing from a whole batch.
@@ -150,13 +156,13 @@ class CrossFit(Resizable):
         (rr, ra, _, rs), (_, aa, _, sa), _, (*_, ss) = means[:16].unflatten(0, (4, 4))
         missed = (rs - sa) / ((rr - 2 * ra + aa).clamp_min(0) * ss + _TINY).sqrt()
         self.raw_takeover.add_(_TAKEOVER_RATE * interval * (_TOLERATED * before.gain - missed)).clamp_(0, _SLACK)
-        summary = self._summarize(means, self.raw_takeover.double().clamp_max(1), torch.where(same_rows, *_CAUTION))
+        summary = self._summarize(means, residual.flatten().double(), same_rows)
         unit = before.unit.clamp(summary.unit / _SLACK, summary.unit * _SLACK).where(self.steps > 3, summary.unit)
         unit = before.unit.lerp(unit, (3 * interval / self.steps.double()).clamp_max(1))  # Ever more slowly.
         self.summary.copy_(torch.stack(summary._replace(unit=unit)))
         return rate
 
-    def _summarize(self, means: Tensor, takeover: Tensor, caution: Tensor) -> Summary:
+    def _summarize(self, means: Tensor, residual: Tensor, same_rows: Tensor) -> Summary:
         """``ra`` is the mean of r·a, and so on, for the four columns of `batch_means`."""
         (rr, ra, rd, _), (_, aa, ad, _), (_, _, dd, _), (*_, ss) = means[:16].unflatten(0, (4, 4))
         deviations, freedom, chance, _ = means[16:]
@@ -164,7 +170,8 @@ class CrossFit(Resizable):
         square = (aa - self._excess * variance).maximum(ra).clamp_min(_TINY)  # Of the mean of all, on a new row.
         # The weight is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance.
         signal = ra.clamp_min(0).square()
-        least = caution * chance + _LEAST_GAIN * (square * rr - signal).clamp_min(0)
+        least_gain = _LEAST_GAIN + same_rows * (1 - self.steps.double() / _DOUBTED_STEPS).clamp_min(0) / 2
+        least = torch.where(same_rows, *_CAUTION) * chance + least_gain * (square * rr - signal).clamp_min(0)
         weight = (signal - least).clamp_min(0) / (ra.abs() * square + _TINY)
         explained = (weight * (2 * ra - weight * square)).minimum(rr)
         error, variance = rr - explained, weight.square() * variance
@@ -175,7 +182,9 @@ class CrossFit(Resizable):
         blend = (slope - (slope.square() - curvature * fall).clamp_min(0).sqrt()) / curvature
         left = (error + _TINY) / (rr + _TINY)
         spread = ((of_members + _TINY) / (variance + _TINY)).sqrt()
-        share = left.square().clamp_min(1e-6)
+        # A prior that was fitted without the members can leave more variance than the residuals have.
+        share = (left.square() * ((rr + _TINY) / (residual + _TINY)).clamp_max(1) ** (1 - left)).clamp_min(1e-6)
+        takeover = self.raw_takeover.double().clamp_max(1)
         unit = UNIT * (rr + takeover.square() * ss).sqrt()
         return Summary(weight, unit, 1 - left, explained, share, spread, blend.clamp(0, 1), takeover)
 

@@ -146,7 +146,8 @@ class InducingStep:
         if self._means is None:
             return
         part.learn_rows(data, last=False)
-        rate = part.cross_fit.note(self._means, self._interval, self._same_rows >= 0)
+        residual = self._residual.mean(-2).expand(self._means.shape[:-1])
+        rate = part.cross_fit.note(self._means, residual, self._interval, self._same_rows >= 0)
         part.region.note(data, data[..., :: 1 + data.shape[-2] // 512, :], part.landmarks, rate)
         share = (split.residual / split.variance).mean(-1).min().nan_to_num()
         part.residual_share.lerp_(share.to(part.residual_share), rate)
