@@ -8,16 +8,14 @@ from typing import Any
 
 import torch
 
-from .._internal.modes import evaluating
 from ..data.sampling import sample_batches
 from .held_prior import MAX_ROWS
+from .inducing_fit import NEGLIGIBLE, residual_variance
 from .method import TrainingSet
 
 TRIAL_STEPS = 64
 """The members get so many steps to show a gain."""
 _LEAST_GAIN = 0.01
-_NEGLIGIBLE = 0.1
-"""A residual variance of this share of the noise puts the ELBO 0.05 nats a row under the exact GP's evidence."""
 
 
 @torch.no_grad()
@@ -27,10 +25,7 @@ def equals_exact_gp(strategy: Any, data: TrainingSet, noise_model: Any) -> bool:
         return False
     if strategy.inducing_part.steps:  # Then q(v) is solved only at the end of the run.
         return False
-    x = sample_batches(data, MAX_ROWS)[0].x
-    with evaluating(strategy.model):
-        variance = strategy(x, prior=True).lazy_covariance_matrix.diagonal()
-        return bool((strategy.leftover_share(x) * variance).mean() < _NEGLIGIBLE * noise_model.noise)
+    return residual_variance(strategy, sample_batches(data, MAX_ROWS)[0].x) < NEGLIGIBLE * noise_model.noise.item()
 
 
 def members_add_nothing(strategy: Any) -> bool:

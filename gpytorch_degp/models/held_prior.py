@@ -12,10 +12,11 @@ from ..data.rows import Batch
 from ..data.sampling import sample_batches
 from ..gp.prior_fitting import fit_prior
 from ..variational.units import ScaledKernel
+from .inducing_fit import NEGLIGIBLE, choose_points, residual_variance
 from .method import TrainingSet
 
 MAX_ROWS = 500
-_MAX_HELD_ROWS = 4 * MAX_ROWS
+_MAX_HELD_ROWS = 4096
 _PROBE_ROWS = 8
 
 
@@ -27,8 +28,7 @@ def fit_and_hold_prior(model: Any, data: TrainingSet, noise_model: Any) -> list[
     Returns:
         The two modules, which the run should keep out of its gradients. Nothing if they are not the whole prior,
         have several outputs or a batch, or the rows have weights or several inputs. Such a prior follows the sites of
-        each batch instead. Nothing either for inducing points on many rows, which say more than a sample does: the
-        fit is then only a start.
+        each batch instead. Nothing either for inducing points on many rows, which say more than a sample does.
     """
     kernel, mean = getattr(model, "covar_module", None), getattr(model, "mean_module", None)
     strategy = model.variational_strategy
@@ -36,8 +36,9 @@ def fit_and_hold_prior(model: Any, data: TrainingSet, noise_model: Any) -> list[
         return []
     if not any(parameter.requires_grad for module in (kernel, mean) for parameter in module.parameters()):
         return []
-    holds = not strategy.has_inducing_points or data.num_rows <= _MAX_HELD_ROWS
-    sample = _sample(strategy, data, MAX_ROWS if holds else MAX_ROWS // 2)
+    if strategy.has_inducing_points and data.num_rows > _MAX_HELD_ROWS:
+        return []
+    sample = _sample(strategy, data)
     if sample is None or not _is_the_prior(model, mean, kernel, sample[0][:_PROBE_ROWS]):
         return []
     (x, y), units = sample, strategy.record.prior_units
@@ -45,15 +46,19 @@ def fit_and_hold_prior(model: Any, data: TrainingSet, noise_model: Any) -> list[
     noise = fit_prior(scaled, x, y, mean_module=mean, max_rows=MAX_ROWS).noise
     raw, floor = noise_model.raw_noise, noise_model.raw_noise_constraint.lower_bound
     if raw.requires_grad and (data.num_rows <= MAX_ROWS or not raw.any() or noise_model.noise > y.var() / 2):
+        if strategy.has_inducing_points:  # The ELBO also counts what they leave out, once in the mean and once in q.
+            choose_points(strategy, data)
+            left_out = residual_variance(strategy, sample_batches(data, MAX_ROWS)[0].x)
+            noise = noise + 2 * left_out * (left_out >= NEGLIGIBLE * noise)
         ceiling = floor.lerp(noise_model.raw_noise_constraint.upper_bound.clamp_max(1e30), 0.99)
         noise_model.noise = (2 * floor).clamp_min(noise).minimum(ceiling)
-    return [kernel, mean] if holds else []
+    return [kernel, mean]
 
 
 @torch.no_grad()
-def _sample(strategy: Any, data: Iterable[Batch], size: int) -> tuple[Tensor, Tensor] | None:
+def _sample(strategy: Any, data: Iterable[Batch]) -> tuple[Tensor, Tensor] | None:
     """What the prior reads of a uniform sample of the rows whose targets are present, and those targets."""
-    batch, *others = sample_batches(data, size)
+    batch, *others = sample_batches(data, MAX_ROWS)
     if others or not isinstance(batch.x, Tensor) or batch.weight is not None or batch.y.numel() != len(batch.y):
         return None
     x, y = strategy.prior_rows(strategy.ensemble.cast(batch.x)), batch.y.reshape(-1, 1)

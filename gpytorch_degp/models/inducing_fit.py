@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._internal.modes import evaluating
 from ..data import rows as _rows
 from ..data.identity import RowIds
 from ..data.rows import Batch, Inputs
@@ -14,6 +15,8 @@ from ..likelihoods import ObservationModel
 from ..variational.inducing_points import POOL_ROWS
 
 _POOL_VALUES = 2**24
+NEGLIGIBLE = 0.1
+"""A residual variance of this share of the noise puts the ELBO 0.05 nats a row under the exact GP's evidence."""
 
 
 @torch.no_grad()
@@ -24,6 +27,14 @@ def choose_points(strategy: Any, data: Iterable[Batch]) -> None:
     width = _rows.first(next(iter(data)).x)[0].numel()
     sample = sample_batches(data, max(len(strategy.inducing_points), min(POOL_ROWS, _POOL_VALUES // width)))
     strategy.choose_inducing_points(max(sample, key=lambda batch: len(batch.y)).x)
+
+
+@torch.no_grad()
+def residual_variance(strategy: Any, x: Inputs) -> float:
+    """The mean over these rows of the prior's variance that the inducing points leave out."""
+    with evaluating(strategy.model):
+        variance = strategy(x, prior=True).lazy_covariance_matrix.diagonal()
+        return (strategy.leftover_share(x) * variance).mean().item()
 
 
 @torch.no_grad()

@@ -150,12 +150,16 @@ class CrossFit(Resizable):
         means = means.where(means.sum(-1, keepdim=True).isfinite(), self.means)
         # A step counts by its precision, so the large errors of early steps do not outweigh the small ones of late.
         new = rate * means[:, -1:]
+        # On the same rows, a sudden rise of the error is a trial point of a line search, which it will reject.
+        calm = (self.means[:, :1] / means[:, :1]).nan_to_num(1.0).clamp(0.1, 1).square()
+        new = new * calm.where(same_rows & (self.steps > 1), 1)
         total = new + (1 - rate) * self.means[:, -1:].minimum(4 * means[:, -1:])
         self.means.lerp_(means, (new / total).nan_to_num())[:, -1:] = total
         means, before = self.means.double().T, Summary(*self.summary.double())
         (rr, ra, _, rs), (_, aa, _, sa), _, (*_, ss) = means[:16].unflatten(0, (4, 4))
         missed = (rs - sa) / ((rr - 2 * ra + aa).clamp_min(0) * ss + _TINY).sqrt()
-        self.raw_takeover.add_(_TAKEOVER_RATE * interval * (_TOLERATED * before.gain - missed)).clamp_(0, _SLACK)
+        change = (_TOLERATED * before.gain - missed) * before.weight.sign()
+        self.raw_takeover.add_(_TAKEOVER_RATE * interval * change).clamp_(0, _SLACK)
         summary = self._summarize(means, residual.flatten().double(), same_rows)
         unit = before.unit.clamp(summary.unit / _SLACK, summary.unit * _SLACK).where(self.steps > 3, summary.unit)
         unit = before.unit.lerp(unit, (3 * interval / self.steps.double()).clamp_max(1))  # Ever more slowly.
