@@ -124,7 +124,7 @@ def test_it_gives_the_model_that_fit_gives(part):
 
 def test_with_inducing_points_it_is_the_ordinary_elbo_and_ends_at_the_exact_gp(tmp_path):
     def parts():
-        model = small_model(kernel=RBFKernel().requires_grad_(False), extra=0, inducing_points=60)
+        model = small_model(kernel=RBFKernel().requires_grad_(False), extra=0, inducing_points=X)
         return dict(model=model, likelihood=GaussianLikelihood().requires_grad_(False))
 
     module, run = DEGPModule(**parts()), trainer()
@@ -134,7 +134,7 @@ def test_with_inducing_points_it_is_the_ordinary_elbo_and_ends_at_the_exact_gp(t
     prior, noise = module.model.covar_module(X.double()).to_dense(), module.likelihood.noise * WEIGHTS.mean() / WEIGHTS
     assert module.elbo.kl_weight == pytest.approx(1 / 3)
     exact = prior @ torch.linalg.solve(prior + noise.diag(), Y.double())
-    assert_close(degp.predict(loaded.model, loaded.likelihood, X).mean, exact.float(), atol=0.03, rtol=0)
+    assert_close(degp.predict(loaded.model, loaded.likelihood, X).mean, exact.float(), atol=0.003, rtol=0)
 
 
 def test_a_checkpoint_in_mid_run_has_the_remainder(tmp_path):
