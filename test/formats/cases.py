@@ -404,6 +404,49 @@ MODELS["family with skewed noise"] = family(
 )
 
 
+def sized(data, train=stock_loop, likelihood=gaussian, distribution=None, **sizes):
+    def build(data):
+        ensemble = degp.FourierEnsemble(data[0], num_members=5, width=4, **sizes)
+        options = {} if distribution is None else {"variational_distribution": distribution(4)}
+        return Stock(ensemble, inducing_points=4, **options), likelihood()
+
+    return Case(4, data, build, train)
+
+
+def stations(n=150):
+    """The time at each of two stations."""
+    x = torch.stack([torch.arange(n) // 2, torch.arange(n) % 2], 1).float()
+    return x, (x[:, 0] / 3).sin() + x[:, 1] + 0.05 * normal(n)
+
+
+def series(n=60):
+    time = torch.linspace(0, 1, n)
+    return time.unsqueeze(-1), 3000 + 100 * (normal(n).cumsum(0) + 5 * (9 * time).sin())
+
+
+def student(data, networks):
+    def build(data):
+        one_run(*(teacher := recipe(data, networks).build(data)), data)
+        return degp.distill(*teacher, data, epochs=2, seed=0, progress=False)
+
+    return Case(4, data, build, untrained, networks)
+
+
+MODELS |= {
+    "deep members": sized(rough(), long_loop, depth=3),
+    "grids": sized(stations(), long_loop, depth=2, grids=True),
+    "mean-field values": sized(smooth(), distribution=gpytorch.variational.MeanFieldVariationalDistribution),
+    "natural values": sized(smooth(), by_default, distribution=gpytorch.variational.NaturalVariationalDistribution),
+    "forecast in its own units": sized(series(), by_default),
+    "factory, variances": recipe(smooth(60), lambda: lambda: network(2), 4, variance="log variance"),
+    "shared trunk": recipe(
+        classes(), pretrained(lambda: degp.MultiHeadEnsemble(network(4), lambda: nn.Linear(4, 3), num_members=3)), 4
+    ),
+    "student for classes": student(classes(), lambda: lambda: network(3)),
+    "student for values": student(in_odd_units(), lambda: network),
+}
+
+
 @dataclass
 class Run:
     """A call of `fit` on one of the models.
@@ -468,7 +511,7 @@ def awkward_table(n=60, shift=0):
     )
 
 
-def estimators():
+def estimators(release):
     """For each name, an estimator that is not fitted, its rows, its targets, new rows, and the other arguments."""
     from gpytorch_degp.sklearn import DEGPClassifier, DEGPRegressor
 
@@ -476,6 +519,8 @@ def estimators():
     x, y = (part.double().numpy() for part in smooth(60))
     new, table = new_rows(torch.from_numpy(x)).numpy(), awkward_table()
     later = awkward_table(6, shift=70).assign(shop=["shop 1", "SHOP 2", "new shop", None, "shop 3", "shop 3"])
+    if release >= 4:  # It refuses these as ambiguous.
+        table, later = (frame.drop(columns=["lap", "mixed units"]) for frame in (table, later))
     labels = np.array(["yes", "YES ", "no"])[np.arange(60) % 3]
     result = {
         name: (DEGPRegressor(distribution=name, **quick), x, data[1].double().numpy(), new, {})

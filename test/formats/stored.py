@@ -2,7 +2,7 @@
 
 import torch
 
-LATEST = 3
+LATEST = 4
 """The last release that has an archive in ``fixtures``."""
 
 

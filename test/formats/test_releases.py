@@ -12,7 +12,13 @@ from test.formats.stored import LATEST, assert_predicts, read, releases
 
 MODELS = releases({name: case.since for name, case in cases.MODELS.items()})
 RUNS = releases({name: cases.MODELS[run.model].since for name, run in cases.RUNS.items()})
-SAVED = releases({name: 3 for name, case in cases.MODELS.items() if case.networks and "other likelihood" not in name})
+SAVED = releases(
+    {
+        name: max(3, case.since)
+        for name, case in cases.MODELS.items()
+        if case.networks and "other likelihood" not in name
+    }
+)
 
 
 def loaded(case, state):
@@ -92,13 +98,12 @@ def test_an_agent_expects_the_rewards_that_it_did_and_plays_on(release, name, st
     assert not torch.equal(cases.rewards(agent)["mean"], read(folder / "expected.pt")["mean"])
 
 
-ESTIMATORS = cases.estimators()
+ESTIMATORS = {release: cases.estimators(release) for release in range(3, LATEST + 1)}
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
-@pytest.mark.parametrize("release", range(3, LATEST + 1))
+@pytest.mark.parametrize(("release", "name"), releases(dict.fromkeys(ESTIMATORS[3], 3)))
 def test_an_estimator_predicts_as_it_did_and_can_be_stored_again(release, name, stored):
-    folder, new = stored(release, "estimators", name), ESTIMATORS[name][3]
+    folder, new = stored(release, "estimators", name), ESTIMATORS[release][name][3]
     estimator = pickle.loads((folder / "estimator.pkl").read_bytes())
     assert_predicts(cases.estimates(estimator, new), folder)
     assert_predicts(cases.estimates(pickle.loads(pickle.dumps(estimator)), new), folder)

@@ -80,7 +80,7 @@ def write_all(root, release):
         agent, place = cases.played(name), folder("agents", name)
         agent.save(place / "agent.pt")
         torch.save(cases.rewards(agent), place / "expected.pt")
-    for name, (estimator, x, y, new, arguments) in cases.estimators().items() if release >= 3 else ():
+    for name, (estimator, x, y, new, arguments) in cases.estimators(release).items() if release >= 3 else ():
         place = folder("estimators", name)
         (place / "estimator.pkl").write_bytes(pickle.dumps(estimator.fit(x, y, **arguments)))
         torch.save(cases.estimates(estimator, new), place / "expected.pt")
