@@ -35,7 +35,7 @@ class BootstrapEnsemble(AnchoredEnsemble):
         if batch.index is None:
             raise ValueError(
                 f"{type(self).__name__} keeps one perturbation for each row, so it needs the rows' positions. "
-                "Pass (x, y) or a Dataset, not a DataLoader."
+                "Pass (x, y) or a Dataset that has a length, not a stream."
             )
         return batch.index
 

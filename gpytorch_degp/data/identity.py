@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 
 import torch
@@ -39,16 +40,23 @@ def _by_position(rows: Rows) -> RowIds:
             positions, keys = map(torch.cat, zip(*found, strict=True))
             copies = keys.unique(return_inverse=True)[1]
             table[positions] = positions.scatter_reduce(0, copies, positions, "amin", include_self=False)[copies]
-    tables = {table.device: processes.agree(table)}
+    return partial(_look_up, {table.device: processes.agree(table)})
 
-    def ids(batch: Batch) -> Tensor | None:
-        if (index := batch.index) is None:  # The loader's collate function has dropped or added rows.
-            return None
-        if index.device not in tables:
-            tables[index.device] = tables[table.device].to(index.device)
-        return tables[index.device][index].to(batch.y.device)
 
-    return ids
+def _look_up(tables: dict[torch.device, Tensor], batch: Batch) -> Tensor | None:
+    if (index := batch.index) is None:  # The loader's collate function has dropped or added rows.
+        return None
+    if index.device not in tables:
+        tables[index.device] = next(iter(tables.values())).to(index.device)
+    return tables[index.device][index].to(batch.y.device)
+
+
+def _by_target(batch: Batch) -> Tensor:
+    return (row_keys(batch.y) >> 40).to(batch.y.device)
+
+
+def _by_values(batch: Batch) -> None:
+    return None
 
 
 def _of_stream(data: Iterable[Batch]) -> RowIds:
@@ -64,7 +72,7 @@ def _of_stream(data: Iterable[Batch]) -> RowIds:
     )
     if mostly_distinct(targets):
         if inputs_recur < _RECURRING_SHARE * targets_recur:
-            return lambda batch: (row_keys(batch.y) >> 40).to(batch.y.device)
+            return _by_target
     elif inputs_recur < _RECURRING_SHARE and torch.equal(targets.sort().values, later_targets.sort().values):
         warnings.warn(
             "This stream's inputs change from one pass to the next, and nothing says which row is which. So no row can "
@@ -72,4 +80,4 @@ def _of_stream(data: Iterable[Batch]) -> RowIds:
             "length, or calibrate on validation rows.",
             stacklevel=2,
         )
-    return lambda batch: None
+    return _by_values

@@ -100,6 +100,10 @@ class ObservationModel(CalibrationHooks):
     def check_values(self, values: Tensor) -> None:
         """Raise if the members' first outputs, n×C, show that they do part of the likelihood's work."""
 
+    def add_classes(self, labels: Tensor) -> int:
+        """Take on the labels that follow its classes without a gap. Returns their new number, or 0 if it has none."""
+        return 0
+
     def check_targets(self, y: Tensor) -> None:
         """Raise for a data set's targets, as far as that can be told without the model's outputs."""
         size = self.num_outputs or self.elementwise

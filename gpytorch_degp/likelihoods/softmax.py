@@ -179,6 +179,11 @@ class _TemperedSoftmax(ClassObservations):
         super().__init__(likelihood)
         self.ignore_index, self.class_weight = likelihood.ignore_index, likelihood.class_weight
 
+    def add_classes(self, labels: Tensor) -> int:
+        while self.class_weight is None and self.num_classes in labels:
+            self.likelihood.num_classes += 1
+        return self.num_classes
+
     def layout(self, shape: tuple[int, ...]) -> Layout:
         layout = Layout(shape, 0 if self.likelihood.class_dim == 1 else len(shape) - 1)
         if layout.channels != self.num_classes:

@@ -28,6 +28,8 @@ from .method import Method, Objective, ParameterGroup, TrainingSet, as_method
 
 _JITTER_SHARE = 0.03
 _SOLVED_ROWS = 4096
+_CATCHING_UP = 0.3
+"""For this share of a run the noise keeps its exact fit, which the errors of untrained members would inflate."""
 _MULTITASK_WRAPPERS = IndependentMultitaskVariationalStrategy, LMCVariationalStrategy
 
 
@@ -122,6 +124,7 @@ class EnsembleGPMethod(Method):
             self._is_exact = bool(held and self._tempering) and convergence.equals_exact_gp(strategy, data, noise_model)
         self._fits_remainder = unchecked = strategy.remainder is not None and kl_weight > 0
         free_noise = noise_model if exact and self.reaches_posterior else None
+        noise_waits = held and self.reaches_posterior and not (strategy.has_inducing_points or self.steps_are_replayed)
 
         def terms(batch: Batch) -> dict[str, Tensor]:
             nonlocal unchecked
@@ -137,6 +140,8 @@ class EnsembleGPMethod(Method):
             resting: list[Any] = inducing_schedule.resting(strategy, self._progress) if can_rest else []
             if self._is_exact and convergence.members_add_nothing(strategy):  # Steps could only lead off the optimum.
                 resting = [likelihood, strategy.inducing_points, strategy._variational_distribution]
+            elif noise_waits and 0 < self._progress < _CATCHING_UP:
+                resting = [likelihood]
             with frozen(*held, *resting), strategy.jitter_under(limit):
                 q = self.posterior(batch.x, self._row_ids and self._row_ids(batch))
                 return elbo.terms(q, batch.y, sample_weight=batch.weight, **noise)

@@ -182,6 +182,8 @@ def _checked(observations: ObservationModel, chunks: Iterable[Marginals], grid: 
             check_finite("model outputs (are the inputs too large, or did training diverge?)", values, first_row)
         marginals = by_position(observations, given, grid)
         observations.check_outputs(marginals.loc.shape[-1])
+        if not torch.compiler.is_exporting() and first_row == 0:
+            observations.check_values(marginals.loc[0])
         first_row += given.loc.shape[1]
         yield marginals
 

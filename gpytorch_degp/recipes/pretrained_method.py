@@ -14,7 +14,7 @@ from ..data import rows as _rows
 from ..data.batches import Rows
 from ..data.rows import Batch, Inputs
 from ..distributions import Marginals
-from ..likelihoods import ObservationModel, TemperedSoftmaxLikelihood, as_observation_model
+from ..likelihoods import ObservationModel, as_observation_model
 from ..likelihoods.protocol import AdditiveObservations
 from ..mlls import FunctionalELBO
 from ..models import as_method
@@ -83,15 +83,10 @@ class PretrainedMethod(NetworksMethod):
             )
         elif isinstance(data, Rows) and data.targets is not None:
             labels = [data.targets.unique()]
-        if isinstance(likelihood, TemperedSoftmaxLikelihood) and self.model.plan.reads != "choices":
-            self._add_classes(likelihood, torch.cat([torch.zeros(0), *(part.cpu() for part in labels)]))
-
-    def _add_classes(self, likelihood: TemperedSoftmaxLikelihood, labels: Tensor) -> None:
-        """Those that the likelihood has, and those that follow them without a gap among the labels."""
-        while likelihood.class_weight is None and likelihood.num_classes in labels:
-            likelihood.num_classes += 1
-        if self.model.plan.task == "classes" and likelihood.num_classes > self.model.plan.num_outputs:
-            self.model.add_classes(likelihood.num_classes - self.model.plan.num_outputs)
+        if (plan := self.model.plan).reads != "choices":
+            count = as_observation_model(likelihood).add_classes(torch.cat([torch.zeros(0), *map(Tensor.cpu, labels)]))
+            if plan.task == "classes" and count > plan.num_outputs:
+                self.model.add_classes(count - plan.num_outputs)
 
     def objective_of(self, elbo: FunctionalELBO, data: TrainingSet) -> Any:
         model, closed_form, likelihood = self.model, self._closed_form, elbo.likelihood
@@ -179,10 +174,11 @@ class PretrainedMethod(NetworksMethod):
         return len(sample.y)
 
     def _checked(self, likelihood: Likelihood, rows: Labelled) -> Labelled:
+        observations = as_observation_model(likelihood)
         if self.model.plan.reads != "choices":
-            as_observation_model(likelihood).check_targets(rows.y)
-        if isinstance(likelihood, TemperedSoftmaxLikelihood) and likelihood.class_weight is not None:
-            return rows.weighted_by_class(self.model.plan, likelihood.class_weight)
+            observations.check_targets(rows.y)
+        if observations.class_weight is not None:
+            return rows.weighted_by_class(self.model.plan, observations.class_weight)
         return rows
 
     def _keys(self, batch: Batch) -> Tensor:

@@ -102,7 +102,7 @@ def build_likelihood(
 
 def noise_of(likelihood: Any) -> Tensor:
     """Each target's noise variance, under a likelihood from `build_likelihood`."""
-    return likelihood.task_noises if isinstance(likelihood, MultitaskGaussianLikelihood) else likelihood.noise
+    return likelihood.task_noises if hasattr(likelihood, "task_noises") else likelihood.noise
 
 
 def set_noise(likelihood: Any, noise: Tensor) -> None:

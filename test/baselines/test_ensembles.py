@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from torch import distributions, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 import gpytorch_degp as degp
 from gpytorch_degp.baselines import MAP, AnchoredEnsemble, BootstrapEnsemble, DeepEnsemble, NTKGPEnsemble, WeightPrior
@@ -155,9 +155,12 @@ def test_anchors_leave_frozen_and_normalisation_parameters_alone():
 
 
 def test_what_they_cannot_do_is_refused(linear):
-    loader = DataLoader(TensorDataset(linear.x, linear.y), 4)
-    with pytest.raises(ValueError, match="not a DataLoader"):
-        degp.fit(BootstrapEnsemble(linear.members(2)), linear.likelihood(), loader, progress=False)
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(linear.x, linear.y, strict=True)
+
+    with pytest.raises(ValueError, match="not a stream"):
+        degp.fit(BootstrapEnsemble(linear.members(2)), linear.likelihood(), DataLoader(Stream(), 4), progress=False)
     with pytest.raises(ValueError, match="batch norm"):
         NTKGPEnsemble(degp.Ensemble(lambda: nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)), 2))
     with pytest.raises(ValueError, match="lazy network"):

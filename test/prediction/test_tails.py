@@ -74,10 +74,10 @@ def test_a_predictions_own_crps_is_used():
 
 @pytest.mark.parametrize("action", ["fit", "predict"])
 @pytest.mark.parametrize("method", [lambda e: degp.DeepEnsembleGP(e, degp.NNGPKernel(1)), degp.baselines.DeepEnsemble])
-def test_a_network_that_ends_in_a_softmax_is_noticed(method, action):
+def test_a_network_that_ends_in_a_softmax_is_refused(method, action):
     model = method(degp.Ensemble(lambda: nn.Sequential(nn.Linear(2, 3), nn.Softmax(-1)), 3))
     likelihood, x = degp.TemperedSoftmaxLikelihood(3), torch.randn(9, 2)
-    with pytest.warns(UserWarning, match="Remove the softmax"):
+    with pytest.raises(ValueError, match="Remove the softmax"):
         if action == "fit":
             degp.fit(model, likelihood, (x, torch.arange(9) % 3), epochs=1, kl_weight=0.1, progress=False)
         else:

@@ -73,7 +73,9 @@ def trained(name, device, *, loader=False, **options):
         data, options["batch_size"] = DataLoader(TensorDataset(*data), 8, shuffle=True), None
     options = {"epochs": 3, "batch_size": 8, "kl_weight": 0.1, "seed": 0, "progress": False, **options}
     history = degp.fit(model, likelihood, data, device=device, **options)
-    return {**model.state_dict(), **likelihood.state_dict(), "loss": torch.tensor(history.loss)}
+    state = {**model.state_dict(), **likelihood.state_dict(), "loss": torch.tensor(history.loss)}
+    state.pop("setting_steps", None)  # Only eager steps are counted, as only they may leave the KL out.
+    return state
 
 
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)

@@ -231,5 +231,12 @@ def test_gpytorchs_fantasy_model_keeps_what_the_members_add():
     train(model, 100, likelihood=model.likelihood)
     exact = model.get_fantasy_model(X[:2], Y[:2], mean_module=None)
     assert isinstance(exact, gpytorch.models.ExactGP)
+    twin = svgp()
+    twin.likelihood = likelihoods.GaussianLikelihood()
+    twin.load_state_dict(model.state_dict(), strict=False)
+    twin.variational_strategy.variational_params_initialized.fill_(1)
     with torch.no_grad():
-        assert (exact(X).mean - moments(model)[0]).std() < 0.3 * model.variational_strategy.members_mean(X).std()
+        added = model.variational_strategy.members_mean(X)[:, 0]
+        of_residuals = twin.eval().get_fantasy_model(X[:2], Y[:2] - added[:2])
+        torch.testing.assert_close(exact(X).mean, of_residuals(X).mean + added, atol=2e-3, rtol=0)
+    assert added.std() > 0.1

@@ -188,8 +188,12 @@ def test_no_floor_on_the_noise_binds_in_silence():
     y, likelihood = 1e-6 * F.float(), degp.HeteroscedasticLikelihood()
     degp.fit(build(noise_outputs=True), likelihood, (X[:64], y[:64]), **OPTIONS | {"epochs": 1})
     assert likelihood.noise(torch.zeros(1)).sqrt().item() == pytest.approx(1e-6, rel=1e-3)
+    data, options = (X[:64], y[:64]), OPTIONS | {"epochs": 1}
+    degp.fit(build(), likelihood := gpytorch.likelihoods.GaussianLikelihood(), data, **options)
+    assert likelihood.noise.item() < 2 * y[:64].var()
     with pytest.raises(ValueError, match="noise cannot fall below"):
-        degp.fit(build(), gpytorch.likelihoods.GaussianLikelihood(), (X[:64], y[:64]), **OPTIONS | {"epochs": 1})
+        plain = degp.baselines.DeepEnsemble(build().ensemble)
+        degp.fit(plain, gpytorch.likelihoods.GaussianLikelihood(), data, **options)
 
 
 @pytest.mark.parametrize(
