@@ -80,7 +80,7 @@ def _inducing_part(old: dict[str, Tensor]) -> dict[str, Tensor]:
         "region.reach": like,
         "cross_fit.steps": old["evidence.steps"],
         "cross_fit.means": means.to(like),
-        "cross_fit.summary": torch.stack([weight, unit, gain, explained, share, zero + 1, zero, zero]).to(like),
+        "cross_fit.summary": torch.stack([weight, unit, gain, explained, share, zero + 1, *[zero] * 3]).to(like),
         "cross_fit.raw_takeover": zero.to(like),
     }
 

@@ -17,6 +17,7 @@ _NATURAL_RATE = 0.1
 _LAST_SHARE = 0.15
 _JOINT_SHARE = 0.15
 """The share of a run for which the inducing-point term is trained in any case."""
+_LEAST_STEPS = 256
 _MANY_ROWS, _LARGE_BATCH = 4096, 512
 
 
@@ -26,8 +27,9 @@ def batch_size(strategy: Any, num_rows: int) -> int | None:
 
 
 def steps(strategy: Any, num_rows: int) -> int | None:
-    """About 2,000 for 30,000 rows."""
-    return round(12 * math.sqrt(num_rows)) if _is_deep(strategy) else None
+    """About 2,000 for 30,000 rows. Other members than the default ones get the longer run that any network does."""
+    quick = strategy.has_inducing_points and strategy.ensemble.follows_the_kernel
+    return max(_LEAST_STEPS, round(12 * math.sqrt(num_rows))) if quick else None
 
 
 def _is_deep(strategy: Any) -> bool:

@@ -31,8 +31,12 @@ _DOUBTED_STEPS = 48
 and a small gain of theirs by chance would change the loss under its feet."""
 _SPREAD_SHARE = 0.2
 """The members' spread accounts for at most this share of a prediction's squared error. The noise takes the rest."""
-_TAKEOVER_RATE, _TOLERATED = 0.08, 0.1
+_MOST_EXCESS = 0.8
+"""The share of the held-out members' squared error that averaging all of them would remove, if they had no bias."""
+_TAKEOVER_RATE, _TOLERATED = 0.08, 0.15
 """γ grows while the members' errors correlate with the term by less than ``_TOLERATED`` times their gain."""
+_RISE, _FALL = 0.15, 0.04
+"""Limits on each change. Small errors swing to and fro along the term, and only a lasting correlation may lower γ."""
 _SLACK = 1.5
 """γ is capped only when it is read, and the unit changes only when it is off by this factor. A change of either
 moves the members' targets, so noise in the running means must not reach them."""
@@ -69,9 +73,10 @@ class Summary(NamedTuple):
         spread: A factor on their deviations from their mean.
         blend: How far the mean that the likelihood sees in training is from the held-out members' towards the others'.
             The held-out ones alone are worse than all together, and the noise would be fitted to their error.
-        takeover: γ, from 0 to 1: the share of the inducing-point term's mean that the members fit too, and that they
-            replace. Its ripples and the noise of its steps are harder to cancel than f is to fit. γ stays low if the
-            term has a pattern that they cannot follow, such as a season.
+        takeover: γ, from 0 to 1: the share of the SVGP's mean that the members fit too, and that they replace. Its
+            ripples and the noise of its steps are harder to cancel than f is to fit. γ stays low if that mean has a
+            pattern that they cannot follow, such as a season.
+        level: The average of the SVGP's mean. They replace only the deviations from it, as they learn an offset slowly.
     """
 
     weight: Tensor
@@ -82,10 +87,11 @@ class Summary(NamedTuple):
     spread: Tensor
     blend: Tensor
     takeover: Tensor
+    level: Tensor
 
-    def values(self, outputs: Tensor, term: Tensor) -> Tensor:
-        """Each member's h, from their ``outputs`` (…×n×C×M) and the mean of the inducing-point ``term`` (…×n×C)."""
-        return torch.addcmul((-self.takeover * term).unsqueeze(-1), outputs, self.unit.unsqueeze(-1))
+    def values(self, outputs: Tensor, svgp_mean: Tensor) -> Tensor:
+        """Each member's h, from their ``outputs`` (…×n×C×M) and the SVGP's mean (…×n×C)."""
+        return torch.addcmul((self.takeover * (self.level - svgp_mean)).unsqueeze(-1), outputs, self.unit.unsqueeze(-1))
 
     def shown(self, fold_means: Tensor) -> Tensor:
         """The members' part of the mean in training, from the held-out members' mean and the others' (…×n×C×2)."""
@@ -139,10 +145,10 @@ class CrossFit(Resizable):
             self._folds = table.to(keys.device)
         return self._folds[keys % _PATTERNS]
 
-    def note(self, means: Tensor, residual: Tensor, interval: int, same_rows: Tensor) -> Tensor:
+    def note(self, means: Tensor, residual: Tensor, level: Tensor, interval: int, same_rows: Tensor) -> Tensor:
         """Take in the `batch_means` of one step in ``interval``, once ``steps`` has counted it. Returns its weight.
 
-        ``residual`` is the batch's mean of the prior's residual variance, for each output.
+        ``residual`` and ``level`` are the batch's averages of the prior's residual variance and of the SVGP's mean.
         """
         memory = self.steps.clamp_min(1).minimum(torch.where(same_rows, *_MEMORY))
         means, rate = means.reshape(self.means.shape).to(self.means), interval**0.5 / memory
@@ -158,12 +164,14 @@ class CrossFit(Resizable):
         means, before = self.means.double().T, Summary(*self.summary.double())
         (rr, ra, _, rs), (_, aa, _, sa), _, (*_, ss) = means[:16].unflatten(0, (4, 4))
         missed = (rs - sa) / ((rr - 2 * ra + aa).clamp_min(0) * ss + _TINY).sqrt()
-        change = (_TOLERATED * before.gain - missed) * before.weight.sign()
+        change = (_TOLERATED * before.gain - missed).clamp_min(-_FALL).minimum(_RISE * before.weight.sign())
         self.raw_takeover.add_(_TAKEOVER_RATE * interval * change).clamp_(0, _SLACK)
         summary = self._summarize(means, residual.flatten().double(), same_rows)
         unit = before.unit.clamp(summary.unit / _SLACK, summary.unit * _SLACK).where(self.steps > 3, summary.unit)
-        unit = before.unit.lerp(unit, (3 * interval / self.steps.double()).clamp_max(1))  # Ever more slowly.
-        self.summary.copy_(torch.stack(summary._replace(unit=unit)))
+        pace = (3 * interval / self.steps.double()).clamp_max(1)  # Ever slower, as a change moves the members' targets.
+        level = level.flatten().double()
+        level = before.level.lerp(level.where(level.isfinite(), before.level), pace.where(before.takeover > 0, 1))
+        self.summary.copy_(torch.stack(summary._replace(unit=before.unit.lerp(unit, pace), level=level)))
         return rate
 
     def _summarize(self, means: Tensor, residual: Tensor, same_rows: Tensor) -> Summary:
@@ -171,12 +179,13 @@ class CrossFit(Resizable):
         (rr, ra, rd, _), (_, aa, ad, _), (_, _, dd, _), (*_, ss) = means[:16].unflatten(0, (4, 4))
         deviations, freedom, chance, _ = means[16:]
         variance = deviations / (freedom + _TINY)  # Of one held-out member.
-        square = (aa - self._excess * variance).maximum(ra).clamp_min(_TINY)  # Of the mean of all, on a new row.
+        excess = (self._excess * variance).minimum(_MOST_EXCESS * (rr - 2 * ra + aa))
+        square = (aa - excess).clamp_min(_TINY)  # Of the mean of all, on a new row.
         # The weight is shrunk as by James and Stein, so it is 0 unless the gain stands out from chance.
         signal = ra.clamp_min(0).square()
         least_gain = _LEAST_GAIN + same_rows * (1 - self.steps.double() / _DOUBTED_STEPS).clamp_min(0) / 2
         least = torch.where(same_rows, *_CAUTION) * chance + least_gain * (square * rr - signal).clamp_min(0)
-        weight = (signal - least).clamp_min(0) / (ra.abs() * square + _TINY)
+        weight = ((signal - least) / (ra.abs() * square + _TINY)).clamp(0, 1)
         explained = (weight * (2 * ra - weight * square)).minimum(rr)
         error, variance = rr - explained, weight.square() * variance
         of_members = variance.minimum(_SPREAD_SHARE * error)
@@ -190,7 +199,7 @@ class CrossFit(Resizable):
         share = (left.square() * ((rr + _TINY) / (residual + _TINY)).clamp_max(1) ** (1 - left)).clamp_min(1e-6)
         takeover = self.raw_takeover.double().clamp_max(1)
         unit = UNIT * (rr + takeover.square() * ss).sqrt()
-        return Summary(weight, unit, 1 - left, explained, share, spread, blend.clamp(0, 1), takeover)
+        return Summary(weight, unit, 1 - left, explained, share, spread, blend.clamp(0, 1), takeover, 0 * unit)
 
 
 def site_precision(sites: Sites) -> Tensor:
@@ -206,7 +215,7 @@ def batch_means(
     """…×C×20 means over a batch, weighted by the sites' precisions, from which `CrossFit` works.
 
     Sixteen are the products of four columns: the residual r of the inducing-point term, the held-out members' mean a,
-    the others' mean less that, d, and the term's own mean s. The last is the sum of the precisions.
+    the others' mean less that, d, and s, the SVGP's mean less its level. The last is the sum of the precisions.
 
     Args:
         gradient: The sites', …×n×C.

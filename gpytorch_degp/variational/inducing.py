@@ -3,7 +3,7 @@
 The prior splits exactly into f = μ + φᵀv + f⊥, with v ~ N(0, I) and f⊥ ~ GP(0, K⊥ = K − φᵀφ). This is the orthogonal
 decomposition of Shi, Titsias and Mnih (arXiv:1910.10596). q(v) is an SVGP's. q(f⊥) has the mean w·h and the covariance
 c·K⊥ + w²·RRᵀ, where h and R are the members' mean and root. With w = 0 and c = 1 the model is an SVGP. A member is its
-network less a share γ of the mean of φᵀv, so at γ = 0 it fits the SVGP's residuals, and at γ = 1 it fits f − μ.
+network less a share γ of the SVGP's centred mean, so at γ = 0 it fits the SVGP's residuals, and at γ = 1 it fits f.
 """
 
 from collections.abc import Iterable
@@ -236,11 +236,11 @@ class InducingPart(StoresSettings):
         # Where the members fade, what they explain among the data is unknown again, up to the prior's variance.
         lost = (variance - of_points - residual).clamp_min(0).minimum(summary.explained)
         own = torch.lerp(residual + lost, summary.share * residual, gate.square())
-        factor, kept = gate * (summary.weight * summary.unit), 1 - gate * (summary.weight * summary.takeover)
+        factor, taken = gate * (summary.weight * summary.unit), gate * (summary.weight * summary.takeover)
         return Process(
             PriorCovariance(prior.forward, lead, split.features.shape[-3], rows.dtype),
             precise_rows,
-            folding.unfold(values.mean) + kept * mean + factor * members.mean,
+            torch.lerp(folding.unfold(values.mean) + mean, summary.level, taken) + factor * members.mean,
             members.root * (factor * (summary.spread / scale.sqrt())).unsqueeze(-1),
             variance.mean(-1).sqrt(),
             folding.unfold(split.features),
@@ -254,7 +254,8 @@ class InducingPart(StoresSettings):
         """w·h at …×n×d rows, …×n×C."""
         folding, dtype = Folding.of(rows, prior.lead), members.mean.dtype
         values, split = self.split(prior, folding.fold(rows), members.mean.shape[-1])
-        term = folding.unfold(values.by_row(self.values(prior.lead, torch.float64).project(split.features)[0]))
+        term = values.by_row(self.values(prior.lead, torch.float64).project(split.features)[0])
+        term = folding.unfold(values.mean + term)
         summary, gate = self.cross_fit.summary_for(prior.lead, dtype), self.region.gate(rows, self.landmarks)
         return gate * summary.weight * summary.values(members.mean.unsqueeze(-1), term.to(dtype)).squeeze(-1)
 
@@ -278,7 +279,7 @@ class InducingPart(StoresSettings):
                 self.keys(rows, rows) if row_ids is None else row_ids, outputs.shape[-1]
             ).to(outputs)
             term = values.by_row(self.values(prior.lead, features.dtype).project(features)[0])
-            of_members = summary.shown(summary.values(outputs, term) @ folds.mT)
+            of_members = summary.shown(summary.values(outputs, values.mean + term) @ folds.mT)
             precision = (targets == targets) / noise.maximum(1e-10 * values.by_row(variance).mean(-2))
             weighted = precision * (targets - values.mean - of_members).nan_to_num()
             if values.tasks > 1:

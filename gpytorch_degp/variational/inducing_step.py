@@ -75,13 +75,15 @@ class InducingStep:
             checksum = keys.sum() % 65_521
             self._same_rows = checksum if first else checksum.where(part.same_rows == checksum, -1)
             self._steady = self._steady * torch.where(self._same_rows < 0, 1.0, _QUIET)
-        self._outputs, self._term = outputs, mean.detach()
+        self._outputs, self._term = outputs, self._svgp_mean.detach()
         self._values = summary.values(outputs.detach()[..., :num_members], self._term)
         self._fold_means = self._values @ self._folds.mT
         self._shown = summary.shown(self._fold_means)
 
+        # Where the members stand in for the term, its variance is no error for the noise to cover.
+        of_points = of_points - summary.weight * summary.takeover * of_points.detach()
         variance = torch.addcmul(of_points, summary.share, self._residual).clamp_min(torch.finfo(dtype).tiny)
-        self._mean = self._svgp_mean.detach() + self._shown
+        self._mean = self._term + self._shown
         self._variance = variance.expand_as(self._mean)
 
     def moments(self, watch: Callable[[Tensor], Tensor]) -> Moments:
@@ -102,8 +104,9 @@ class InducingStep:
         sites = Sites.from_gradients(self._mean.detach(), self._variance.detach(), by_mean, by_variance)
         precision, summary, values = site_precision(sites), self._summary, self._values
         if self._is_full:
+            term = self._term - summary.level.where(summary.takeover > 0, self._term.mean(-2, keepdim=True))
             self._means = batch_means(
-                sites.gradient, precision, self._shown, self._term, values, self._fold_means, self._folds
+                sites.gradient, precision, self._shown, term, values, self._fold_means, self._folds
             )
         natural = torch.addcmul(sites.gradient, precision, self._shown)  # The precision times the SVGP's residual.
         each = (precision.unsqueeze(-1) * values - natural.unsqueeze(-1)) * (summary.unit * self._steady).unsqueeze(-1)
@@ -146,8 +149,8 @@ class InducingStep:
         if self._means is None:
             return
         part.learn_rows(data, last=False)
-        residual = self._residual.mean(-2).expand(self._means.shape[:-1])
-        rate = part.cross_fit.note(self._means, residual, self._interval, self._same_rows >= 0)
+        residual, level = (each.mean(-2).expand(self._means.shape[:-1]) for each in (self._residual, self._term))
+        rate = part.cross_fit.note(self._means, residual, level, self._interval, self._same_rows >= 0)
         part.region.note(data, data[..., :: 1 + data.shape[-2] // 512, :], part.landmarks, rate)
         share = (split.residual / split.variance).mean(-1).min().nan_to_num()
         part.residual_share.lerp_(share.to(part.residual_share), rate)

@@ -10,7 +10,7 @@ _FADE_FROM = 1.5
 """In units of ``reach``."""
 _MARGIN = 0.2
 """The standard deviations over which the members fade outside the range of the training rows."""
-_REMOTE_ONE_IN = 200
+_MANY_ROWS = 200
 
 
 class Region(Resizable):
@@ -45,9 +45,10 @@ class Region(Resizable):
     def note(self, rows: Tensor, some: Tensor, points: Tensor, rate: Tensor) -> None:
         """Take in a batch of ``rows``, and the distances of ``some``. At a ``rate`` of 1, forget earlier batches."""
         squared = self._squared_distance(some, points).flatten()
-        self.reach.lerp_(
-            squared.topk(1 + len(squared) // _REMOTE_ONE_IN).values[-1].to(self.reach), rate.to(self.reach)
-        )
+        remote = squared.topk(1 + (len(squared) >= _MANY_ROWS)).values[-1].to(self.reach)  # One row can be wild.
+        # It rises at once and falls slowly, so it takes in a kind of row that only a few batches have.
+        fallen = self.reach.lerp(remote, rate.square().to(self.reach))
+        self.reach.copy_(fallen.maximum(remote.minimum(2 * self.reach)))
         rows = rows.flatten(0, -2).to(self.box)
         rows = torch.cat([rows, self.box.where(rate < 1, rows[:1])])
         self.box.copy_(torch.stack([rows.amin(0), rows.amax(0)]))

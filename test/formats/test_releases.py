@@ -47,31 +47,38 @@ def test_a_model_file_predicts_as_it_did_and_can_be_stored_again(release, name, 
 
 
 def resumed(run, path, tmp_path):
-    """The predictions at the end, and what the callback saw after each epoch."""
+    """The model and likelihood at the end, and what the callback saw after each epoch."""
     case, epochs = cases.MODELS[run.model], []
     pair, copy = case.built(seed=0), shutil.copy(path, tmp_path)
     cases.fit(*pair, case.data, checkpoint=copy, callback=epochs.append, **run.options)
-    return case.predictions(*pair), epochs
+    return pair, epochs
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_a_finished_checkpoint_gives_its_model_without_training(release, name, stored, tmp_path):
     folder = stored(release, "runs", name)
-    predictions, epochs = resumed(cases.RUNS[name], folder / "finished.pt", tmp_path)
+    pair, epochs = resumed(cases.RUNS[name], folder / "finished.pt", tmp_path)
     assert epochs == []
-    assert_predicts(predictions, folder)
+    assert_predicts(cases.MODELS[cases.RUNS[name].model].predictions(*pair), folder)
 
 
-@pytest.mark.parametrize(("release", "name"), RUNS)
+# Since release 4, one network on so few rows is fitted without a step, so its run cannot be interrupted.
+@pytest.mark.parametrize(("release", "name"), [run for run in RUNS if run[0] < 4 or run[1] != "single"])
 def test_an_unfinished_checkpoint_keeps_its_weights_and_completes(release, name, stored, tmp_path):
     run, folder = cases.RUNS[name], stored(release, "runs", name)
-    predictions, epochs = resumed(run, folder / "unfinished.pt", tmp_path)
+    pair, epochs = resumed(run, folder / "unfinished.pt", tmp_path)
+    predictions = cases.MODELS[run.model].predictions(*pair)
     assert all(values.isfinite().all() for values in predictions.values())
     if name == "search":  # It goes on under today's search, which may choose otherwise.
         assert epochs
         return
     assert len(epochs) <= run.left
-    if run.left == 1:  # In the last epoch the learning rate is nearly 0, so the stored weights are the result.
+    if name == "inducing, given":  # The run ends by solving for q(v), beside today's choice of held-out members.
+        finished = resumed(run, folder / "finished.pt", tmp_path)[0][0]
+        for key, weight in pair[0].named_parameters():
+            if "_variational_distribution" not in key:
+                torch.testing.assert_close(weight, finished.get_parameter(key), rtol=0, atol=1e-5)
+    elif run.left == 1:  # In the last epoch the learning rate is nearly 0, so the stored weights are the result.
         part = "probs" if "probs" in predictions else "mean"
         near = read(folder / "expected.pt")[part][:4]
         torch.testing.assert_close(predictions[part][:4], near, rtol=0, atol=0.03 * near.abs().max().item())

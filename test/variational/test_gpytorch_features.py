@@ -343,7 +343,8 @@ def test_inducing_points(kind):
     mll, targets = mlls.VariationalELBO(likelihood, model, num_data=50), noisy(y(x))
     mll = mlls.DeepApproximateMLL(mll) if kind == "deep" else mll
     with gpytorch.settings.num_likelihood_samples(3):
-        descend([mll], lambda: -mll(model(x), targets), 70)
+        # At 0.1 the points would jump over each other, which unsettles an SVGP too.
+        descend([mll], lambda: -mll(model(x), targets), 110, lr=0.05)
         q = model(torch.linspace(0, 1, 300).unsqueeze(-1))
     assert (q.mean - y(torch.linspace(0, 1, 300).unsqueeze(-1))).square().mean().sqrt() < 0.25
     assert kind == "deep" or q.sample().movedim(-1, 0 if kind == "coregionalised" else -1).diff().abs().mean() < 0.04

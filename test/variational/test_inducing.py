@@ -15,6 +15,7 @@ from torch.nn.utils import parameters_to_vector
 
 import gpytorch_degp as degp
 from gpytorch_degp.variational.cross_fitting import Summary
+from gpytorch_degp.variational.region import Region
 from test.training.tape import Tapes
 
 KERNELS = {
@@ -56,7 +57,7 @@ def with_active_members(model, x, weight=0.6):
         mean, root = strategy._variational_distribution.parameters()
         mean.normal_()
         root.mul_(0.3).add_(0.05 * torch.randn_like(root))
-        values = Summary(weight, 0.8, 0.3 * weight, 0.1 * weight, 1 - weight / 2, 0.7, 0.2, 0.4)
+        values = Summary(weight, 0.8, 0.3 * weight, 0.1 * weight, 1 - weight / 2, 0.7, 0.2, 0.4, 0.3)
         strategy.inducing_part.cross_fit.summary.copy_(torch.tensor(values, dtype=torch.float64).unsqueeze(-1))
     return model.eval()
 
@@ -141,7 +142,7 @@ def test_the_kl_is_that_of_dense_normals_and_pulls_the_members_towards_the_prior
     inverse = torch.linalg.inv(torch.linalg.cholesky(prior[:10, :10]))
     mean = strategy.inducing_values()[0].detach()
     term = prior[10:, :10] @ inverse.T @ (mean.flatten() if kind == "multitask" else mean.T.flatten())
-    values = (0.8 * model.ensemble(x)).flatten(1) - 0.4 * term
+    values = (0.8 * model.ensemble(x)).flatten(1) - 0.4 * (term - 0.3)
 
     def members_kl(weight):
         covariance = 0.7 * left + (0.7 * weight) ** 2 * values.T.cov(correction=0)
@@ -249,9 +250,53 @@ def test_the_mean_is_the_svgps_less_what_the_members_take_over_plus_theirs():
     model = with_active_members(build(x[:6]).double(), x)
     strategy, covariance = model.variational_strategy, model.covar_module(x, x[:6]).to_dense()
     term = covariance @ torch.linalg.cholesky(covariance[:6]).inverse().T @ strategy.inducing_values()[0][0]
-    added = 0.6 * (0.8 * model.ensemble(x).mean(0)[:, 0] - 0.4 * term)
+    added = 0.6 * (0.8 * model.ensemble(x).mean(0)[:, 0] - 0.4 * (term - 0.3))
     torch.testing.assert_close(model(x).mean, term + added, atol=1e-4, rtol=0)
     torch.testing.assert_close(strategy.members_mean(x)[:, 0], added, atol=1e-4, rtol=0)
+
+
+def test_an_offset_of_the_targets_does_not_hold_up_the_takeover():
+    x = 2 * torch.rand(1200, 2) - 1
+    y = 6 + x[:, 1] + (6 * x[:, 0]).sin() + 0.05 * torch.randn(1200)
+    model = degp.DeepEnsembleGP(
+        degp.FourierEnsemble(x, num_members=4, width=16), kernels.RBFKernel(), inducing_points=6
+    )
+    mll = mlls.VariationalELBO(likelihoods.GaussianLikelihood(), model, num_data=1200)
+    optimizer = torch.optim.Adam(mll.parameters(), 0.05)
+    for batch in torch.randint(1200, (400, 64)):
+        optimizer.zero_grad()
+        (-mll(model(x[batch]), y[batch])).backward()
+        optimizer.step()
+    summary = Summary(*model.variational_strategy.inducing_part.cross_fit.summary)
+    assert summary.takeover > 0.9 and abs(summary.level - 6) < 0.5
+    assert (model.eval()(x).mean - y).square().mean().sqrt() < 0.15
+
+
+def test_rare_rows_count_as_training_rows_but_one_wild_row_does_not():
+    x = torch.randn(5000, 2)
+    x[:15, 0], x[15, 1] = 12 + x[:15, 0] / 10, 100
+    region, points = Region(), torch.randn(20, 2)
+    region.reset(2)
+    for step, batch in enumerate(torch.randint(5000, (200, 256))):
+        region.note(x[batch.unique()], x[batch.unique()], points, torch.tensor(max(0.1, 1 / (1 + step))))
+    assert (region.gate(x[:15], points) > 0.99).all() and region.gate(torch.tensor([[0.0, 50.0]]), points) < 1e-6
+
+
+def test_a_line_search_reaches_the_svgps_answer():
+    x = torch.rand(300, 1).double()
+    y = (10 * x[:, 0]).sin() + 0.3 * torch.randn(300)
+    kernel = kernels.ScaleKernel(kernels.RBFKernel().initialize(lengthscale=0.2))
+    model = degp.DeepEnsembleGP(degp.FourierEnsemble(x, width=16), kernel, inducing_points=x[:12].clone())
+    mll = mlls.VariationalELBO(likelihoods.GaussianLikelihood(), model, num_data=300).double()
+    optimizer = torch.optim.LBFGS(mll.parameters(), max_iter=120, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := -mll(model(x), y)).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert (model.eval()(x).mean - (10 * x[:, 0]).sin()).square().mean().sqrt() < 0.08  # An exact GP's is about 0.05.
 
 
 @pytest.mark.parametrize(("season", "least", "most"), [(0.0, 0.9, 1.0), (1.0, 0.0, 0.5)])
