@@ -19,6 +19,7 @@ import gpytorch_degp as degp
 from .tasks import Data
 
 RATE, NATURAL_RATE = 0.03, 0.1
+_TRIAL_ROWS = 10_000  # For each second of the run.
 VNNGP_RATES = 0.1, 0.001
 """For its hyperparameters and its values at the rows, chosen on validation rows. A high rate spoils their start."""
 Predict = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -192,7 +193,7 @@ def vnngp(loop: Loop, neighbours: int) -> dict:
 
 
 def fitted(data: Data, seconds: float, points: int) -> dict:
-    """`fit`, for as many epochs as will fill the time. A trial of two epochs says how long one takes."""
+    """`fit`, for as many epochs as will fill the time. A short trial says how long a late, quicker one takes."""
 
     def run(epochs: int) -> tuple[Predict, float, list[float]]:
         model, likelihood, ends, start = swap(data.x, points), GaussianLikelihood(), [], time.process_time()
@@ -200,8 +201,8 @@ def fitted(data: Data, seconds: float, points: int) -> dict:
         degp.fit(model, likelihood, data[:2], epochs=epochs, **options)
         return predictor(model, likelihood), time.process_time() - start, ends
 
-    _, used, (first, second) = run(2)
-    epochs = max(1, 2 + round((seconds - used) / (second - first)))
+    _, used, ends = run(trial := max(2, min(20, round(seconds * _TRIAL_ROWS / len(data.y)))))
+    epochs = max(1, trial + int((seconds - used) / (ends[-1] - ends[-2])))
     predict, used, _ = run(epochs)
     return {**scores(predict, data.test_x, data.test_y), "seconds": used, "epochs": epochs}
 
