@@ -28,3 +28,8 @@ def test_rare_flags_and_columns_of_one_unit():
     values = np.column_stack([np.arange(1000) == 0, np.arange(1000) % 2])
     assert Scaling.of(values, damp_rare=True).scale.tolist() == [0.25, 0.5]
     np.testing.assert_allclose(Scaling.of(values, pooled=True).scale, np.sqrt(values.var(0).mean()))
+
+
+def test_a_constant_rounding_error_is_not_magnified_for_a_network():
+    values = torch.tensor([[2e-9, 5e3]]).expand(20, 2)
+    assert Scaling.of(values, damp_rare=True).scale.tolist() == [1, 5e3]

@@ -36,7 +36,8 @@ class Scaling(NamedTuple):
                 With 0, ``scale > 0`` tells which columns vary.
             robust: Whether values far beyond the middle 90% of the rows are pulled in first.
             damp_rare: Whether a column that is nearly always 0, such as a rare flag, gets a scale of at least a
-                quarter of its largest value, so that it does not swamp the others where it is not 0.
+                quarter of its largest value, so that it does not swamp the others where it is not 0. A constant
+                column is then never magnified, as its size may be a mere rounding error.
             pooled: Whether the columns share a unit, and so get one scale: the root of their mean variance.
         """
         values, rounding = _in_float64(values)
@@ -56,7 +57,7 @@ class Scaling(NamedTuple):
         scale = spread * size
         if pooled:
             scale[:] = np.hypot.reduce(scale) / np.sqrt(len(scale))
-        return cls(center * size, np.where(scale > 0, scale, constant_spread * size))
+        return cls(center * size, np.where(scale > 0, scale, constant_spread * size.clip(float(damp_rare))))
 
     def tensors(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The centres and the scales, with the dtype and device of a floating-point tensor."""

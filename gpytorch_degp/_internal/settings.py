@@ -50,10 +50,6 @@ class StoresSettings(nn.Module):
         return {**super().__getstate__(), "_state_version": VERSION}
 
 
-def is_setting(key: str) -> bool:
-    return key.rpartition(".")[2].startswith(PREFIX)
-
-
 def _encode(value: float | str) -> Tensor:
     numbers = list(value.encode()[:_TEXT_LENGTH].ljust(_TEXT_LENGTH)) if isinstance(value, str) else float(value)
     return torch.tensor(numbers, dtype=torch.float64, device="cpu")

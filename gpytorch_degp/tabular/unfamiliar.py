@@ -46,7 +46,7 @@ class Versions(NamedTuple):
 
 
 class Unfamiliar(nn.Module):
-    """The `Familiarity` of a table's rows. Beside its novelty, a row's number of novel cells is a score.
+    """The `Familiarity` of a table's rows. Its scores are the novelty, the nearest cluster's distance and novel cells.
 
     Attributes:
         weights: Of the features. Those that were learned from targets have none.
@@ -78,15 +78,16 @@ class Unfamiliar(nn.Module):
             alone = encoder.slots(training).flatten().bincount(minlength=len(encoder.seen)) == 1
             rows = training[sample_rows(len(training), _MAX_ROWS)]
             novel_if_left_out = alone[encoder.slots(rows)].sum(1, keepdim=True)
-            self.familiarity.fit(encoder(rows) * self.weights, novel_if_left_out, max_centers=_MAX_CENTERS)
+            self.familiarity.fit(encoder(rows) * self.weights, novel_if_left_out, None, _MAX_CENTERS, nearest=True)
         else:
             scores = []
             for own, trained, held_out in splits:
                 sampled = x[trained[sample_rows(len(trained), _MAX_ROWS).numpy()]]
                 self.familiarity.novelty.fit(own(sampled) * self.weights, _MAX_CENTERS)
                 ordinary = x[held_out[sample_rows(len(held_out), _MAX_HELD_OUT).numpy()]]
+                self.familiarity.undamping = undamping = self.familiarity.novelty.undamping()
                 scores += [self._scores(Versions.of(own, chunk)) for chunk in ordinary.split(256) if len(chunk)]
-            self.familiarity.fit(None, torch.cat(scores))
+            self.familiarity.fit(None, torch.cat(scores)).undamping = undamping
         self.usual.copy_(self.familiarity.scores[0].quantile(usual_share))
 
     def forward(self, versions: Versions) -> Tensor:
@@ -94,7 +95,7 @@ class Unfamiliar(nn.Module):
 
     def excess(self, versions: Versions) -> Tensor:
         """By how many times the usual novelty each row's exceeds it, or 0, n×1."""
-        return self._excess(self._scores(versions)[:, 0])
+        return self._excess(self.familiarity.novelty(versions.features * self.weights)[versions.places].amin(1))
 
     def excess_in_fold(self, training: Tensor, held_out: Tensor) -> Tensor:
         """The `excess` of a fold's held-out rows beside its own training rows, from the features of both."""
@@ -110,5 +111,6 @@ class Unfamiliar(nn.Module):
         return torch.cat([phases.cos(), phases.sin()], -1) / math.sqrt(_WAVES)
 
     def _scores(self, versions: Versions) -> Tensor:
-        novelty = self.familiarity.novelty(versions.features * self.weights)[versions.places].amin(1)
-        return torch.stack([novelty, versions.novel.sum(1).to(novelty)], 1)
+        found = self.familiarity.novelty.scores(versions.features * self.weights, self.familiarity.undamping)
+        least = [score[versions.places].amin(1) for score in found]
+        return torch.stack([*least, versions.novel.sum(1).to(least[0])], 1)

@@ -91,10 +91,6 @@ class Family(NamedTuple):
     def num_outputs(self) -> int:
         return 2 * self.num_modes - 1 + (self.nonzero_logit is not None)
 
-    @property
-    def each_mode(self) -> list[list[float]]:
-        return self.modes or [[0.0, 0.0, 0.0]]
-
     def offsets(self, width: int) -> tuple[list[float], list[float]]:
         """For each of ``width`` outputs, what is added to it, and the factor on its noise."""
         offsets, factors = [0.0] * width, [1.0] * width
