@@ -182,6 +182,16 @@ class BaseEnsemble(StoresSettings):
     def _run_in_layout(self, x: Inputs) -> Tensor:
         return self._layout(self.evaluate_members, x, self) if self.channels_last else self.evaluate_members(x)
 
+    def note_rows(self, x: Tensor) -> None:
+        """Take in that the members have been trained on these …×n×d rows, which may fill a `gap`."""
+
+    def gap(self, x: Tensor, num_points: int) -> Tensor | None:
+        """How wide a gap in the training rows each of …×n×d rows lies in, …×n×1, or None if the members cannot tell.
+
+        It is about 0 among those rows, and 1 in a gap as wide as the spacing of so many inducing points.
+        """
+        return None
+
     def deep_matrices(self) -> list[nn.Parameter]:
         """M×a×b weights of unit size, for which `fit` takes orthogonalised steps beside inducing points."""
         return []

@@ -220,6 +220,15 @@ class FourierEnsemble(BaseEnsemble):
             again = again + (levels.detach() * level_gain).sum(1).transpose(0, 1)
         return torch.cat([usual, again]).unflatten(1, rows.shape[:-1])
 
+    def note_rows(self, x: Tensor) -> None:
+        if self.grids is not None and x.shape[-1] == self.in_features:
+            self.grids.note(self._standardized(x.to(self.center)))
+
+    def gap(self, x: Tensor, num_points: int) -> Tensor | None:
+        if self.grids is None or x.shape[-1] != self.in_features:
+            return None
+        return self.grids.gap(self._standardized(x.to(self.center)), num_points).view(*x.shape[:-1], 1)
+
     def deep_matrices(self) -> list[nn.Parameter]:
         return [self.hidden_weight, *self.deep_weights] if self.depth > 1 else []
 

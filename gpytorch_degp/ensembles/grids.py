@@ -12,6 +12,11 @@ _COARSEST, _RATIO = 12, 1.7
 """The fewest cells along a column, and the factor from one resolution to the next."""
 _CELLS_PER_ROW = 1.5
 _FIRST_GAIN = 0.03
+_LEAST_WEIGHT = 0.15
+_USUALLY_EMPTY = 0.5
+"""In grids. The finest has more cells than rows, and the errors that follow from that are part of the noise."""
+_CELLS_PER_POINT = 32
+"""Rows mark the cells around them. So a gap as wide as the inducing points' spacing empties a grid this fine."""
 _MAX_CELLS = 2**16
 _MAX_GROUPS, _LEAST_ROWS = 64, 10
 """A smaller group joins the nearest, as storing it would give away a part of its rows."""
@@ -28,6 +33,7 @@ class Grids(Resizable):
         sizes: L×k, the cells of each grid along each of its columns.
         strides: L×(k + 2): how far the position in ``values`` moves with each column and the group, and its start.
         groups: G×d, each group's values in the ``grouping`` columns, and 0 in the others.
+        seen: For each entry of ``values``, 1 if a training row has been near it, and otherwise 0.
     """
 
     placement: Tensor
@@ -36,10 +42,11 @@ class Grids(Resizable):
     strides: Tensor
     groups: Tensor
     grouping: Tensor
+    seen: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("placement", "origin", "groups", "grouping"):
+        for name in ("placement", "origin", "groups", "grouping", "seen"):
             self.register_buffer(name, torch.zeros(0))
         for name in ("sizes", "strides"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.long))
@@ -78,10 +85,32 @@ class Grids(Resizable):
         grids.assign(placement=torch.eye(z.shape[1]).to(z)[:, fine] / (high - low), origin=-low / (high - low))
         grids.assign(sizes=torch.stack(sizes), strides=torch.stack(strides), groups=groups, grouping=grouping)
         grids.assign(values=0.05 * torch.randn(start, *shape), log_gain=torch.zeros(len(sizes), 1, shape[1]))
+        grids.assign(seen=torch.zeros(start))
+        for part in z.to(grids.origin).split(4096):
+            grids.note(part)
         return grids
+
+    def note(self, z: Tensor) -> None:
+        """Count these standardised rows as training rows."""
+        index, weights = self._knots(z)
+        self.seen.scatter_reduce_(0, index.flatten(), (weights.flatten() > _LEAST_WEIGHT).to(self.seen), "amax")
 
     def levels(self, z: Tensor) -> Tensor:
         """Each grid's values at n×d standardised rows, n×L×M×C, before its gain."""
+        index, weights = self._knots(z)
+        corners = self.values.flatten(1).index_select(0, index.flatten()).unflatten(0, index.shape)
+        return (corners * weights.unsqueeze(-1)).sum(0).unflatten(-1, self.values.shape[1:])
+
+    def gap(self, z: Tensor, num_points: int) -> Tensor:
+        """The size of the gap in the training rows around each row, on a logarithmic scale. See `BaseEnsemble.gap`."""
+        index, weights = self._knots(z)
+        num_empty = ((1 - self.seen[index]) * weights).sum((0, 2)) / (1 + (len(self.groups) > 1)) - _USUALLY_EMPTY
+        finest = self.sizes.prod(-1).amax().to(z.dtype)
+        span = (finest / (_CELLS_PER_POINT * num_points)).log().clamp_min(1)
+        return (num_empty * (self.sizes.shape[1] * math.log(_RATIO)) / span).clamp(0, 1)
+
+    def _knots(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions in ``values`` that each row depends on in each grid, and their weights, both 3ᵏ×n×L."""
         position = torch.addmm(self.origin, z, self.placement).clamp(0, 1).unsqueeze(1) * self.sizes
         cell = position.detach().floor().minimum(self.sizes - 1)
         share, index = position - cell, (cell.long() * self.strides[:, :-2]).sum(-1) + self.strides[:, -1]
@@ -93,8 +122,7 @@ class Grids(Resizable):
         for column, stride in enumerate(self.strides[:, :-2].T):  # Each column triples the knots.
             index = torch.cat([index, index + stride, index + 2 * stride])
             weights = (splines[:, None, ..., column] * weights).flatten(0, 1)
-        corners = self.values.flatten(1).index_select(0, index.flatten()).unflatten(0, index.shape)
-        return (corners * weights.unsqueeze(-1)).sum(0).unflatten(-1, self.values.shape[1:])
+        return index, weights
 
     @property
     def gain(self) -> Tensor:

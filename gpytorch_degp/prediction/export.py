@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain, count
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gpytorch.likelihoods import Likelihood
@@ -57,7 +57,7 @@ class Summary(nn.Module):
         with PortableOperations():
             marginals, scores = self._posterior(x)
             prediction = from_marginals(self.likelihood, [marginals], None).with_familiarity(scores)
-            return self.outputs.read(prediction if exposure is None else prediction.with_exposure(exposure))
+            return self.outputs.read(prediction if exposure is None else cast(Any, prediction).with_exposure(exposure))
 
     def _posterior(self, x: Inputs) -> tuple[Marginals, Tensor | RowScores | None]:
         method, wanted = self.method, "familiarity" in self.outputs

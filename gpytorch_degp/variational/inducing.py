@@ -24,7 +24,7 @@ from ..gp.reader import Folding, PriorCovariance, PriorValues
 from ..gp.solver import WeightSolver
 from ..gp.whitening import Split, inverse_factor
 from . import inducing_values
-from .cross_fitting import CrossFit, row_keys
+from .cross_fitting import CrossFit, Summary, row_keys
 from .inducing_points import check_memory, check_width, choose_points
 from .inducing_values import InducingValues
 from .part_data import Observed
@@ -39,6 +39,7 @@ class Sparse(Protocol):
     inducing_points: Tensor
     _variational_distribution: _VariationalDistribution
     max_measurement_size: int
+    prior_inputs: Any
 
 
 class InducingPart(StoresSettings):
@@ -235,7 +236,7 @@ class InducingPart(StoresSettings):
         gate = self.region.gate(precise_rows := rows.double(), self.sparse.inducing_points)
         # Where the members fade, what they explain among the data is unknown again, up to the prior's variance.
         lost = (variance - of_points - residual).clamp_min(0).minimum(summary.explained)
-        own = torch.lerp(residual + lost, summary.share * residual, gate.square())
+        own = torch.lerp(residual + lost, summary.share * residual, gate.square() * self._known(rows, summary))
         factor, taken = gate * (summary.weight * summary.unit), gate * (summary.weight * summary.takeover)
         return Process(
             PriorCovariance(prior.forward, lead, split.features.shape[-3], rows.dtype),
@@ -249,6 +250,17 @@ class InducingPart(StoresSettings):
             scale,
             carried=folding.unfold(carried),
         )
+
+    def _known(self, rows: Tensor, summary: Summary) -> Tensor | float:
+        """The share of what the members explain that is still known in a gap between the training rows.
+
+        As the gap widens to the points' spacing, the error grows by a power law from theirs to the SVGP's.
+        """
+        sparse = self.sparse
+        if sparse.prior_inputs is not None or (gap := sparse.ensemble.gap(rows, self.landmarks.shape[-2])) is None:
+            return 1.0
+        left = (1 - summary.gain).clamp(1e-6, 1 - 1e-6)
+        return (1 - left ** (1 - gap.double())) / (1 - left)
 
     def members_mean(self, prior: Prior, rows: Tensor, members: Moments) -> Tensor:
         """w·h at …×n×d rows, …×n×C."""

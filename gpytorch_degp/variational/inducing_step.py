@@ -151,7 +151,9 @@ class InducingStep:
         part.learn_rows(data, last=False)
         residual, level = (each.mean(-2).expand(self._means.shape[:-1]) for each in (self._residual, self._term))
         rate = part.cross_fit.note(self._means, residual, level, self._interval, self._same_rows >= 0)
-        part.region.note(data, data[..., :: 1 + data.shape[-2] // 512, :], part.landmarks, rate)
+        part.region.note(data, some := data[..., :: 1 + data.shape[-2] // 512, :], part.landmarks, rate)
+        if part.sparse.prior_inputs is None:
+            part.sparse.ensemble.note_rows(some)
         share = (split.residual / split.variance).mean(-1).min().nan_to_num()
         part.residual_share.lerp_(share.to(part.residual_share), rate)
         part.members_kl.copy_(self._members_kl.nan_to_num())
