@@ -73,7 +73,7 @@ def measure(model: str, name: str, data_dir: Path, seed: int) -> dict[str, float
 
 
 def main(command: Sequence[str] | None = None) -> None:
-    arguments = benchmark_parser(__doc__, "familiarity", data=True, seeds=3).parse_args(command)
+    arguments = benchmark_parser(__doc__, "familiarity", data=True, seeds=15).parse_args(command)
     results, table = start(arguments), []
     for model, (names, _) in MODELS.items():
         keys = [dict(model=model, name=name, seed=seed) for name in names for seed in range(arguments.seeds)]
