@@ -13,6 +13,7 @@ from torch.nn.functional import one_hot
 
 _MAX_RESIDUAL = 5.0
 _MAX_NEGATIVE_SHARE = 0.1
+_STANDARD_ERRORS = 3.0
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,23 @@ class Sites:
         return cls.from_gradients(leaves[0].detach(), leaves[1].detach(), by_mean, by_variance)
 
     @classmethod
-    def from_gradients(cls, mean: Tensor, variance: Tensor, by_mean: Tensor, by_variance: Tensor | None) -> "Sites":
-        """From q's moments, and a loss's gradients in them."""
+    def from_gradients(
+        cls, mean: Tensor, variance: Tensor, by_mean: Tensor, by_variance: Tensor | None, *, averaged: bool = False
+    ) -> "Sites":
+        """From q's moments, and the gradients of a loss that may be known to be ``averaged`` over the rows."""
         # A loss that reads only the mean is taken to be off by about q's standard deviation.
         curvature = by_mean / variance.sqrt() if by_variance is None else 2 * by_variance
         size = curvature.abs()
         read = (size + by_mean.abs()).sign()
         count = read.sum(-2, keepdim=True).clamp_min(1)
         noisy = (curvature < 0).sum(-2, keepdim=True) > _MAX_NEGATIVE_SHARE * count
-        precision = torch.where(noisy, read * (size.sum(-2, keepdim=True) / count), size)
-        return cls(mean, variance, -by_mean, precision, noisy)
+        typical = size.sum(-2, keepdim=True) / count
+        if averaged and by_variance is not None:
+            # A sampled curvature's noise grows without limit as q narrows. The Fisher information has none of it.
+            fisher = by_mean.square().sum(-2, keepdim=True)
+            certain = curvature.sum(-2, keepdim=True) / count - _STANDARD_ERRORS * typical / count.sqrt()
+            typical = typical.minimum(fisher.maximum(certain))
+        return cls(mean, variance, -by_mean, torch.where(noisy, read * typical, size), noisy)
 
     @classmethod
     def of_softmax(cls, logits: Tensor, labels: Tensor, temperature: Tensor, weight: Tensor) -> "Sites":

@@ -24,6 +24,8 @@ _CAUTION = 2.0, 0.5
 """In the same two cases, the multiple of one batch's gain by chance that the members have to exceed."""
 _LEAST_PRECISION = 0.01
 """Relative to a batch's mean. A site with almost no precision would observe a value that is almost infinite."""
+_TRUSTED_STEP = 3.0
+"""In the prior's standard deviations, or in the units of a link function if those are larger."""
 _LEAST_GAIN = 0.01
 """Members that remove less than this share of the squared error get no weight, as their roughness has a cost too."""
 _DOUBTED_STEPS = 48
@@ -207,6 +209,17 @@ def site_precision(sites: Sites) -> Tensor:
     precision = sites.precision
     read = (precision + sites.gradient.abs()).sign()
     return precision.maximum(read * (_LEAST_PRECISION * precision.mean(-2, keepdim=True)))
+
+
+def damped_precision(sites: Sites, precision: Tensor, prior_variance: Tensor) -> Tensor:
+    """Raised until each site is within a trust region around q's mean. That changes no gradient, and so no optimum.
+
+    A site is a Newton step. Under a link such as exp it can overshoot by any amount: from f = 0, a count of 30 is
+    observed as f = 29. If all rows have one curvature, the loss is quadratic, and the step is exact at any length.
+    """
+    is_quadratic = ((precision == precision.amax(-2, keepdim=True)) | (precision == 0)).all(-2, keepdim=True)
+    radius = _TRUSTED_STEP * prior_variance.clamp_min(1).sqrt()
+    return precision.maximum(sites.gradient.abs() * ((sites.noisy | ~is_quadratic) / radius))
 
 
 def batch_means(

@@ -11,7 +11,7 @@ from ..distributions.surrogates import scale_gradient, with_site_gradients
 from ..gp.reader import Folding
 from ..gp.sites import Sites
 from ..gp.whitening import squared_norm
-from .cross_fitting import batch_means, site_precision
+from .cross_fitting import batch_means, damped_precision, site_precision
 from .inducing import InducingPart
 from .prior_part import Prior
 from .residual_kl import KL_ROWS, residual_kl
@@ -64,9 +64,9 @@ class InducingStep:
 
         # The members' term. Its mean leans on the members from which each row is held out.
         self._summary = summary = part.cross_fit.summary_for(lead, dtype)
+        self._prior_variance = self._prior.by_row(self._split.variance.detach()).mean(-2, keepdim=True).to(dtype)
         if first:
-            unit = self._prior.by_row(self._split.variance.detach()).mean(-2, keepdim=True).sqrt()
-            self._summary = summary = summary._replace(unit=unit.to(dtype).expand_as(summary.unit))
+            self._summary = summary = summary._replace(unit=self._prior_variance.sqrt().expand_as(summary.unit))
         keys = part.keys(rows, self._data) if row_ids is None else row_ids
         self._folds = part.cross_fit.folds_of(keys, num_members := part.sparse.ensemble.num_members).to(dtype)
         # The likelihood's gradient grows as the error falls. This factor keeps the members' steps of one size.
@@ -101,8 +101,9 @@ class InducingStep:
         """
         if by_mean is None:
             return None, None, None
-        sites = Sites.from_gradients(self._mean.detach(), self._variance.detach(), by_mean, by_variance)
-        precision, summary, values = site_precision(sites), self._summary, self._values
+        sites = Sites.from_gradients(self._mean.detach(), self._variance.detach(), by_mean, by_variance, averaged=True)
+        curvature, summary, values = site_precision(sites), self._summary, self._values
+        precision = damped_precision(sites, curvature, self._prior_variance)
         if self._is_full:
             term = self._term - summary.level.where(summary.takeover > 0, self._term.mean(-2, keepdim=True))
             self._means = batch_means(
@@ -114,8 +115,8 @@ class InducingStep:
         if self._outputs.shape[-1] > values.shape[-1]:
             by_outputs = torch.cat([by_outputs, each * self._folds[..., :1, :]], -1)
         # To that SVGP, what the members explain is noise. The floor serves a loss that is not a mean over the rows.
-        factor = (1 + self._data.shape[-2] * precision * summary.explained).reciprocal().maximum(1 - summary.gain)
-        by_residual = (factor - summary.share).clamp_min(0) * precision / 2  # The loss itself gives the share c.
+        factor = (1 + self._data.shape[-2] * curvature * summary.explained).reciprocal().maximum(1 - summary.gain)
+        by_residual = (factor - summary.share).clamp_min(0) * curvature / 2  # The loss itself gives the share c.
         return by_outputs, -factor * natural, by_residual.sum_to_size(self._residual.shape)
 
     def kl(self) -> Tensor:
