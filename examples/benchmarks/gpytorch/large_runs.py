@@ -209,13 +209,14 @@ def fitted(data: Data, seconds: float, points: int) -> dict:
 
 def exact_gp(data: Data) -> dict:
     """Hyperparameters from 60 steps on subsets of 1,000 rows, then one Cholesky factor of all rows in float32."""
-    x, y, start = data.x, data.y, time.process_time()
-    kernel, likelihood = new_kernel(x), gaussian()
+    x, y, start = data.x.double(), data.y, time.process_time()  # The kernel's distances need float64.
+    kernel, likelihood = new_kernel(x).double(), gaussian()
     optimizer = torch.optim.Adam([*kernel.parameters(), *likelihood.parameters()], 0.15)
     for rows, _ in zip(batches(len(y), 1000), range(60), strict=False):
         optimizer.zero_grad()
-        covariance = kernel(x[rows]).to_dense() + likelihood.noise * torch.eye(len(rows))
-        (-torch.distributions.MultivariateNormal(torch.zeros(len(rows)), covariance).log_prob(y[rows])).backward()
+        covariance = kernel(x[rows]).to_dense().float() + likelihood.noise * torch.eye(len(rows))
+        marginal = torch.distributions.MultivariateNormal(torch.zeros(len(rows)), covariance, validate_args=False)
+        (-marginal.log_prob(y[rows])).backward()
         optimizer.step()
     with torch.no_grad():
         matrix = torch.empty(len(x), len(x))
@@ -228,7 +229,7 @@ def exact_gp(data: Data) -> dict:
         used = time.process_time() - start
 
         def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
-            features = torch.linalg.solve_triangular(factor, kernel(x, rows).to_dense(), upper=False)
+            features = torch.linalg.solve_triangular(factor, kernel(x, rows.double()).to_dense().float(), upper=False)
             return (features.T @ whitened)[:, 0], (kernel.outputscale - features.square().sum(0)).clamp_min(0) + noise
 
         return {**scores(predict, data.test_x[:1500], data.test_y[:1500]), "seconds": used}
