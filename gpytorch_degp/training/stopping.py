@@ -12,7 +12,8 @@ from .._internal import processes
 _FIRST_CHECK, _CHECK_GROWTH = 1 / 40, 1.25
 _PATIENCE = 1.5
 _MIN_GAP, _MIN_WAIT = 10, 50  # In steps.
-_PLATEAU_STEPS, _SLIGHT_GAIN = 800, 0.002  # A shorter run may not have started to learn. The gain is in nats.
+_PLATEAU_STEPS = 800  # A shorter run may not have started to learn.
+_SLIGHT_GAIN = 0.01  # In standard deviations of the rows' losses.
 # Runs that differ only a little are so alike that a gain too slight to matter can be significant.
 _CLEAR_ERRORS, _CLEAR_GAIN = 2.0, 0.01
 
@@ -47,10 +48,10 @@ class Watch:
         return epoch < epochs and epoch >= max(_FIRST_CHECK * epochs, _CHECK_GROWTH * seen, seen + _MIN_GAP / steps)
 
     def should_stop(self, epoch: int, steps: int, snapshot: Callable[[], Any]) -> bool:
-        """Once the loss has clearly risen from its lowest for a while, or once doubling a long run gained nothing."""
+        """Once the loss has clearly risen from its lowest for a while, or once doubling a long run gained little."""
         losses, state = self._look(epoch, snapshot), self.state
-        gained = "mark" not in state or clearly_lower(losses, state["mark"], 1.0, 0.0)
-        if gained or clearly_lower(losses, state["mark"], 0.0, _SLIGHT_GAIN):
+        slight = _SLIGHT_GAIN * losses.std(correction=0).item()
+        if "mark" not in state or clearly_lower(losses, state["mark"], 0.0, slight):
             state.update(mark=losses, marked=epoch)
         waited = epoch >= _PATIENCE * state["epoch"] + _MIN_WAIT / steps
         if self.prefers_last:

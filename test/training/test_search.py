@@ -106,9 +106,9 @@ def test_members_that_memorise_are_stopped_early_and_the_final_run_is_as_long():
     assert epochs < all_epochs / 4 and stopped < whole / 2
 
 
-@pytest.mark.parametrize(("gain", "stops_at"), [(0.0, 8), (0.01, None)])
-def test_the_watch_ends_a_long_run_that_gains_nothing(gain, stops_at):
-    watch = Watch(iter(torch.ones(1, 50) - gain * torch.arange(20.0)[:, None]).__next__)
+@pytest.mark.parametrize(("gain", "stops_at"), [(0.0, 8), (0.001, 8), (0.01, None)])
+def test_the_watch_ends_a_long_run_that_gains_little(gain, stops_at):
+    watch = Watch(iter(torch.randn(1, 50) - gain * torch.arange(20.0)[:, None]).__next__)
     assert next((epoch for epoch in range(1, 20) if watch.should_stop(epoch, 100, dict)), None) == stops_at
 
 
