@@ -10,6 +10,7 @@ import torch
 
 from gpytorch_degp.likelihoods.families.choice import candidates
 from gpytorch_degp.likelihoods.packed import Observed
+from gpytorch_degp.sklearn import DEGPRegressor
 from gpytorch_degp.tabular.targets import without_explained_modes
 from test.sklearn.helpers import quick
 
@@ -143,3 +144,14 @@ def test_groups_that_the_columns_explain_are_not_tried_as_modes():
     choices = [candidates(Observed.of(y).column(c), "auto") for c in range(2)]
     assert all(options[-1].modes for options in choices)
     assert [bool(options[-1].modes) for options in without_explained_modes(choices, X, y)] == [False, True]
+
+
+def test_whole_numbers_that_are_cut_off_at_zero_keep_their_mean(monkeypatch):
+    def symmetric_only(*arguments, **options):  # A zero-inflated family does about as well, and could be chosen.
+        return [family for family in candidates(*arguments, **options) if family.name == "symmetric"]
+
+    monkeypatch.setattr("gpytorch_degp.sklearn.regressor.candidates", symmetric_only)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 2))
+    y = (20 * x[:, 0] + random.normal(0, 40, 600)).clip(0).round()
+    assert DEGPRegressor(random_state=0).fit(x, y).predict(x).mean() == pytest.approx(y.mean(), rel=0.1)

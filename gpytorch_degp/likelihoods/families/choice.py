@@ -111,8 +111,7 @@ class _Target:
         if not counts:
             return [amount, floored] if name == "auto" and cut and scipy.stats.skew(y[~zeros]) < 2 else inflated_shapes
         inflated_shapes = [*inflated_count, amount]
-        plain = floored if math.isfinite(self.upper) else self.continuous("symmetric", blank)
-        return inflated_shapes if name == "zero_inflated" else [self.count(), plain, *inflated_shapes]
+        return inflated_shapes if name == "zero_inflated" else [self.count(), floored, *inflated_shapes]
 
     def symmetric(self, may_compress: bool) -> Family:
         """With no guess at the support or at the shape of the noise."""
