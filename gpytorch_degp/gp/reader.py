@@ -17,7 +17,7 @@ from linear_operator import to_dense, to_linear_operator
 from torch import Tensor
 
 from .._internal.modes import SETTINGS, submodules, without_autocast
-from .regression import kernel_values
+from .regression import kernel_block
 
 Forward = Callable[[Tensor], MultivariateNormal]
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ class PriorValues:
             x2 = x1 if second is first and operator.x2 is operator.x1 else operator.x2[..., second, :]
 
             def evaluate(x: Tensor) -> Tensor:
-                return kernel_values(operator.kernel, x, x if diag or x2 is x1 else x2.to(x), diag, **operator.params)
+                return kernel_block(operator.kernel, x, x if diag or x2 is x1 else x2.to(x), diag, **operator.params)
 
             with without_autocast(x1.device):
                 # What the inducing points leave out is a small difference of large numbers.

@@ -37,11 +37,21 @@ def cross_covariance(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False)
     if kernel.active_dims is not None:
         x1, x2 = (x.index_select(-1, kernel.active_dims) for x in (x1, x2))
     if x1.dim() > 2 and x2.dim() == 2 and not diag:  # One product, in place of one for each batch.
-        return kernel_values(kernel, x1.flatten(0, -2), x2, diag).double().unflatten(0, x1.shape[:-1])
+        return kernel_block(kernel, x1.flatten(0, -2), x2, diag).double().unflatten(0, x1.shape[:-1])
     if x1.shape[:-2] != x2.shape[:-2]:
         batch_shape = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
         x1, x2 = (x.expand(*batch_shape, -1, -1) for x in (x1, x2))
-    return kernel_values(kernel, x1, x1 if same else x2, diag).double()
+    return kernel_block(kernel, x1, x1 if same else x2, diag).double()
+
+
+def kernel_block(kernel: Kernel, rows: Tensor, points: Tensor, diag: bool, **params: Any) -> Tensor:
+    """`kernel_values` for new ``rows`` and known ``points``, such that no row's values depend on another row.
+
+    GPyTorch's kernels subtract the mean of their first input from both. One wild row in it would round off the rest.
+    """
+    if diag or rows is points:
+        return kernel_values(kernel, rows, points, diag, **params)
+    return kernel_values(kernel, points, rows, False, **params).mT
 
 
 def kernel_values(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool, **params: Any) -> Tensor:
