@@ -21,6 +21,9 @@ _CLEAR_RESIDUAL = 1e-3
 _QUIET = 1e-2
 """The factor on the members' gradient while every step has had the same rows. Adam ignores it. A line search, which
 needs the loss's own gradient, then leaves the members where they are and fits the SVGP."""
+_MOST_NOISE = 30.0
+"""What the members explain is noise to the SVGP only up to this multiple of the variance that its points leave out.
+The rest is the SVGP's own to fit. Otherwise one that a bad step has thrown off would lose its gradient, and stay so."""
 _WARM_UP, _INTERVAL = 48, 4
 """After so many steps, a CPU takes the members' KL and the running means at only one step in so many. They are small
 tensors, which cost it their overhead. A GPU can replay all its steps from one graph only if they are alike."""
@@ -116,6 +119,8 @@ class InducingStep:
             by_outputs = torch.cat([by_outputs, each * self._folds[..., :1, :]], -1)
         # To that SVGP, what the members explain is noise. The floor serves a loss that is not a mean over the rows.
         factor = (1 + self._data.shape[-2] * curvature * summary.explained).reciprocal().maximum(1 - summary.gain)
+        most = _MOST_NOISE * self._residual.detach().mean(-2, keepdim=True)
+        factor = factor / torch.lerp(factor, torch.ones_like(factor), most / summary.explained.maximum(most))
         by_residual = (factor - summary.share).clamp_min(0) * curvature / 2  # The loss itself gives the share c.
         return by_outputs, -factor * natural, by_residual.sum_to_size(self._residual.shape)
 
