@@ -18,7 +18,7 @@ from .prior import RelevanceKernel, forest_relevance
 # Standard deviations of the sine features' first frequencies, from smooth to fine, by the most features they
 # are used for. On wide tables they cost more than they give.
 _FREQUENCY_SCALES = {32: (0.4, 1.0, 2.4, 6.0), 64: (1.0, 4.0)}
-_EXTRA_POINTS = 32  # With fewer, the members spread too little in gaps and tails.
+_EXTRA_POINTS = 8  # More blur a table with little noise. The prior part's far field sees to gaps and tails.
 # A prior wider than the fitted one lets α stay large, which spreads the members in gaps, without flattening the mean.
 _PRIOR_WIDENING = 5.0
 
