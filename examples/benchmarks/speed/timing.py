@@ -52,7 +52,7 @@ class Bench:
         """Time ``ours``, which is ``call`` on the input ``given``, beside ``theirs``. Both can be repeated."""
         if self.wants(call):
             row = self._first_calls(call, given, peer, ours, theirs)[0]
-            if max(row["seconds"]) < 3 * self.seconds:
+            if max(row["seconds"]) < 5 * self.seconds:
                 row["seconds"] = self._take_turns(ours, theirs)
             self._keep(row, ours)
 
@@ -86,7 +86,7 @@ class Bench:
     def _take_turns(self, *jobs: Job) -> list[float]:
         """Median seconds. Taking turns lets a busy spell slow both sides alike."""
         turns, began = list[list[float]](), self._clock()
-        while self._clock() - began < self.seconds:
+        while len(turns) < 3 or self._clock() - began < self.seconds:  # A slow call is still cold in its first turn.
             turns.append([self._mean_seconds(job, self.seconds / _TURNS / 2) for job in jobs])
         return [statistics.median(own) for own in zip(*turns, strict=True)]
 
