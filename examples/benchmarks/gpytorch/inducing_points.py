@@ -24,11 +24,14 @@ def small_run(args: argparse.Namespace, results: Results, name: str, method: str
         if method == EXACT and (task.likelihood != "gaussian" or len(data.y) > MAX_EXACT_ROWS):
             return {}
         run = Run(method, task, data, 0.1 if method == EXACT else 0.05, args.points)
+        if fixed:
+            run.model.variational_strategy.inducing_points.requires_grad_(False)
         seconds = run.train(min(args.steps, EXACT_STEPS) if method == EXACT else args.steps)
         return {**run.scores(), "seconds": seconds, "far": run.far_share(), "correlation": run.neighbours_correlation()}
 
-    points = None if method == EXACT else args.points
-    return results.get({"task": name, "method": method, "seed": seed, "steps": args.steps, "points": points}, measure)
+    points, fixed = None if method == EXACT else args.points, args.fixed_points and method in (DEGP, NO_KL, SVGP)
+    key = {"task": name, "method": method, "seed": seed, "steps": args.steps, "points": points}
+    return results.get(key | ({"fixed": True} if fixed else {}), measure)
 
 
 def mean(runs: list[dict], score: str, spec: str = ".2f") -> str:
@@ -70,6 +73,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--points", type=int, help="in place of each problem's own number")
+    parser.add_argument("--fixed-points", action="store_true", help="do not learn the inducing points")
     args = parser.parse_args(argv)
     results = start(args)
     with warnings.catch_warnings():
