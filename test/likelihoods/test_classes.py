@@ -6,10 +6,11 @@ import gpytorch_degp as degp
 from gpytorch_degp.likelihoods import as_observation_model
 
 
-def test_members_that_end_in_a_softmax_are_refused_in_training_and_still_predict():
+def test_members_that_end_in_a_softmax_are_refused_in_training_and_in_prediction():
     members = degp.Ensemble(lambda: nn.Sequential(nn.Linear(2, 3), nn.Softmax(-1)), 3)
     pair, x = (degp.DeepEnsembleGP(members, degp.NNGPKernel(1)), degp.TemperedSoftmaxLikelihood(3)), torch.randn(20, 2)
-    assert degp.predict(*pair, x).probs.shape == (20, 3)
+    with pytest.raises(ValueError, match="Remove the softmax"):
+        degp.predict(*pair, x)
     with pytest.raises(ValueError, match="Remove the softmax"):
         degp.fit(*pair, (x, torch.arange(20) % 3), epochs=1, kl_weight=0.1, progress=False)
 
