@@ -182,6 +182,10 @@ class BaseEnsemble(StoresSettings):
     def _run_in_layout(self, x: Inputs) -> Tensor:
         return self._layout(self.evaluate_members, x, self) if self.channels_last else self.evaluate_members(x)
 
+    def row_ids(self, x: Inputs) -> Tensor | None:
+        """A whole number for each row, if what the prior reads of one row can differ from one batch to the next."""
+        return None
+
     def note_rows(self, x: Tensor) -> None:
         """Take in that the members have been trained on these …×n×d rows, which may fill a `gap`."""
 

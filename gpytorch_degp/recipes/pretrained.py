@@ -48,6 +48,13 @@ class Heads(BaseEnsemble):
     def parameters_with_fan_in(self) -> Any:
         return self.shared.parameters_with_fan_in()
 
+    def row_ids(self, x: Inputs) -> Tensor | None:
+        """From the inputs, as padding changes the last digits of the features."""
+        trunk = self.shared.trunk
+        if (isinstance(x, Mapping) and FEATURES in x) or (real := trunk.real_positions(x)) is None:
+            return None
+        return (trunk.keys(x) >> 40).to(real.device)
+
     def evaluate_members(self, x: Inputs) -> Tensor:
         return self.shared.heads(self.shared.frozen(x, keep=True)) / self.shared.unit
 

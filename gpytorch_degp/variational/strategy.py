@@ -338,6 +338,7 @@ class EnsembleVariationalStrategy(StoresSettings, _VariationalStrategy):
     ) -> Measurement:
         """q = an SVGP's, plus the mean of the members from which each row is mostly held out."""
         assert self.inducing_part is not None
+        row_ids = self.ensemble.row_ids(x) if row_ids is None else row_ids
         x, extra, num_rows = self._with_extra_points(x, self.measurement_sampler)
         constant = _rows.apply(Tensor.detach, x)  # The members' own loss must not move what made their inputs.
         plain = extra is None and (not isinstance(x, Tensor) or x.dim() == 2 or rows_first)

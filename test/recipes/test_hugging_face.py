@@ -88,6 +88,20 @@ def test_a_token_is_held_out_from_the_same_heads_however_its_row_is_padded(monke
     assert torch.equal(first, second) and len(first.unique()) > 0.9 * len(first)
 
 
+def test_a_text_is_held_out_from_the_same_heads_however_it_is_padded(monkeypatch):
+    x, y = texts(30)
+    model, _ = build(network("bert").bfloat16(), (x, y), seen=False)
+    cross_fit, found = model.train().variational_strategy.inducing_part.cross_fit, []
+    folds_of = cross_fit.folds_of
+    monkeypatch.setattr(cross_fit, "folds_of", lambda keys, count: found.append(keys) or folds_of(keys, count))
+    # As on a GPU, where half precision rounds each shape of batch in its own way.
+    trunk = model.ensemble.trunk
+    monkeypatch.setattr(trunk, "cached", lambda rows, **_: trunk(rows) + 1e-3 * rows["input_ids"].shape[1])
+    for extra in (0, 5):
+        model({key: torch.nn.functional.pad(part, (0, extra)) for key, part in x.items()})
+    assert torch.equal(*found) and len(found[0].unique()) > 25
+
+
 def test_padding_that_changes_a_row_is_not_ignored():
     (x, y), own = texts(left=True), network("gpt2").eval()  # Its positions count the padding.
     model, _ = build(own, (x, y))
