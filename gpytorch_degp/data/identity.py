@@ -27,12 +27,17 @@ def row_ids(data: Iterable[Batch]) -> RowIds:
     return _of_stream(data)
 
 
+def ids_from(keys: Tensor) -> Tensor:
+    """The rows' hashes as numbers that are small enough to be added up."""
+    return keys >> 40
+
+
 def _by_position(rows: Rows) -> RowIds:
     """A hash of the inputs where they are at hand, which also holds in a later fit. Otherwise a row's position."""
     assert rows.size is not None
     table = torch.arange(rows.size, device="cpu")
     if (keys := rows.keys()) is not None:
-        table[rows.positions] = keys >> 40  # Small enough to be added up.
+        table[rows.positions] = ids_from(keys)
     else:
         with seeded(0):
             found = [(batch.index, row_keys(batch.x)) for batch in rows if batch.index is not None]
@@ -52,7 +57,7 @@ def _look_up(tables: dict[torch.device, Tensor], batch: Batch) -> Tensor | None:
 
 
 def _by_target(batch: Batch) -> Tensor:
-    return (row_keys(batch.y) >> 40).to(batch.y.device)
+    return ids_from(row_keys(batch.y)).to(batch.y.device)
 
 
 def _by_values(batch: Batch) -> None:

@@ -10,6 +10,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.means import ZeroMean
 from torch import Tensor
 
+from ..data.identity import ids_from
 from ..data.rows import Inputs
 from ..distributions import Marginals
 from ..distributions.moments import Moments
@@ -53,7 +54,7 @@ class Heads(BaseEnsemble):
         trunk = self.shared.trunk
         if (isinstance(x, Mapping) and FEATURES in x) or (real := trunk.real_positions(x)) is None:
             return None
-        return (trunk.keys(x) >> 40).to(real.device)
+        return ids_from(trunk.keys(x)).to(real.device)
 
     def evaluate_members(self, x: Inputs) -> Tensor:
         return self.shared.heads(self.shared.frozen(x, keep=True)) / self.shared.unit
@@ -182,4 +183,4 @@ class PositionsGP(PretrainedGP):
         trunk = self.ensemble.trunk
         real = trunk.real_positions(x)
         real = real if real is not None and real.shape == features.shape[:2] else torch.ones_like(features[..., 0])
-        return ((trunk.keys(x) >> 40).to(features.device).unsqueeze(-1) + real.long().cumsum(1)).flatten()
+        return (ids_from(trunk.keys(x)).to(features.device).unsqueeze(-1) + real.long().cumsum(1)).flatten()
